@@ -1,0 +1,1 @@
+"""A JAX/Flax trainer for EAGLE-3 speculative-decoding drafters."""

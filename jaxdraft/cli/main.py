@@ -1,0 +1,50 @@
+"""The `jaxdraft` command. A command's module loads only when it runs, which keeps `--help` quick."""
+
+import importlib
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxdraft.config.declare import Settings
+from jaxdraft.config.evaluate import EvalSettings
+from jaxdraft.config.export import ExportSettings
+from jaxdraft.config.extract import ExtractSettings
+from jaxdraft.config.parse import Parser, parse
+from jaxdraft.config.prepare import InspectSettings, PrepareSettings
+from jaxdraft.errors import UserError
+
+COMMANDS: dict[str, type[Settings]] = {
+    "prepare": PrepareSettings,
+    "extract": ExtractSettings,
+    "inspect": InspectSettings,
+    "export": ExportSettings,
+    "eval": EvalSettings,
+}
+
+
+def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
+    parser = Parser("jaxdraft", description="Train EAGLE-3 drafters for speculative decoding.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxdraft"))
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, kind in COMMANDS.items():
+        commands.add_parser(name, help=kind.__doc__)
+    command = parser.parse_args(arguments[:1]).command
+    return command, parse(COMMANDS[command], arguments[1:], f"jaxdraft {command}", COMMANDS.values())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code."""
+    # transformers would advise installing PyTorch, which jaxdraft does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    try:
+        command, settings = parse_command(sys.argv[1:] if arguments is None else arguments)
+        importlib.import_module(f"jaxdraft.cli.{command}").main(settings)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

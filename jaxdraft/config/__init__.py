@@ -1,0 +1,1 @@
+"""Every command's settings, each declared once."""

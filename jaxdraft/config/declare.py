@@ -1,0 +1,119 @@
+"""How a setting is declared: one dataclass field gives its flag, its YAML key, its help and its checks."""
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from jaxdraft.errors import UserError
+
+S = TypeVar("S", bound="Settings")
+
+
+def setting(
+    default: Any = MISSING,
+    *,
+    help: str,
+    aliases: tuple[str, ...] = (),
+    minimum: float | None = None,
+    maximum: float | None = None,
+) -> Any:
+    """Declares a setting. Its type is bool, int, float, str, Path, a Literal or a tuple, perhaps `| None`."""
+    return dataclasses.field(
+        default=default, metadata={"help": help, "aliases": aliases, "minimum": minimum, "maximum": maximum}
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Converts and checks every field, so text from a flag, YAML and Python values all end up alike."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+
+    @classmethod
+    def default_config(cls, flags: dict[str, Any]) -> str | None:
+        """The bundled config that applies when these flags come without `--config`."""
+        return None
+
+    def as_settings(self, kind: type[S], **changes: Any) -> S:
+        """The settings of another command: those that it shares with this one, and `changes`."""
+        shared = {field.name for field in dataclasses.fields(kind)} & vars(self).keys()
+        return kind(**{name: getattr(self, name) for name in shared} | changes)
+
+    def plain(self) -> dict[str, Any]:
+        """The settings as JSON or YAML can hold them."""
+        return {name: _plain(value) for name, value in vars(self).items()}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@functools.cache
+def without_none(kind: Any) -> Any:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(kind) if option is not type(None))
+    return kind
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _checked(field: dataclasses.Field, value: Any) -> Any:
+    kind = without_none(field.type)
+    if value is None and kind != field.type:
+        return None
+    try:
+        value = _convert(kind, value)
+        for item in value if isinstance(value, tuple) else (value,):
+            if (minimum := field.metadata["minimum"]) is not None and item < minimum:
+                raise ValueError(f"at least {minimum}")
+            if (maximum := field.metadata["maximum"]) is not None and item > maximum:
+                raise ValueError(f"at most {maximum}")
+    except ValueError as expected:
+        raise UserError(f"{flag(field.name)} must be {expected}, not {_plain(value)!r}.") from None
+    return value
+
+
+def _convert(kind: Any, value: Any) -> Any:
+    """Raises a ValueError that says what was expected."""
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if typing.get_args(kind)[0] in (int, float):
+            items = [part for item in items for part in str(item).replace(",", " ").split()]
+        return tuple(_convert(typing.get_args(kind)[0], item) for item in items)
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise ValueError("one of " + ", ".join(typing.get_args(kind)))
+        return value
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("true or false")
+        return value
+    if kind in (int, float):
+        return _number(kind, value)
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise ValueError("a path" if kind is Path else "text")
+    return Path(value).expanduser() if kind is Path else os.fspath(value)
+
+
+def _number(kind: type, value: Any) -> float:
+    if type(value) is int:
+        return kind(value)
+    try:
+        number = float(value)  # YAML reads 1e-3 as text, and 2e6 is a fair way to write a count.
+    except (TypeError, ValueError):
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError("a whole number" if kind is int else "a number")
+    return kind(number)

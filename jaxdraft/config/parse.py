@@ -1,0 +1,124 @@
+"""From a command line and a YAML file to settings. Flag beats `--config` beats default."""
+
+import argparse
+import dataclasses
+import difflib
+import typing
+from collections.abc import Iterable, Sequence
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import yaml
+
+from jaxdraft.config.declare import S, Settings, flag, without_none
+from jaxdraft.errors import UserError
+from jaxdraft.files import CONFIGS
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser(kind: type[Settings], program: str) -> Parser:
+    parser = Parser(program, description=kind.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser.usage = "%(prog)s [--config FILE] [flags]"
+    parser.add_argument("--config", help="A YAML file of these settings, or the name of a bundled one.")
+    groups: dict[type, Any] = {}
+    for field in dataclasses.fields(kind):
+        owner = next(base for base in kind.__mro__ if field.name in vars(base).get("__annotations__", ()))
+        if owner not in groups:
+            groups[owner] = parser.add_argument_group(owner.__name__.removesuffix("Settings").lower())
+        names = [flag(name) for name in (field.name, *field.metadata["aliases"])]
+        groups[owner].add_argument(*names, dest=field.name, help=_help(field), **_syntax(field))
+    return parser
+
+
+def _help(field: dataclasses.Field) -> str:
+    text = field.metadata["help"].replace("%", "%%")
+    if field.default is MISSING:
+        return f"{text} Required."
+    return text if field.default in (None, ()) else f"{text} Default: {field.default}."
+
+
+def _syntax(field: dataclasses.Field) -> dict[str, Any]:
+    kind = without_none(field.type)
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if typing.get_origin(kind) is Literal:
+        return {"metavar": "|".join(typing.get_args(kind))}
+    if typing.get_origin(kind) is tuple:
+        return {"nargs": "+", "metavar": typing.get_args(kind)[0].__name__.upper()}
+    return {"metavar": kind.__name__.upper()}
+
+
+def parse(kind: type[S], arguments: Sequence[str], program: str, others: Iterable[type[Settings]] = ()) -> S:
+    """One file serves every command, so keys that belong to `others` are allowed in it."""
+    namespace, unknown = build_parser(kind, program).parse_known_args(arguments)
+    if unknown:
+        name = unknown[0].split("=")[0]
+        raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _keys([kind])))}")
+    values = vars(namespace)
+    if config := values.pop("config", None) or kind.default_config(values):
+        own = {field.name for field in dataclasses.fields(kind)}
+        stored = read_config(find_config(config), [*others, kind])
+        values = {key: value for key, value in stored.items() if key in own} | values
+    required = [field.name for field in dataclasses.fields(kind) if field.default is MISSING]
+    if missing := [flag(name) for name in required if name not in values]:
+        raise UserError(f"{program} needs {' and '.join(missing)}.")
+    return kind(**values)
+
+
+def find_config(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    bundled = {config.stem: config for config in sorted(CONFIGS.glob("*.yaml"))}
+    stem = name.removeprefix("configs/").removesuffix(".yaml")
+    if stem not in bundled:
+        raise UserError(f"There is no config file {name}. The bundled ones are {', '.join(bundled)}.")
+    return bundled[stem]
+
+
+def read_config(path: Path, kinds: Iterable[type[Settings]]) -> dict[str, Any]:
+    keys = _keys(kinds)
+    values: dict[str, Any] = {}
+    for line, written, value in _entries(path):
+        key = keys.get(written.replace("-", "_"))
+        if key is None:
+            raise UserError(
+                f"{path}, line {line}: there is no setting {written}.{_suggestion(written, keys)}"
+            )
+        if key in values:
+            raise UserError(f"{path}, line {line}: {key} is set twice. Keep one.")
+        values[key] = value
+    return values
+
+
+def _entries(path: Path) -> list[tuple[int, str, Any]]:
+    """Walks the nodes, because a loaded mapping has lost its line numbers and repeated keys."""
+    try:
+        loader = yaml.SafeLoader(path.read_bytes())
+        root = loader.get_single_node()
+        if root is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path} must hold `key: value` lines.")
+        return [
+            (key.start_mark.line + 1, str(key.value), loader.construct_object(value, deep=True))
+            for key, value in root.value
+        ]
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _keys(kinds: Iterable[type[Settings]]) -> dict[str, str]:
+    """Every accepted spelling, with the field that it sets."""
+    fields = [field for kind in kinds for field in dataclasses.fields(kind)]
+    return {name: field.name for field in fields for name in (field.name, *field.metadata["aliases"])}
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,24 @@
+"""Settings of the unrolled step, which training and evaluation share."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxdraft.config.declare import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings(Settings):
+    total_seq_len: int = setting(8192, help="Tokens in a row.", aliases=("max_seq_len",), minimum=2)
+    batch_size: int | None = setting(
+        None, help="The most samples in a row. A cap leaves rows part empty, so there is none.", minimum=1
+    )
+    ttt_steps: int = setting(3, help="Draft steps to unroll.", minimum=1)
+    ttt_step_loss_decay: float = setting(1.0, help="Step k's loss is weighted by this to the k.", minimum=0)
+    loss_fn: str = setting("kl_div", help="The loss between the teacher's and the drafter's distributions.")
+    chunk_size: int | None = setting(
+        None, help="Anchors unrolled at once. Default: what wastes least and fits in memory.", minimum=1
+    )
+    attention: Literal["auto", "xla", "pallas"] = setting(
+        "auto", help="The attention kernel. On a GPU, auto checks and times both and takes the faster."
+    )
+    prefetch_gib: float = setting(4.0, help="Host memory for rows that are read ahead.", minimum=0)

@@ -1,0 +1,1 @@
+"""Conversations, stored features and packed rows, in NumPy and Grain."""

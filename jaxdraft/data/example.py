@@ -1,0 +1,103 @@
+"""The records in which samples and their features travel, wherever they came from."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import ml_dtypes
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxdraft.errors import BadSample
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A conversation as the target saw it. The mask marks the tokens that the target wrote."""
+
+    token_ids: Int[np.ndarray, "tokens"]
+    loss_mask: Bool[np.ndarray, "tokens"]
+
+
+@dataclass(frozen=True)
+class Example(Sample):
+    """A sample, or a stretch of one, with the target's states at each token. Nothing is shifted.
+
+    `last_state` means something only where the mask is set.
+    """
+
+    aux_states: Float[np.ndarray, "tokens boundaries hidden"]
+    last_state: Float[np.ndarray, "tokens hidden"]
+
+    def check(self) -> "Example":
+        """Raises `BadSample` unless the four arrays agree in length and every state is finite."""
+        tokens = len(self.token_ids)
+        for name in ("loss_mask", "aux_states", "last_state"):
+            if (rows := len(getattr(self, name))) != tokens:
+                raise BadSample(f"it has {tokens} token ids but {rows} rows of {name}")
+        if not (_all_finite(self.aux_states) and _all_finite(self.last_state)):
+            raise BadSample("its hidden states hold NaN or infinity")
+        return self
+
+
+def _all_finite(states: np.ndarray) -> bool:
+    if states.dtype != BFLOAT16 or states.size == 0:
+        return bool(np.isfinite(states).all())
+    # NumPy has no fast bfloat16 loops. NaN and infinity are the largest bit patterns of each sign.
+    return bool(states.view(np.int16).max() < 0x7F80 and states.view(np.uint16).max() < 0xFF80)
+
+
+@dataclass(frozen=True)
+class SampleIndex:
+    """All that planning needs to know of a data set: each sample's length and supervised stretches."""
+
+    lengths: Int[np.ndarray, "samples"]
+    spans: Int[np.ndarray, "spans 3"]  # (sample, start, stop), in ascending order
+
+    @classmethod
+    def from_masks(cls, masks: Iterable[Bool[np.ndarray, "tokens"]]) -> "SampleIndex":
+        lengths, spans = [], [np.zeros((0, 3), np.int64)]
+        for sample, mask in enumerate(masks):
+            edges = np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False))
+            lengths.append(len(mask))
+            spans.append(np.insert(edges.reshape(-1, 2), 0, sample, axis=1))
+        return cls(np.array(lengths, np.int64), np.concatenate(spans))
+
+
+@dataclass(frozen=True)
+class FeatureInfo:
+    """Where a set of features came from. What a dump does not record is None."""
+
+    target: str | None
+    boundaries: tuple[int, ...] | None  # of the auxiliary states
+    num_boundaries: int
+    hidden_size: int
+    last_state_normed: bool  # whether the target's final norm is already applied
+    dtype: np.dtype  # of the states that `read` returns
+
+
+class SampleSet(Protocol):
+    """Numbered samples: prepared data, or the tokens of a feature set."""
+
+    @property
+    def index(self) -> SampleIndex: ...
+
+    def sample(self, number: int) -> Sample: ...
+
+    def place(self, number: int) -> str:
+        """Where a user finds this sample, for messages."""
+
+
+class FeatureSet(SampleSet, Protocol):
+    """Samples with hidden states: a store, another trainer's dump, or a live target."""
+
+    @property
+    def info(self) -> FeatureInfo: ...
+
+    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterable[Example | BadSample]:
+        """Gives an `Example`, or the reason that there is none, for each (sample, start, stop).
+
+        A call asks for one row's stretches, so a live target can batch them. Several threads call at once.
+        """

@@ -1,0 +1,1 @@
+"""Tokens to hidden states, from the built-in target or a vLLM server."""

@@ -1,0 +1,132 @@
+"""Writing files so that a crash leaves nothing that looks whole, and the manifests of stored formats."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxdraft.errors import UserError
+
+MANIFEST = "manifest.json"
+_PARTIAL = ".partial"
+
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parent
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other jaxdraft processes out of a folder. The lock ends with the process, however it dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another jaxdraft process is writing to {folder}. Stop it, or choose another --save-path."
+            ) from None
+        except OSError:
+            pass  # Some network file systems cannot lock a folder, and must still be usable.
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of folder that jaxdraft writes, told by its manifest."""
+
+    kind: str
+    version: int
+
+    def holds(self, folder: Path) -> bool:
+        manifest = folder / MANIFEST
+        return manifest.is_file() and read_json(manifest).get("kind") == self.kind
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        if not self.holds(folder):
+            raise UserError(f"{folder} is not a {self.kind} folder: it has no {MANIFEST} of that kind.")
+        manifest = read_json(folder / MANIFEST)
+        version = manifest.get("version")
+        if not isinstance(version, int) or version > self.version:
+            raise UserError(
+                f"{folder} has format version {version}, and this jaxdraft reads up to version "
+                f"{self.version}. Upgrade jaxdraft."
+            )
+        return manifest
+
+    def write(self, folder: Path, fields: dict[str, Any]) -> None:
+        write_json(folder / MANIFEST, {"kind": self.kind, "version": self.version, **fields})
+
+    def claim(self, folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+        """Starts a folder, or reopens one that was started with the same `identity`. Returns its manifest."""
+        if not self.holds(folder):
+            require_empty(folder)
+            self.write(folder, identity)
+        manifest = self.read(folder)
+        if changes := differences(manifest, json.loads(json.dumps(identity))):
+            raise UserError(
+                f"{folder} was started with other settings: {'; '.join(changes)}. "
+                "Restore them to continue, or choose another --save-path."
+            )
+        return manifest
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. --save-path must name a folder.")
+    if folder.exists() and any(not entry.name.endswith(_PARTIAL) for entry in folder.iterdir()):
+        raise UserError(f"{folder} holds files that this command did not write. Choose another --save-path.")
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Names each key of `now` whose value differs in `before`, looking into nested objects."""
+    found = []
+    for key, value in now.items():
+        old = before.get(key)
+        if isinstance(old, dict) and isinstance(value, dict):
+            found += differences(old, value)
+        elif old != value:
+            found.append(f"{key} was {old}, and is now {value}")
+    return found

@@ -1,0 +1,1 @@
+"""Drafters in the PyTorch layouts that engines and other trainers use."""

@@ -1,0 +1,1 @@
+"""The target, the EAGLE-3 drafter and the layers that they share."""

@@ -1,0 +1,1 @@
+"""Optimizers and schedules. They know the roles of weights, not models."""
