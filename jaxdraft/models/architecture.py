@@ -1,0 +1,201 @@
+"""The shapes of targets and drafters, and how Hugging Face configs spell them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jaxdraft.errors import UserError
+from jaxdraft.ops.rope import Rope
+
+_ROPE_NEEDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """The sizes of multi-head latent attention (MLA), under DeepSeek's names."""
+
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    rope: Rope
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    latent: LatentConfig | None = None
+
+    @property
+    def key_shape(self) -> tuple[int, int]:
+        if self.latent:
+            return self.num_heads, self.latent.qk_nope_head_dim + self.latent.qk_rope_head_dim
+        return self.num_kv_heads, self.head_dim
+
+    @property
+    def value_shape(self) -> tuple[int, int]:
+        return (self.num_heads, self.latent.v_head_dim) if self.latent else self.key_shape
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any], source: str) -> "LayerConfig":
+        """Reads a flat Hugging Face config. `source` names it in messages."""
+        hidden_size, num_heads = (size(config, key, source) for key in ("hidden_size", "num_attention_heads"))
+        model_type = config.get("model_type", "")
+        latent = None
+        if config.get("kv_lora_rank"):
+            sizes = (size(config, field.name, source) for field in dataclasses.fields(LatentConfig)[1:])
+            latent = LatentConfig(config.get("q_lora_rank"), *sizes)
+        return cls(
+            hidden_size=hidden_size,
+            intermediate_size=size(config, "intermediate_size", source),
+            num_heads=num_heads,
+            num_kv_heads=config.get("num_key_value_heads") or num_heads,
+            head_dim=config.get("head_dim") or (128 if model_type == "qwen3" else hidden_size // num_heads),
+            rms_norm_eps=config.get("rms_norm_eps", 1e-6),
+            rope=read_rope(config, source),
+            qk_norm=model_type.startswith("qwen3"),
+            qkv_bias=model_type == "qwen2" or bool(config.get("attention_bias")),
+            output_bias=model_type != "qwen2" and bool(config.get("attention_bias")),
+            mlp_bias=bool(config.get("mlp_bias")),
+            latent=latent,
+        )
+
+
+@dataclass(frozen=True)
+class TargetConfig:
+    """What jaxdraft needs to know of any target, whether or not it can run it."""
+
+    name: str
+    model_type: str
+    architectures: tuple[str, ...]
+    layer: LayerConfig
+    windows: tuple[int | None, ...]  # one a layer
+    vocab_size: int
+    max_positions: int
+    tied_embeddings: bool
+    bos_token_id: int | None
+    eos_token_ids: tuple[int, ...]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    @classmethod
+    def from_dict(cls, whole: dict[str, Any], name: str) -> "TargetConfig":
+        source = f"{name}'s config.json"
+        config = whole | (whole.get("text_config") or {})
+        eos = config.get("eos_token_id")
+        return cls(
+            name=name,
+            model_type=config.get("model_type", ""),
+            architectures=tuple(whole.get("architectures") or ()),
+            layer=LayerConfig.from_dict(config, source),
+            windows=read_windows(config, source),
+            vocab_size=size(config, "vocab_size", source),
+            max_positions=size(config, "max_position_embeddings", source),
+            tied_embeddings=bool(config.get("tie_word_embeddings")),
+            bos_token_id=config.get("bos_token_id"),
+            eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        )
+
+    def boundaries(self, chosen: tuple[int, ...] | None = None) -> tuple[int, ...]:
+        """Checks the chosen boundaries, or gives the default ones."""
+        layers = self.num_layers
+        boundaries = (2, layers // 2, layers - 3) if chosen is None else chosen
+        if boundaries and list(boundaries) == sorted(set(boundaries) & set(range(layers + 1))):
+            return boundaries
+        if chosen is None:
+            raise UserError(
+                f"{self.name} has {layers} layers, so the default boundaries {list(boundaries)} collide. "
+                f"Choose ascending ones from 0 to {layers} with --target-layer-ids."
+            )
+        raise UserError(
+            f"The layer ids {list(boundaries)} must ascend, without repeats, from 0 to at most {layers}: "
+            f"{self.name} has {layers} layers, and engines join the states in that order."
+        )
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    layer: LayerConfig
+    windows: tuple[int | None, ...]  # one a layer; a window of W keys includes the query's own
+    boundaries: tuple[int, ...]
+    target_hidden_size: int
+    vocab_size: int
+    draft_vocab_size: int
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "DrafterConfig":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        layer = stored["layer"]
+        latent = LatentConfig(**layer["latent"]) if layer["latent"] else None
+        nested = {
+            "layer": LayerConfig(**layer | {"rope": Rope(**layer["rope"]), "latent": latent}),
+            "windows": tuple(stored["windows"]),
+            "boundaries": tuple(stored["boundaries"]),
+        }
+        return cls(**stored | nested)
+
+
+def size(config: dict[str, Any], key: str, source: str) -> int:
+    value = config.get(key)
+    if type(value) is not int or value < 1:
+        raise UserError(f"{source} must give {key} as a positive whole number, not {value!r}.")
+    return value
+
+
+def read_rope(config: dict[str, Any], source: str) -> Rope:
+    """Reads either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
+    given = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    given = given.get("full_attention") or given
+    values = {key: value for key, value in given.items() if value is not None}
+    values.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
+    kind = values.get("rope_type") or values.get("type", "default")
+    # On text, the three position axes of M-RoPE coincide, which makes it plain RoPE.
+    kind = {"mrope": "default", "deepseek_yarn": "yarn"}.get(kind, kind)
+    if kind not in _ROPE_NEEDS:
+        raise UserError(f"{source} asks for {kind} RoPE. jaxdraft knows {', '.join(_ROPE_NEEDS)}.")
+    if kind == "default":
+        return Rope(float(values["rope_theta"]))
+    if kind == "yarn" and "max_position_embeddings" in config:
+        values.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if missing := [key for key in _ROPE_NEEDS[kind] if key not in values]:
+        raise UserError(f"{source} asks for {kind} RoPE, but gives no {missing[0]}.")
+    known = {field.name for field in dataclasses.fields(Rope)} & values.keys()
+    return Rope(**{key: values[key] for key in known} | {"rope_type": kind})
+
+
+def read_windows(config: dict[str, Any], source: str) -> tuple[int | None, ...]:
+    layers = size(config, "num_hidden_layers", source)
+    window = config.get("sliding_window")
+    if kinds := config.get("layer_types"):
+        if len(kinds) != layers:
+            raise UserError(f"{source} has {layers} layers but {len(kinds)} layer_types.")
+        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    if config.get("model_type", "").startswith("qwen"):
+        first = config.get("max_window_layers", 28) if config.get("use_sliding_window") else layers
+        return tuple(window if index >= first else None for index in range(layers))
+    return (window if config.get("model_type") == "mistral" else None,) * layers
