@@ -1,0 +1,84 @@
+"""Hidden states in eight bits.
+
+A few channels of a residual stream are always large, and a few tokens are huge in a few channels. So a value is
+`code * step * channel scale`: the channel scales level the first kind, each state has a step of its own, and
+its largest values are kept aside in bfloat16, so that they do not set that step.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int8, UInt16
+
+from jaxdraft.data.example import BFLOAT16
+
+_LARGEST_CODE = 127
+_BLOCK_VALUES = 1 << 17  # Working in blocks keeps the float32 temporaries in the processor's cache.
+
+
+class Quantized(NamedTuple):
+    codes: Int8[np.ndarray, "tokens *states hidden"]
+    steps: Float[np.ndarray, "tokens *states 1"]
+    outlier_channels: UInt16[np.ndarray, "tokens *states outliers"]
+    outlier_values: Float[np.ndarray, "tokens *states outliers"]
+
+
+def _outliers(hidden_size: int) -> int:
+    """As many as fit in 55% of the bytes of bfloat16, up to a number beyond which little is gained."""
+    return min(max(0, (hidden_size - 36) // 48), 32)
+
+
+def state_bytes(hidden_size: int) -> int:
+    return hidden_size + 2 + 4 * _outliers(hidden_size)
+
+
+def channel_scales(states: Float[np.ndarray, "tokens *states hidden"]) -> Float[np.ndarray, "*states hidden"]:
+    """Each channel's usual size, relative to the others. Quantiles ignore the outlier tokens."""
+    if len(states) == 0:
+        return np.ones(states.shape[1:], np.float32)
+    sizes = np.quantile(np.abs(states.astype(np.float32)), 0.75, axis=0, method="lower")
+    usual = np.median(sizes, axis=-1, keepdims=True)
+    relative = np.divide(sizes, usual, out=np.ones_like(sizes), where=usual > 0)
+    # A channel that was quiet in these tokens may not be in others, where it would inflate the step.
+    return np.clip(relative, 2.0**-4, 2.0**20)
+
+
+def quantize(states: Float[np.ndarray, "tokens *states hidden"], scales: np.ndarray) -> Quantized:
+    *leading, hidden_size = states.shape
+    rest = hidden_size - _outliers(hidden_size)
+    result = Quantized(
+        np.empty(states.shape, np.int8),
+        np.empty((*leading, 1), BFLOAT16),
+        np.empty((*leading, hidden_size - rest), np.uint16),
+        np.empty((*leading, hidden_size - rest), BFLOAT16),
+    )
+    for block in _blocks(len(states), scales.size):
+        levelled = states[block].astype(np.float32) / scales
+        order = np.argpartition(np.abs(levelled), rest - 1, axis=-1)
+        outliers = order[..., rest:]
+        result.outlier_channels[block] = outliers
+        result.outlier_values[block] = np.take_along_axis(states[block], outliers, -1)
+        np.put_along_axis(levelled, outliers, 0, -1)
+        largest = np.abs(np.take_along_axis(levelled, order[..., rest - 1 : rest], -1))
+        # Rounding a step to bfloat16 shrinks it by 1/256 at most, so the largest code still rounds to 127.
+        result.steps[block] = np.maximum(largest / _LARGEST_CODE, np.finfo(np.float32).tiny)
+        levelled /= result.steps[block].astype(np.float32)
+        result.codes[block] = np.rint(levelled, out=levelled)
+    return result
+
+
+def dequantize(stored: Quantized, scales: np.ndarray) -> Float[np.ndarray, "tokens *states hidden"]:
+    states = np.empty(stored.codes.shape, BFLOAT16)
+    steps = stored.steps.astype(np.float32)
+    for block in _blocks(len(states), scales.size):
+        values = stored.codes[block].astype(np.float32)
+        values *= steps[block]
+        values *= scales
+        states[block] = values
+    np.put_along_axis(states, stored.outlier_channels, stored.outlier_values, -1)
+    return states
+
+
+def _blocks(tokens: int, values_per_token: int) -> list[slice]:
+    size = max(1, _BLOCK_VALUES // values_per_token)
+    return [slice(start, start + size) for start in range(0, tokens, size)]

@@ -1,0 +1,68 @@
+"""Opens features, whoever wrote them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jaxdraft.data.example import Example, FeatureInfo, FeatureSet, Sample, SampleIndex
+from jaxdraft.data.skips import Skips
+from jaxdraft.data.store import STORE, Store
+from jaxdraft.errors import BadSample, UserError
+
+
+def holds_features(path: Path | str) -> bool:
+    """Whether this is a feature store, finished or not, or another trainer's dump."""
+    return STORE.holds(Path(path))
+
+
+def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureSet:
+    """`boundaries` picks among the recorded ones, or names the states of a dump that records none."""
+    features = Store(Path(path))
+    return features if boundaries is None else _with_boundaries(features, tuple(boundaries), Path(path))
+
+
+def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) -> FeatureSet:
+    recorded, count = features.info.boundaries, features.info.num_boundaries
+    if wanted == recorded:
+        return features
+    if not wanted or len(set(wanted)) < len(wanted):
+        raise UserError(f"--target-layer-ids must name each boundary once, and is {list(wanted)}.")
+    info = replace(features.info, boundaries=wanted, num_boundaries=len(wanted))
+    if recorded is None:
+        if len(wanted) != count:
+            raise UserError(
+                f"{path} has {count} auxiliary states a token, and --target-layer-ids names {len(wanted)}: "
+                f"{list(wanted)}. Name each one, in the order of the dump, and leave out the last state."
+            )
+        return _Selection(features, info, slice(None))
+    if not set(wanted) <= set(recorded):
+        raise UserError(
+            f"{path} holds the boundaries {list(recorded)}, and {list(wanted)} are wanted. "
+            "Give --target-layer-ids that it holds, or extract the features again."
+        )
+    return _Selection(features, info, [recorded.index(boundary) for boundary in wanted])
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """A feature set with some of its auxiliary states, under the names in `info`."""
+
+    features: FeatureSet
+    info: FeatureInfo
+    columns: slice | list[int]
+
+    @property
+    def index(self) -> SampleIndex:
+        return self.features.index
+
+    def sample(self, number: int) -> Sample:
+        return self.features.sample(number)
+
+    def place(self, number: int) -> str:
+        return self.features.place(number)
+
+    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[Example | BadSample]:
+        for example in self.features.read(stretches):
+            if isinstance(example, Example):
+                example = replace(example, aux_states=example.aux_states[:, self.columns])
+            yield example

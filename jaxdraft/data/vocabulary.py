@@ -1,0 +1,90 @@
+"""The draft vocabulary: the target's ids that the drafter can propose, always in ascending order."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxdraft.data.example import SampleSet
+from jaxdraft.errors import BadSample, UserError
+
+DraftIds = Int[np.ndarray, "draft_vocab"]
+
+
+def count_draft_ids(
+    samples: SampleSet, numbers: Iterable[int], vocab_size: int, draft_vocab_size: int
+) -> DraftIds:
+    """The ids that the numbered samples supervise most often. Ties, and unused places, go to lower ids."""
+    if draft_vocab_size >= vocab_size:
+        return np.arange(vocab_size)
+    counts = np.zeros(vocab_size, np.int64)
+    for number in map(int, numbers):
+        try:
+            sample = samples.sample(number)
+        except BadSample:
+            continue  # Whoever reads its features reports it.
+        strays = sample.token_ids[(sample.token_ids < 0) | (sample.token_ids >= vocab_size)]
+        if len(strays):
+            raise UserError(
+                f"{samples.place(number)} has the token id {strays[0]}, and the target's vocabulary has "
+                f"{vocab_size:,} ids. Give the --target that the data was made for."
+            )
+        np.add.at(counts, sample.token_ids[sample.loss_mask], 1)
+    return _most_frequent(counts, draft_vocab_size)
+
+
+def _most_frequent(counts: Int[np.ndarray, "vocab"], draft_vocab_size: int) -> DraftIds:
+    return np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
+
+
+def maps_of(draft_ids: DraftIds, vocab_size: int) -> tuple[DraftIds, Bool[np.ndarray, "vocab"]]:
+    """The maps that engines load: `d2t`, each draft id's offset to its target id, and the mask `t2d`."""
+    t2d = np.zeros(vocab_size, bool)
+    t2d[draft_ids] = True
+    return np.asarray(draft_ids, np.int64) - np.arange(len(draft_ids)), t2d
+
+
+def draft_ids_from_maps(
+    d2t: np.ndarray | None, t2d: np.ndarray | None, vocab_size: int, source: str
+) -> DraftIds:
+    """The inverse of `maps_of`, from either map or both. With neither, it is the whole vocabulary."""
+    masked = None if t2d is None else _masked_ids(np.asarray(t2d), vocab_size, source)
+    if d2t is None:
+        return np.arange(vocab_size) if masked is None else masked
+    d2t = np.asarray(d2t)
+    if d2t.ndim != 1 or d2t.size == 0 or d2t.dtype.kind not in "iu":
+        raise UserError(f"{source}: d2t must be a list of integers, and is {d2t.dtype} {list(d2t.shape)}.")
+    ids = d2t.astype(np.int64) + np.arange(len(d2t))
+    if ids.min() < 0 or ids.max() >= vocab_size or (np.diff(ids) <= 0).any():
+        raise UserError(
+            f"{source}: d2t must hold offsets, so that i + d2t[i] ascends within the target's {vocab_size:,} "
+            f"ids, and those run from {ids.min():,} to {ids.max():,}. Give the maps made for this target."
+        )
+    if masked is not None and not np.array_equal(ids, masked):
+        raise UserError(
+            f"{source}: d2t and t2d name different tokens. Give two maps that were made together."
+        )
+    return ids
+
+
+def _masked_ids(t2d: np.ndarray, vocab_size: int, source: str) -> DraftIds:
+    if t2d.shape != (vocab_size,) or not np.isin(t2d, (0, 1)).all() or not t2d.any():
+        raise UserError(
+            f"{source}: t2d must be a mask that marks some of the target's {vocab_size:,} ids, and is "
+            f"{t2d.dtype} {list(t2d.shape)}. Give the maps made for this target."
+        )
+    return np.flatnonzero(t2d)
+
+
+def read_draft_ids(d2t_path: Path | None, t2d_path: Path | None, vocab_size: int) -> DraftIds:
+    d2t, t2d = (None if path is None else np.load(path) for path in (d2t_path, t2d_path))
+    source = " and ".join(str(path) for path in (d2t_path, t2d_path) if path)
+    return draft_ids_from_maps(d2t, t2d, vocab_size, source)
+
+
+def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:
+    """The draft vocabulary that lies beside a dump, if there is one of that size (or any size, for None)."""
+    suffix = "" if draft_vocab_size is None else f"-{draft_vocab_size}"
+    d2t, t2d = (Path(folder) / f"{name}{suffix}.npy" for name in ("d2t", "t2d"))
+    return read_draft_ids(d2t, t2d, vocab_size) if d2t.is_file() and t2d.is_file() else None
