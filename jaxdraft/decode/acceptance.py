@@ -1,0 +1,163 @@
+"""Acceptance, counted as vLLM counts it, from real decoding or from a replay over stored features."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxdraft.errors import UserError
+
+# The assumed cost of drafting and verifying one more token, as a share of one pass of the target.
+DRAFT_TOKEN_COST = 0.1
+_SHORTEST_CONTEXT_BAND = 128
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """One entry for each draft, which is one verifying pass of the target over one prompt."""
+
+    prompt: Int[np.ndarray, "drafts"]  # the number of the prompt or sample
+    context_length: Int[np.ndarray, "drafts"]  # the tokens that precede the draft
+    accepted: Int[np.ndarray, "drafts"]
+
+    @classmethod
+    def of(cls, prompt: int, context_lengths: Any, accepted: Any) -> "Drafts":
+        return cls(
+            np.full(len(accepted), prompt, int), np.array(context_lengths, int), np.array(accepted, int)
+        )
+
+    @classmethod
+    def join(cls, parts: Iterable["Drafts"]) -> "Drafts":
+        columns = [(part.prompt, part.context_length, part.accepted) for part in (cls.of(0, [], []), *parts)]
+        return cls(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.accepted)
+
+    def where(self, chosen: Bool[np.ndarray, "drafts"]) -> "Drafts":
+        return Drafts(self.prompt[chosen], self.context_length[chosen], self.accepted[chosen])
+
+
+def walk(
+    hits: Bool[np.ndarray, "positions steps"],
+    loss_mask: Bool[np.ndarray, "positions"],
+    prompt: int = 0,
+    offset: int = 0,
+) -> Drafts:
+    """Replays the engine over one shifted sample, or over a piece that starts `offset` tokens into it.
+
+    Position t holds the token x[t+1], and `loss_mask[t]` says whether the target wrote it. `hits[t, k]` says
+    that step k from position t gave the teacher's best token for the target at t+k.
+
+    A reply's first token comes from the prompt's pass, so its position is the first to draft. Its last token
+    ends the request, so that one never drafts. Features stop there too: steps beyond it count as misses.
+    """
+    runs = np.cumprod(hits, axis=1).sum(axis=1).tolist()
+    edges = np.flatnonzero(np.diff(np.asarray(loss_mask, bool), prepend=False, append=False))
+    context_lengths, accepted = [], []
+    for position, stop in edges.reshape(-1, 2).tolist():
+        while position < stop - 1:
+            context_lengths.append(offset + position + 2)
+            accepted.append(min(runs[position], stop - position))
+            position += accepted[-1] + 1
+    return Drafts.of(prompt, context_lengths, accepted)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    acceptance_length: float
+    interval: tuple[float, float] | None  # 95%; None where one prompt is all there is
+    num_drafts: int
+    num_prompts: int
+
+    def text(self) -> str:
+        interval = " (95%: {:.3f} to {:.3f})".format(*self.interval) if self.interval else ""
+        return f"{self.acceptance_length:.3f}{interval}, {self.num_drafts:,} drafts"
+
+
+@dataclass(frozen=True)
+class Acceptance(Estimate):
+    accepted_per_position: tuple[int, ...]  # drafts whose first k+1 tokens were all accepted
+    by_context_length: dict[str, Estimate]
+    by_category: dict[str, Estimate]
+    suggested_num_draft_tokens: int
+    assumed_draft_token_cost: float = DRAFT_TOKEN_COST
+
+    def plain(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def text(self) -> str:
+        shares = ", ".join(f"{count / self.num_drafts:.1%}" for count in self.accepted_per_position)
+        lines = [f"Acceptance length: {super().text()}", f"Accepted by draft position: {shares}"]
+        for title, groups in (("context length", self.by_context_length), ("category", self.by_category)):
+            if groups:
+                width = max(map(len, groups))
+                lines += [f"By {title}:", *(f"  {name:{width}}  {groups[name].text()}" for name in groups)]
+        most = self.suggested_num_draft_tokens == len(self.accepted_per_position)
+        lines.append(
+            f"Suggested draft tokens: {self.suggested_num_draft_tokens}"
+            f"{' (the most that were measured)' if most else ''}, "
+            f"if each costs {self.assumed_draft_token_cost:.0%} of a pass of the target"
+        )
+        return "\n".join(lines)
+
+
+def summarize(
+    drafts: Drafts,
+    num_draft_tokens: int,
+    categories: Sequence[str | None] | Mapping[int, str | None] | None = None,
+) -> Acceptance:
+    """`categories` gives each prompt's category, or None, by the prompt's number."""
+    if not len(drafts):
+        raise UserError(
+            "No reply is longer than one token, so nothing was drafted. Use longer replies or other prompts."
+        )
+    counts = tuple(int((drafts.accepted > position).sum()) for position in range(num_draft_tokens))
+    lengths = 1 + np.cumsum(counts) / len(drafts)
+    speedups = lengths / (1 + DRAFT_TOKEN_COST * np.arange(1, num_draft_tokens + 1))
+    return Acceptance(
+        **vars(_estimate(drafts, num_draft_tokens)),
+        accepted_per_position=counts,
+        by_context_length={name: _estimate(part, num_draft_tokens) for name, part in _bands(drafts)},
+        by_category={name: _estimate(part, num_draft_tokens) for name, part in _kinds(drafts, categories)},
+        suggested_num_draft_tokens=int(speedups.argmax()) + 1,
+    )
+
+
+def _bands(drafts: Drafts) -> Iterable[tuple[str, Drafts]]:
+    low, high = 0, _SHORTEST_CONTEXT_BAND
+    while low <= drafts.context_length.max():
+        if part := drafts.where((low <= drafts.context_length) & (drafts.context_length < high)):
+            yield f"{low}-{high - 1}", part
+        low, high = high, 2 * high
+
+
+def _kinds(
+    drafts: Drafts, categories: Sequence[str | None] | Mapping[int, str | None] | None
+) -> Iterable[tuple[str, Drafts]]:
+    members: dict[str, list[int]] = {}
+    for prompt in np.unique(drafts.prompt).tolist():
+        if categories and (category := categories[prompt]):
+            members.setdefault(category, []).append(prompt)
+    return [(name, drafts.where(np.isin(drafts.prompt, members[name]))) for name in sorted(members)]
+
+
+def _estimate(drafts: Drafts, num_draft_tokens: int) -> Estimate:
+    """The drafts of one prompt are alike, so the error is that of a ratio of sums over prompts."""
+    mean = float(drafts.accepted.mean())
+    residuals = np.bincount(np.unique(drafts.prompt, return_inverse=True)[1], drafts.accepted - mean)
+    prompts, interval = len(residuals), None
+    if prompts > 1:
+        error = np.sqrt((residuals**2).sum() * prompts / (prompts - 1)) / len(drafts)
+        margin = float(_student_quantile(prompts - 1) * error)
+        interval = (1 + max(mean - margin, 0.0), 1 + min(mean + margin, float(num_draft_tokens)))
+    return Estimate(1 + mean, interval, len(drafts), prompts)
+
+
+def _student_quantile(freedom: int) -> float:
+    """Student's t at 97.5%, by its Cornish-Fisher series, which is within 1% from two degrees of freedom."""
+    series = (1.960, 2.372, 2.823, 2.556, 1.590)
+    return 12.706 if freedom == 1 else sum(term / freedom**power for power, term in enumerate(series))

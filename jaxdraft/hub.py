@@ -1,0 +1,125 @@
+"""A model's files, from a folder or the Hugging Face hub. Only what is asked for is downloaded."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 type, which safetensors looks up by name)
+import numpy as np
+from huggingface_hub import errors
+from safetensors import SafetensorError, safe_open
+
+from jaxdraft import files
+from jaxdraft.errors import UserError
+
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def fetch(model: str | Path, filename: str) -> Path | None:
+    """A local path to one of the model's files, or None if the model has no such file."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder / filename if (folder / filename).is_file() else None
+    if folder.exists():
+        raise UserError(f"{model} is a file. Name the model's folder, which holds {_CONFIG}.")
+    return _download(str(model), filename)
+
+
+def read_config(model: str | Path) -> dict[str, Any]:
+    return files.read_json(_require(model, _CONFIG))
+
+
+def tensor_names(model: str | Path) -> list[str]:
+    return list(_shard_of_each_tensor(model))
+
+
+def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Reads these tensors in their stored types, and fetches only the shards that hold them."""
+    shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
+    for name in names:
+        if name not in shards:
+            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {_CONFIG}.")
+        wanted[shards[name]].append(name)
+    tensors = {}
+    for shard, held in wanted.items():
+        path = _require(model, shard)
+        with _opened(path) as file:
+            for name in held:
+                stored = file.get_slice(name).get_dtype()
+                if stored.startswith(("F4", "F6", "F8")):
+                    raise UserError(f"{path} holds {name} quantized, as {stored}. Use an unquantized copy.")
+                tensors[name] = file.get_tensor(name)
+    return tensors
+
+
+def _shard_of_each_tensor(model: str | Path) -> dict[str, str]:
+    # transformers, too, prefers the single file where a folder has both.
+    if path := fetch(model, _WEIGHTS):
+        with _opened(path) as file:
+            return dict.fromkeys(file.keys(), _WEIGHTS)
+    if not (index := fetch(model, _INDEX)):
+        raise UserError(
+            f"{model} has neither {_WEIGHTS} nor {_INDEX}{_cache_remark(model)}. "
+            "Weights in another format must be saved as safetensors first."
+        )
+    shards = files.read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise UserError(f"{index} must have a weight_map from tensor names to file names.")
+    return shards
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} cannot be read as safetensors: {error}. If it is cut short or a Git LFS pointer, "
+            "download it again."
+        ) from error
+
+
+def _require(model: str | Path, filename: str) -> Path:
+    if path := fetch(model, filename):
+        return path
+    raise UserError(
+        f"{model} has no {filename}{_cache_remark(model)}. Name a whole model in Hugging Face's layout."
+    )
+
+
+def _cache_remark(model: str | Path) -> str:
+    return "" if Path(model).expanduser().is_dir() else " (on the hub or, when offline, in the local cache)"
+
+
+def _download(model: str, filename: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, filename))
+    except errors.HFValidationError:
+        raise UserError(f"{model} is neither a folder nor a Hugging Face name like owner/model.") from None
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"{model} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise UserError(
+            f"{model} is not a folder, and the Hugging Face hub has no such model. "
+            "Check the name; if the model is private, run `hf auth login`."
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        # Offline, a cached model stands for the whole model, as it does for transformers.
+        if isinstance(huggingface_hub.try_to_load_from_cache(model, _CONFIG), str):
+            return None
+        raise UserError(
+            f"{model} is not a folder or in the local cache, and the Hugging Face hub cannot be reached. "
+            "Check the name, the network and HF_HUB_OFFLINE."
+        ) from error
+    except (errors.HTTPError, OSError) as error:
+        raise UserError(f"Downloading {filename} of {model} failed: {error}. Try again.") from error

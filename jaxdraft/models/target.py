@@ -1,0 +1,111 @@
+"""The built-in target: Llama, Mistral, Qwen2 and Qwen3."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxdraft import files, hub
+from jaxdraft.errors import UserError
+from jaxdraft.models.architecture import LayerConfig, TargetConfig
+from jaxdraft.models.layers import DecoderLayer
+from jaxdraft.models.parts import Weights, rms_norm, weights_of, with_weights
+from jaxdraft.models.teacher import check_weight, read_target_ends
+from jaxdraft.ops.logits import project
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_USE_A_SERVER = "Serve it with vLLM, and pass --vllm-endpoint."
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Weights on the default device. Callers compile one layer and call it for each, so that compiling
+    takes no longer for a deep target, and no weight is copied out of a stack."""
+
+    config: TargetConfig
+    embedding: Float[Array, "vocab hidden"]
+    layers: tuple[Weights, ...]
+    head: Weights  # the final norm's "scale", and the "kernel"
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.embedding.dtype
+
+
+def build_layer(config: LayerConfig, weights: Weights) -> DecoderLayer:
+    return with_weights(_abstract_layer(config), weights)
+
+
+def head_logits(
+    config: LayerConfig, head: Weights, last_state: Float[Array, "*tokens hidden"]
+) -> Float[Array, "*tokens vocab"]:
+    norm = with_weights(jax.eval_shape(lambda: rms_norm(config.hidden_size, config, nnx.Rngs(0))), head)
+    return project(norm(last_state), head["kernel"])
+
+
+def read_target_config(name: str) -> TargetConfig:
+    """For any architecture. Chat models often list the token that ends a turn only in generation_config."""
+    config = TargetConfig.from_dict(hub.read_config(name), name)
+    path = hub.fetch(name, "generation_config.json")
+    given = files.read_json(path).get("eos_token_id") if path else None
+    more = [] if given is None else given if isinstance(given, list) else [given]
+    ends = [*config.eos_token_ids, *more]
+    if any(type(token) is not int for token in ends):
+        raise UserError(f"{name}'s configs must give eos_token_id as token ids, not {ends}.")
+    return dataclasses.replace(config, eos_token_ids=tuple(dict.fromkeys(ends)))
+
+
+def load_target(name: str, dtype: jax.typing.DTypeLike) -> Target:
+    _require_built_in(name)
+    config = read_target_config(name)
+
+    def place(tensor: np.ndarray) -> Array:
+        return jnp.asarray(np.ascontiguousarray(tensor, jnp.dtype(dtype)))
+
+    shapes = {path: weight.shape for path, weight in weights_of(_abstract_layer(config.layer)).items()}
+    stored, layers = set(hub.tensor_names(name)), []
+    for number in range(config.num_layers):
+        keys = {f"model.layers.{number}.{_stored_name(path)}": path for path in shapes}
+        _refuse_unread(name, stored - keys.keys(), number)
+        tensors = hub.read_tensors(name, keys)
+        for key, path in keys.items():
+            check_weight(name, key, tensors[key], shapes[path][::-1])
+        layers.append({path: place(tensors[key].T) for key, path in keys.items()})
+    _refuse_unread(name, stored, config.num_layers)
+    ends = read_target_ends(name)
+    head = {"scale": place(ends.final_norm), "kernel": place(ends.head.T)}
+    return Target(config, place(ends.embedding), tuple(layers), head)
+
+
+def _abstract_layer(config: LayerConfig) -> DecoderLayer:
+    return jax.eval_shape(lambda: DecoderLayer(config, nnx.Rngs(0)))
+
+
+def _stored_name(path: str) -> str:
+    return path if path.endswith(".bias") else path.rpartition(".")[0] + ".weight"
+
+
+def _require_built_in(name: str) -> None:
+    config = hub.read_config(name)
+    if (family := config.get("model_type")) not in _FAMILIES:
+        raise UserError(
+            f"{name} has the model type {family!r}, and the built-in target runs only "
+            f"{', '.join(_FAMILIES)}. {_USE_A_SERVER}"
+        )
+    if config.get("quantization_config"):
+        raise UserError(f"{name} is quantized, which the built-in target cannot run. {_USE_A_SERVER}")
+    rope = config.get("rope_parameters") or {}
+    for key, usual in (("hidden_act", "silu"), ("partial_rotary_factor", 1), ("rope_interleaved", False)):
+        if (value := rope.get(key, config.get(key))) not in (None, usual):
+            raise UserError(f"{name} sets {key} to {value}, which the built-in target lacks. {_USE_A_SERVER}")
+
+
+def _refuse_unread(name: str, unread: set[str], layer: int) -> None:
+    """A weight that the config does not call for would change the states if it were used."""
+    for key in sorted(unread):
+        if key.startswith(f"model.layers.{layer}.") and "rotary_emb" not in key:
+            raise UserError(f"{name} has {key}, which its config.json does not call for. {_USE_A_SERVER}")
