@@ -23,7 +23,7 @@ class Acceptance:
     @classmethod
     def from_validation(cls, validation: dict[str, Any]) -> "Acceptance":
         method = (
-            "Predicted from the stored features of held-out samples, which are the target's own greedy replies."
+            "Predicted from the stored features of held-out samples: the target's own greedy replies."
             if validation["exact"]
             else "An estimate from the stored features of held-out samples. They are not the target's own "
             "greedy replies, so an engine's figure will differ."

@@ -83,7 +83,7 @@ def _shared_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Faul
     if all(target.windows) and not all(config.windows):
         yield Fault(
             (VLLM,),
-            f"silently give the drafter the target's sliding window. Train with a window of {target.windows[0]}.",
+            f"silently apply the target's sliding window. Train with a window of {target.windows[0]}.",
         )
 
 

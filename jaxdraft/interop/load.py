@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxdraft import console, hub
+from jaxdraft.data import torch_files
 from jaxdraft.data.vocabulary import draft_ids_from_maps
 from jaxdraft.errors import UserError
-from jaxdraft.interop.names import CONFIG, is_transposed, later_norms, torch_names, without_aliases
+from jaxdraft.interop.names import CONFIG, WEIGHTS, is_transposed, later_norms, torch_names, without_aliases
 from jaxdraft.interop.read_config import is_speculators, read_drafter_config, recorded_target
 from jaxdraft.interop.write_config import STAMP
 from jaxdraft.models.architecture import DrafterConfig, TargetConfig
@@ -41,6 +42,8 @@ def load_drafter(
         _warn_of_specforge_norm(stored, weights, source)
     if EMBEDDING not in weights or LM_HEAD not in weights:
         weights = _from_target(target_config.name, draft_ids) | weights
+    elif STAMP not in stored:
+        _warn_of_own_embedding(weights[EMBEDDING], target_config.name, source)
     return config, weights
 
 
@@ -66,13 +69,25 @@ def warn_of_other_target(source: str | Path, recorded: str | None, given: str) -
 
 def _read_tensors(source: str | Path) -> Tensors:
     tensors: Tensors = {}
-    for stored_name, tensor in hub.read_tensors(source, hub.tensor_names(source)).items():
+    for stored_name, tensor in _stored_tensors(source).items():
         name = without_aliases(stored_name)
         if name in tensors:
             raise UserError(f"{source} holds {name} twice, under two spellings. Keep one.")
         if not name.endswith(_UNUSED):
             tensors[name] = tensor
     return tensors
+
+
+def _stored_tensors(source: str | Path) -> Tensors:
+    has_safetensors = hub.fetch(source, WEIGHTS) or hub.fetch(source, f"{WEIGHTS}.index.json")
+    if has_safetensors or not (path := hub.fetch(source, "pytorch_model.bin")):
+        return hub.read_tensors(source, hub.tensor_names(source))
+    saved = torch_files.load(path)
+    if not isinstance(saved, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, np.ndarray) for name, tensor in saved.items()
+    ):
+        raise UserError(f"{path} must hold a model's state_dict: names with their tensors, and nothing else.")
+    return saved
 
 
 def _take_draft_ids(tensors: Tensors, config: DrafterConfig, source: str | Path) -> np.ndarray:
@@ -134,12 +149,27 @@ def _from_target(target: str, draft_ids: np.ndarray) -> Tensors:
     return {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T}
 
 
+def _warn_of_own_embedding(embedding: np.ndarray, target: str, source: str | Path) -> None:
+    try:
+        expected = read_target_ends(target).embedding
+    except UserError:
+        return  # A whole drafter can be converted with only its target's config at hand.
+    if embedding.shape != expected.shape:
+        return
+    some_rows = (table[:: len(table) // 1024 + 1].astype(np.float32) for table in (embedding, expected))
+    if not np.allclose(*some_rows, rtol=2**-7, atol=1e-5):  # Either may have been rounded to bfloat16.
+        console.warn(
+            f"The embedding in {source} is not that of {target}. Either it is another target's drafter, or "
+            "it trained its own embedding, which SGLang would silently replace with the target's."
+        )
+
+
 def _warn_of_specforge_norm(stored: dict[str, Any], weights: Tensors, source: str | Path) -> None:
-    """To SpecForge 0.2, `norm_output` says whether there is a final norm at all. No config names its trainer."""
+    """To SpecForge 0.2, `norm_output` says whether there is a final norm. No config names its trainer."""
     if stored.get("norm_output"):
         console.warn(
             f"{source} sets norm_output. Feeding the normalised state to the next step, as the engines do. "
-            "SpecForge 0.2 does not train that way: if it made this drafter, remove the key from a local copy."
+            "SpecForge 0.2 does not train that way: if it made this drafter, remove the key in a local copy."
         )
     elif stored.get("norm_output") is False and (weights["norm.scale"] == 1).all():
         console.warn(

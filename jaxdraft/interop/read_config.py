@@ -15,6 +15,9 @@ _FIXED = {
     "logit_scale": 1.0,
     "partial_rotary_factor": 1.0,
     "rope_interleave": True,
+    "attn_factor": 1.0,
+    "extrapolation_factor": 1.0,
+    "apply_yarn_scaling": True,
     "quantization_config": None,
     "spec_config": None,
     "use_aux_hidden_state": True,
@@ -49,7 +52,8 @@ def read_drafter_config(
     flat = _flatten(stored, source) if is_speculators(stored) else _with_engines_model_type(stored, source)
     _require_objects(flat, _LAYER_OBJECTS, source)
     nested = flat.get("eagle_config") or {}
-    _require_computable(flat | nested | (flat.get("rope_parameters") or {}), source)
+    for settings in (flat, nested, *(flat.get(key) or {} for key in _LAYER_OBJECTS)):
+        _require_computable(settings, source)
     layer = _read_layer(flat, source)
     vocab_size = size(flat, "vocab_size", source)
     sizes = {"target_hidden_size": layer.hidden_size, "draft_vocab_size": vocab_size}
@@ -156,6 +160,6 @@ def _read_flags(flat: dict[str, Any], nested: dict[str, Any], source: str) -> di
             raise UserError(f"{source} must give {flag} as true or false, not {value!r}.")
         if nested.get(flag) and not value:
             raise UserError(
-                f"{source} sets {flag} under eagle_config, where no engine reads it. Move it to the top level."
+                f"{source} sets {flag} under eagle_config, where no engine reads it. Move it up a level."
             )
     return {flag: bool(value) for flag, value in given.items()}

@@ -89,7 +89,7 @@ def _layer(config: DrafterConfig, target: TargetConfig) -> dict[str, Any]:
 
 
 def _rope(rope: Rope) -> dict[str, Any]:
-    """transformers 5 treats `rope_scaling` as a second name of `rope_parameters`, so the two must be equal."""
+    """transformers 5 treats `rope_scaling` as a second name of `rope_parameters`, so both must be equal."""
     parameters = {key: value for key, value in dataclasses.asdict(rope).items() if value is not None}
     both = {"rope_parameters": parameters, "rope_theta": rope.rope_theta}
     return both if rope.rope_type == "default" else both | {"rope_scaling": parameters}
