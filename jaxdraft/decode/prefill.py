@@ -1,0 +1,152 @@
+"""Passing whole sequences through the target, packed into one row."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdraft.errors import UserError
+from jaxdraft.models.architecture import LayerConfig
+from jaxdraft.models.parts import Weights
+from jaxdraft.models.target import Target, build_layer
+from jaxdraft.ops.attention import KeyValues, Ranges
+from jaxdraft.ops.blockwise import Blockwise
+
+Item = TypeVar("Item")
+
+_ROW_TOKENS = 2048
+_SHORTEST_ROW = 64
+
+
+def rounded_size(size: int, smallest: int = _SHORTEST_ROW) -> int:
+    """The next of 64, 96, 128, 192, 256 and so on: few shapes to compile, and little padding."""
+    step = 2 ** max((size - 1).bit_length() - 2, 0)
+    return max(-(-size // step) * step, smallest)
+
+
+def padded(array: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+    return np.concatenate([array, np.full((size - len(array), *array.shape[1:]), fill, array.dtype)])
+
+
+def in_rows(items: Iterable[Item], length: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Groups items in their order. One that is longer than a row gets a longer row to itself."""
+    row: list[Item] = []
+    tokens = 0
+    for item in items:
+        if row and tokens + length(item) > _ROW_TOKENS:
+            yield row
+            row, tokens = [], 0
+        row.append(item)
+        tokens += length(item)
+    if row:
+        yield row
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Sequences laid end to end, in *places*, and the *tokens* that must be computed to fill those.
+
+    Where sequences begin alike, as after a common system prompt, several places can share one token.
+    """
+
+    starts: Int[np.ndarray, "sequences+1"]
+    token_at: Int[np.ndarray, "places"]
+    place_of: Int[np.ndarray, "tokens"]  # the first place that holds it; -1 for padding
+    token_ids: Int[np.ndarray, "tokens"]
+    positions: Int[np.ndarray, "tokens"]
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int] | np.ndarray], share: bool = False) -> "Packed":
+        lengths = [len(sequence) for sequence in sequences]
+        token_ids = np.concatenate(sequences).astype(np.int32)
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        token_at = _number_prefixes(sequences) if share else np.arange(len(token_ids), dtype=np.int32)
+        place_of = np.unique(token_at, return_index=True)[1].astype(np.int32)
+        tokens = rounded_size(len(place_of))
+        # Spare places cost little, and one size for them keeps sharing from multiplying the shapes.
+        places = rounded_size(len(token_at), _ROW_TOKENS) if share else tokens
+        return cls(
+            np.cumsum([0, *lengths]),
+            padded(token_at, places),
+            padded(place_of, tokens, -1),
+            padded(token_ids[place_of], tokens),
+            padded(positions[place_of], tokens),
+        )
+
+    def ranges(self, window: int | None) -> Ranges:
+        reach = self.positions if window is None else np.minimum(self.positions, window - 1)
+        return Ranges(jnp.asarray(np.maximum(self.place_of - reach, 0)), jnp.asarray(self.place_of))
+
+    def destinations(self, slots: Sequence[int], spare: int) -> tuple[np.ndarray, np.ndarray]:
+        """The slot and position of each place, given each sequence's slot. Padding goes to `spare`."""
+        slot_at = np.array(slots, np.int32).repeat(np.diff(self.starts))
+        return padded(slot_at, len(self.token_at), spare), self.positions[self.token_at]
+
+    def tokens_of(self, sequence: int) -> Int[np.ndarray, "length"]:
+        return self.token_at[self.starts[sequence] : self.starts[sequence + 1]]
+
+
+def _number_prefixes(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """Gives two places the same number if their sequences agree up to and including them."""
+    known: dict[tuple[int, int], int] = {}
+    numbers = []
+    for sequence in sequences:
+        number = -1
+        for token in sequence:
+            number = known.setdefault((number, token), len(known))
+            numbers.append(number)
+    return np.array(numbers, np.int32)
+
+
+def check_token_ids(target: Target, token_ids: np.ndarray) -> None:
+    """JAX would read an id outside the embedding without a word."""
+    outside = token_ids[(token_ids < 0) | (token_ids >= target.config.vocab_size)]
+    if len(outside):
+        raise UserError(
+            f"The data holds the token id {outside[0]}, but {target.config.name} has only "
+            f"{target.config.vocab_size} tokens. Prepare the data with this target's tokenizer."
+        )
+
+
+def prefill(
+    target: Target,
+    packed: Packed,
+    boundaries: Sequence[int],
+    keep: Callable[[int, KeyValues], None] | None = None,
+) -> Float[np.ndarray, "tokens boundaries hidden"]:
+    """The states at these boundaries. `keep` is given each layer's number, and its keys at every place."""
+    config = target.config
+    ranges = {window: packed.ranges(window) for window in set(config.windows)}
+    positions, token_at = jnp.asarray(packed.positions), jnp.asarray(packed.token_at)
+    hidden = embed(target.embedding, packed.token_ids)
+    states = {0: hidden}
+    for number, (weights, window) in enumerate(zip(target.layers, config.windows, strict=True)):
+        hidden, context = _layer(config.layer, weights, hidden, positions, token_at, ranges[window])
+        if number + 1 in boundaries:
+            states[number + 1] = hidden
+        if keep:
+            keep(number, context)
+    return np.stack([np.asarray(states[boundary]) for boundary in boundaries], axis=1)
+
+
+@jax.jit
+def embed(embedding: Float[Array, "vocab hidden"], token_ids: Int[Array, "*tokens"]) -> Array:
+    return embedding[token_ids]
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _layer(
+    config: LayerConfig, weights: Weights, hidden: Array, positions: Array, token_at: Array, ranges: Ranges
+) -> tuple[Array, KeyValues]:
+    contexts = []
+
+    def attend(queries: Array, own: KeyValues) -> Array:
+        contexts.append(KeyValues(own.keys[token_at], own.values[token_at]))
+        return Blockwise().forward(queries, contexts[0], ranges).output
+
+    return build_layer(config, weights)(hidden, positions, attend), contexts[0]

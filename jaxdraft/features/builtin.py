@@ -1,0 +1,24 @@
+"""Features from the built-in target."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxdraft.data.example import Example, Sample
+from jaxdraft.decode.prefill import Packed, check_token_ids, in_rows, prefill
+from jaxdraft.models.target import Target
+
+
+def compute_examples(
+    target: Target, samples: Iterable[Sample], boundaries: Sequence[int]
+) -> Iterator[Example]:
+    """Adds the states at the auxiliary `boundaries`, and the last state before the final norm.
+
+    Examples come in the samples' order. Calls share no state, so several threads may use one target.
+    """
+    for row in in_rows(samples, lambda sample: len(sample.token_ids)):
+        for sample in row:
+            check_token_ids(target, sample.token_ids)
+        packed = Packed.of([sample.token_ids for sample in row])
+        states = prefill(target, packed, (*boundaries, target.config.num_layers))
+        for number, sample in enumerate(row):
+            tokens = packed.tokens_of(number)
+            yield Example(sample.token_ids, sample.loss_mask, states[tokens, :-1], states[tokens, -1])
