@@ -1,7 +1,7 @@
 """An unpickler that builds plain containers and tensor descriptions, and nothing else.
 
-It interprets the opcodes itself. `pickle.Unpickler`, even with `find_class` closed, lets a file set attributes on
-whatever is allowed, allocate gigabytes with one opcode, and overflow the stack by hashing a deep tuple.
+It interprets the opcodes itself. `pickle.Unpickler`, even with `find_class` closed, lets a file set
+attributes on what is allowed, allocate gigabytes with one opcode, and overflow the stack with a deep key.
 """
 
 import pickletools
@@ -100,7 +100,7 @@ def _gather(name: str, items: list[Any], stack: list[Any]) -> None:
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Rebuilds nested containers around `function(leaf)`. What is shared is visited once, and stays shared."""
+    """Rebuilds nested containers around `function(leaf)`. What is shared is visited once."""
     done: dict[int, Any] = {}
 
     def visit(node: Any, depth: int) -> Any:

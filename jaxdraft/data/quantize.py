@@ -1,8 +1,8 @@
 """Hidden states in eight bits.
 
-A few channels of a residual stream are always large, and a few tokens are huge in a few channels. So a value is
-`code * step * channel scale`: the channel scales level the first kind, each state has a step of its own, and
-its largest values are kept aside in bfloat16, so that they do not set that step.
+A few channels of a residual stream are always large, and a few tokens are huge in a few channels. So a value
+is `code * step * channel scale`: the channel scales level the first kind, each state has a step of its own,
+and its largest values are kept aside in bfloat16, so that they do not set that step.
 """
 
 from typing import NamedTuple

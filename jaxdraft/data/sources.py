@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from jaxdraft.data.dump_layouts import holds_dump
+from jaxdraft.data.dumps import Dump
 from jaxdraft.data.example import Example, FeatureInfo, FeatureSet, Sample, SampleIndex
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store import STORE, Store
@@ -12,13 +14,21 @@ from jaxdraft.errors import BadSample, UserError
 
 def holds_features(path: Path | str) -> bool:
     """Whether this is a feature store, finished or not, or another trainer's dump."""
-    return STORE.holds(Path(path))
+    return STORE.holds(Path(path)) or holds_dump(Path(path))
 
 
 def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureSet:
     """`boundaries` picks among the recorded ones, or names the states of a dump that records none."""
-    features = Store(Path(path))
-    return features if boundaries is None else _with_boundaries(features, tuple(boundaries), Path(path))
+    path = Path(path)
+    if not path.exists():
+        raise UserError(f"{path} does not exist. --data-path must name a folder of features.")
+    if not holds_features(path):
+        raise UserError(
+            f"{path} holds no features. Give a folder that `jaxdraft extract` wrote, a dump with data_<i>.pt or "
+            "data_<i>.ckpt files, or a dump with state.json and hidden_states/. Or train with --online."
+        )
+    features: FeatureSet = Store(path) if STORE.holds(path) else Dump(path, skips)
+    return features if boundaries is None else _with_boundaries(features, tuple(boundaries), path)
 
 
 def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) -> FeatureSet:

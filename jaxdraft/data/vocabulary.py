@@ -1,12 +1,15 @@
 """The draft vocabulary: the target's ids that the drafter can propose, always in ascending order."""
 
+import tokenize
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxdraft.data import torch_files
 from jaxdraft.data.example import SampleSet
+from jaxdraft.data.tensor_files import DamagedFile, read_bytes
 from jaxdraft.errors import BadSample, UserError
 
 DraftIds = Int[np.ndarray, "draft_vocab"]
@@ -16,8 +19,6 @@ def count_draft_ids(
     samples: SampleSet, numbers: Iterable[int], vocab_size: int, draft_vocab_size: int
 ) -> DraftIds:
     """The ids that the numbered samples supervise most often. Ties, and unused places, go to lower ids."""
-    if draft_vocab_size >= vocab_size:
-        return np.arange(vocab_size)
     counts = np.zeros(vocab_size, np.int64)
     for number in map(int, numbers):
         try:
@@ -78,13 +79,71 @@ def _masked_ids(t2d: np.ndarray, vocab_size: int, source: str) -> DraftIds:
 
 
 def read_draft_ids(d2t_path: Path | None, t2d_path: Path | None, vocab_size: int) -> DraftIds:
-    d2t, t2d = (None if path is None else np.load(path) for path in (d2t_path, t2d_path))
-    source = " and ".join(str(path) for path in (d2t_path, t2d_path) if path)
+    """Each file is a NumPy array, or a PyTorch file with the map or, as SpecForge writes, a dict of both."""
+    d2t = None if d2t_path is None else _read_map(Path(d2t_path), "d2t")
+    t2d = None if t2d_path is None else _read_map(Path(t2d_path), "t2d")
+    source = " and ".join(dict.fromkeys(str(path) for path in (d2t_path, t2d_path) if path))
     return draft_ids_from_maps(d2t, t2d, vocab_size, source)
 
 
+def _read_map(path: Path, name: str) -> np.ndarray:
+    magic = bytes(read_bytes(path, 0, 6))
+    if magic == b"\x93NUMPY":
+        try:
+            # Mapping checks the header's shape against the file before anything is allocated.
+            return np.array(np.load(path, mmap_mode="r"))
+        except (ValueError, EOFError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
+            raise DamagedFile(path, "it is cut short, or is not an array of numbers") from error
+    content = torch_files.load(path) if magic.startswith((b"PK", b"\x1f\x8b", b"\x80")) else None
+    values = content.get(name) if isinstance(content, dict) else content
+    if not isinstance(values, np.ndarray):
+        raise UserError(f"{path} holds no {name} map. Give a file from numpy.save or torch.save that does.")
+    return values
+
+
 def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:
-    """The draft vocabulary that lies beside a dump, if there is one of that size (or any size, for None)."""
-    suffix = "" if draft_vocab_size is None else f"-{draft_vocab_size}"
-    d2t, t2d = (Path(folder) / f"{name}{suffix}.npy" for name in ("d2t", "t2d"))
-    return read_draft_ids(d2t, t2d, vocab_size) if d2t.is_file() and t2d.is_file() else None
+    """The draft vocabulary that a dump brings, if it has the given size, or any size for None.
+
+    Maps come first, and then speculators' token counts.
+    """
+    folder = Path(folder)
+    if draft_vocab_size is not None and draft_vocab_size >= vocab_size:
+        return None
+    found: dict[int, DraftIds] = {}
+    for d2t, t2d in _map_files(folder, draft_vocab_size):
+        ids = read_draft_ids(d2t, t2d if t2d.is_file() else None, vocab_size)
+        if draft_vocab_size == len(ids):
+            return ids
+        found.setdefault(len(ids), ids)
+    if draft_vocab_size is not None:
+        counts = folder / "token_freq.pt"
+        return (
+            _most_frequent(_read_counts(counts, vocab_size), draft_vocab_size) if counts.is_file() else None
+        )
+    if len(found) > 1:
+        raise UserError(
+            f"{folder} has draft vocabularies of the sizes {sorted(found)}. Choose with --draft-vocab-size."
+        )
+    return next(iter(found.values()), None)
+
+
+def _map_files(folder: Path, draft_vocab_size: int | None) -> list[tuple[Path, Path]]:
+    patterns = (f"d2t-{draft_vocab_size or '*'}.npy", "d2t.npy", "d2t.pt", "vocab_mapping.pt")
+    places = (folder, folder / "vocab_mapping")
+    paths = [path for pattern in patterns for place in places for path in sorted(place.glob(pattern))]
+    return [(path, path.with_name(path.name.replace("d2t", "t2d"))) for path in paths]
+
+
+def _read_counts(path: Path, vocab_size: int) -> Int[np.ndarray, "vocab"]:
+    table = torch_files.load(path)
+    if not isinstance(table, dict) or not all(
+        type(token) is type(count) is int and 0 <= token < vocab_size and 0 <= count < 2**63
+        for token, count in table.items()
+    ):
+        raise UserError(
+            f"{path} must map token ids below {vocab_size:,} to counts. Give the --target that the dump was "
+            "made for, or move the file away to have the tokens counted again."
+        )
+    counts = np.zeros(vocab_size, np.int64)
+    counts[list(table)] = list(table.values())
+    return counts
