@@ -4,7 +4,10 @@ import json
 import zlib
 
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import save_file
+
+from tests.paths import DATA
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHATML = (
@@ -116,3 +119,9 @@ def write_tokenizer(folder, chat_template=CHATML):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def recorded(case):
+    """The config and the tensors of a file that tests/data/transformers/make.py wrote."""
+    with safe_open(DATA / "transformers" / f"{case}.safetensors", "numpy") as file:
+        return json.loads(file.metadata()["config"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -4,7 +4,6 @@ Plain generation is the case of speculative decoding in which every draft is emp
 """
 
 import functools
-import itertools
 import math
 import os
 import zlib
@@ -73,6 +72,7 @@ class Slots:
         self._layers = (self.target.config.layer,) * self.target.config.num_layers + self.drafter_layers
         self._capacity = 0
         self._waiting = self._read_prompts()
+        self._next: Request | None = None  # read, but short of memory to start
         token_size = sum(math.prod(layer.key_shape) + math.prod(layer.value_shape) for layer in self._layers)
         self._most_cached_tokens = _cache_budget() // (token_size * self.target.dtype.itemsize)
 
@@ -142,11 +142,12 @@ class Slots:
         before = len(requests)
         if self.most_slots - before < self.most_slots * _REFILL_SHARE:
             return []
-        while len(requests) < self.most_slots and (request := next(self._waiting, None)):
-            if requests and len(requests) >= self._slot_counts([*requests, request])[-1]:
-                self._waiting = itertools.chain([request], self._waiting)
+        while len(requests) < self.most_slots:
+            self._next = self._next or next(self._waiting, None)
+            if not self._next or len(requests) >= self._slot_counts([*requests, self._next])[-1]:
                 break
-            requests.append(request)
+            requests.append(self._next)
+            self._next = None
         return requests[before:]
 
     def _longest(self, requests: list[Request]) -> int:

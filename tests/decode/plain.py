@@ -1,0 +1,34 @@
+"""Decoding's references, which keep no cache."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxdraft.data.example import Sample
+from jaxdraft.features.builtin import compute_examples
+from jaxdraft.models.target import head_logits
+
+_head_logits = jax.jit(head_logits, static_argnums=0)
+
+
+def whole_pass(target, token_ids, boundaries=(1,)):
+    """The states at the boundaries and the logits, from one pass over these tokens alone."""
+    padded = np.pad(token_ids, (0, 96 - len(token_ids)))
+    (example,) = compute_examples(target, [Sample(padded, padded > 0)], boundaries)
+    logits = np.asarray(_head_logits(target.config.layer, target.head, example.last_state))
+    return example.aux_states[: len(token_ids)], logits[: len(token_ids)]
+
+
+def random_prompts(count, longest=20):
+    """Every other one begins with a part of the same system prompt."""
+    random = np.random.default_rng(0)
+    system = [1, 5, 3, 3, 7, 4]
+    return [
+        (key, system[: key % 2 * (key % 7)] + random.integers(8, size=random.integers(1, longest)).tolist())
+        for key in range(count)
+    ]
+
+
+def endless(target):
+    return dataclasses.replace(target, config=dataclasses.replace(target.config, eos_token_ids=()))

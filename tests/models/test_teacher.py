@@ -1,0 +1,77 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxdraft.errors import UserError
+from jaxdraft.models.target import read_target_config
+from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.ops.rope import Rope
+from tests.tiny import CONFIG, random_tensors, recorded, write_model
+
+TENSORS = random_tensors()
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+HEADLESS = {name: tensor for name, tensor in TENSORS.items() if name != HEAD}
+
+
+@pytest.mark.parametrize("family", ["gemma", "gemma3_text", "granite", "phi3"])
+def test_the_ends_give_transformers_logits(tmp_path, family, capsys):
+    config, tensors = recorded(f"ends-{family}")
+    ends, state = read_target_ends(write_model(tmp_path, config, tensors)), tensors["last_state"]
+    normed = state / np.sqrt((state**2).mean(-1, keepdims=True) + config["rms_norm_eps"])
+    np.testing.assert_allclose(normed * ends.final_norm @ ends.head.T, tensors["logits"], atol=1e-6)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_a_multimodal_target_needs_only_the_shards_of_its_ends(tmp_path, prefix):
+    text = CONFIG | {"model_type": "kimi_k2", "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}
+    config = {"model_type": "kimi_k25", "text_config": text, "quantization_config": {"format": "int4"}}
+    tensors = {"vision_tower.norm.weight": TENSORS[NORM] + 1}
+    for name, tensor in TENSORS.items():
+        tensors["language_model." + name if name == HEAD else name.replace("model.", prefix)] = tensor
+    name = write_model(tmp_path, config, tensors, shards=3)
+    (tmp_path / "model-1.safetensors").unlink()
+    ends = read_target_ends(name)
+    for read, key in ((ends.embedding, EMBEDDING), (ends.head, HEAD), (ends.final_norm, NORM)):
+        np.testing.assert_array_equal(read, TENSORS[key])
+    target = read_target_config(name)
+    assert (target.num_layers, target.layer.hidden_size, target.layer.rope) == (8, 32, Rope(10000.0))
+
+
+def test_a_tied_head_is_the_embedding_whether_or_not_the_config_says_so(tmp_path):
+    silent = {key: value for key, value in CONFIG.items() if key != "tie_word_embeddings"}
+    for config in (silent, silent | {"tie_word_embeddings": True}):
+        ends = read_target_ends(write_model(tmp_path, config, HEADLESS))
+        np.testing.assert_array_equal(ends.head, TENSORS[EMBEDDING])
+    np.testing.assert_array_equal(
+        read_target_ends(write_model(tmp_path, silent, TENSORS)).head, TENSORS[HEAD]
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "tensors", "message"),
+    [
+        ({}, {}, "lm_head.weight, and has none"),
+        ({}, {HEAD: TENSORS[HEAD].astype(np.int8)}, "quantized"),
+        ({}, {HEAD: TENSORS[HEAD].astype(ml_dtypes.float8_e4m3fn)}, "quantized"),
+        ({}, {HEAD: TENSORS[HEAD], "lm_head.weight_scale": np.ones(1)}, "quantized"),
+        ({}, {"lm_head.qweight": np.ones((4, 264), np.int32)}, "quantized"),
+        ({}, TENSORS | {"lm_head.bias": np.ones(264)}, "without bias"),
+        ({}, TENSORS | {"model.norm.bias": np.ones(32)}, "without bias"),
+        ({}, TENSORS | {"llm.norm.weight": np.ones(32)}, "several"),
+        ({"vocab_size": 300}, TENSORS, r"implies \[300, 32\]"),
+        ({"model_type": "gemma2"}, TENSORS, "soft-caps"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, TENSORS, "final_logit_softcapping"),
+        ({"model_type": "hyperclovax", "logits_scaling": 0.5}, TENSORS, "logits_scaling"),
+        ({"model_type": "olmo"}, TENSORS, "LayerNorm"),
+    ],
+)
+def test_ends_that_would_be_misread_are_refused(tmp_path, changes, tensors, message):
+    with pytest.raises(UserError, match=message):
+        read_target_ends(write_model(tmp_path, CONFIG | changes, HEADLESS | tensors))
+
+
+def test_an_unknown_family_is_read_with_a_warning(tmp_path, capsys):
+    ends = read_target_ends(write_model(tmp_path, CONFIG | {"model_type": "novel"}, TENSORS))
+    np.testing.assert_array_equal(ends.final_norm, TENSORS[NORM])
+    assert "does not know the model type 'novel'" in capsys.readouterr().err
