@@ -1,6 +1,7 @@
 """Settings of the command that stores features."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from jaxdraft.config.common import (
     BoundarySettings,
@@ -9,11 +10,20 @@ from jaxdraft.config.common import (
     ServerSettings,
     TargetSettings,
 )
-from jaxdraft.config.declare import setting
+from jaxdraft.config.declare import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractSettings(ServerSettings, BoundarySettings, InputSettings, OutputSettings, TargetSettings):
+class StorageSettings(Settings):
+    hidden_states_dtype: Literal["bfloat16", "float32", "int8"] = setting(
+        "bfloat16", help="The type that hidden states are stored in. int8 takes about half of bfloat16."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings(
+    StorageSettings, ServerSettings, BoundarySettings, InputSettings, OutputSettings, TargetSettings
+):
     """Store the target's hidden states for prepared data."""
 
     data_path: str = setting(help="The folder that `jaxdraft prepare` wrote.")

@@ -1,0 +1,140 @@
+"""The check, before training, that a set of features and a target belong together."""
+
+import dataclasses
+import math
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxdraft import console
+from jaxdraft.data.example import FeatureInfo, FeatureSet
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.features.server import same_model
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.teacher import TargetEnds
+
+_SAMPLES = 16
+_TOKENS_A_SAMPLE = 64
+_HEAD_ROWS_AT_ONCE = 4096
+# A model's cross-entropy on text is near its own entropy, however hard the text. States that its head was
+# not trained to read make it confident and wrong. docs/server.md has the figures behind this limit.
+_MOST_EXCESS_NATS = 1.0
+_MOST_OF_BLIND_GUESS = 0.8  # of the cross-entropy of a uniform guess
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fit:
+    """How a teacher predicts the next tokens."""
+
+    best_share: float
+    cross_entropy: float
+    excess: float  # of the cross-entropy over the entropy, less two standard errors
+
+    def is_poor(self, vocab_size: int) -> bool:
+        blind = self.cross_entropy > _MOST_OF_BLIND_GUESS * math.log(vocab_size)
+        return blind or self.excess > _MOST_EXCESS_NATS
+
+
+def check_features(features: FeatureSet, target_config: TargetConfig, ends: TargetEnds) -> float | None:
+    """Raises if the features cannot be the target's, and warns if they do not seem to be.
+
+    Returns the share of about a thousand supervised tokens that are the teacher's best, or None if no
+    two supervised tokens in a row could be read.
+    """
+    info = features.info
+    _check_sizes(info, target_config)
+    if info.target is not None and not same_model(info.target, target_config.name):
+        console.warn(f"the features were made with {info.target}, and the target is {target_config.name}")
+    states, next_ids = _draw_tokens(features, target_config)
+    if not len(next_ids):
+        return None
+
+    def fit_if(normed: bool) -> _Fit:
+        mean_square = np.mean(states**2, axis=-1, keepdims=True) + target_config.layer.rms_norm_eps
+        inputs = states if normed else states / np.sqrt(mean_square) * ends.final_norm
+        return _fit(inputs, ends.head, next_ids)
+
+    fit = fit_if(info.last_state_normed)
+    if fit.is_poor(target_config.vocab_size):
+        if fit_if(not info.last_state_normed).is_poor(target_config.vocab_size):
+            cause = (
+                f"The last state may not be that of boundary {target_config.num_layers}, or may come from "
+                "another model. If the features are right, the replies are far from what the target "
+                "would write, and `jaxdraft prepare --regenerate` gives a better drafter."
+            )
+        else:
+            taken, fitting = ("after", "before") if info.last_state_normed else ("before", "after")
+            cause = (
+                f"The last states are recorded as taken {taken} the final norm, but fit the data as if "
+                f"taken {fitting} it. Extract them again."
+            )
+        console.warn(
+            f"the teacher does not predict the data: {fit.best_share:.0%} of {len(next_ids):,} tokens are "
+            f"its best, at a cross-entropy of {fit.cross_entropy:.1f}. {cause}"
+        )
+    return fit.best_share
+
+
+def _check_sizes(info: FeatureInfo, config: TargetConfig) -> None:
+    mend = "Name the model that made them as --target."
+    if info.hidden_size != config.layer.hidden_size:
+        raise UserError(
+            f"The features have a hidden size of {info.hidden_size}, and {config.name} has "
+            f"{config.layer.hidden_size}. {mend}"
+        )
+    if info.boundaries and max(info.boundaries) > config.num_layers:
+        raise UserError(
+            f"The features come from the boundaries {list(info.boundaries)}, and {config.name} has only "
+            f"{config.num_layers} layers. {mend}"
+        )
+
+
+def _draw_tokens(
+    features: FeatureSet, config: TargetConfig
+) -> tuple[Float[np.ndarray, "tokens hidden"], Int[np.ndarray, "tokens"]]:
+    """Last states, each with the token that follows it, from supervised stretches of a few samples."""
+    random = np.random.default_rng(0)
+    spans = features.index.spans
+    spans = spans[spans[:, 2] - spans[:, 1] > 1]
+    sizes = spans[:, 2] - spans[:, 1]
+    states, next_ids = [np.zeros((0, config.layer.hidden_size), np.float32)], [np.zeros(0, np.int64)]
+    chosen = random.choice(spans, min(_SAMPLES, len(spans)), False, sizes / sizes.sum()) if len(spans) else []
+    stretches = []
+    for number, first, end in np.asarray(chosen).tolist():
+        start = int(random.integers(first, max(first, end - _TOKENS_A_SAMPLE - 1), endpoint=True))
+        stretches.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
+    for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):
+        if isinstance(example, BadSample):
+            continue  # Training lists it when it gets there.
+        token_ids = features.sample(number).token_ids
+        if len(outside := token_ids[(token_ids < 0) | (token_ids >= config.vocab_size)]):
+            raise UserError(
+                f"{features.place(number)} has the token id {outside[0]}, and {config.name}'s vocabulary "
+                f"has {config.vocab_size:,} tokens. Name the model that made the features as --target."
+            )
+        states.append(example.last_state[:-1].astype(np.float32))
+        next_ids.append(example.token_ids[1:])
+    return np.concatenate(states), np.concatenate(next_ids)
+
+
+def _fit(
+    inputs: Float[np.ndarray, "tokens hidden"],
+    head: Float[np.ndarray, "vocab hidden"],
+    next_ids: Int[np.ndarray, "tokens"],
+) -> _Fit:
+    logits = np.empty((len(inputs), len(head)), np.float32)
+    for start in range(0, len(head), _HEAD_ROWS_AT_ONCE):  # All of a large head in float32 is gigabytes.
+        rows = slice(start, start + _HEAD_ROWS_AT_ONCE)
+        logits[:, rows] = inputs @ head[rows].astype(np.float32).T
+    surprises, entropies = np.empty((2, len(inputs)))
+    for token, row in enumerate(logits):
+        shifted = row - row.max()
+        log_probabilities = shifted - np.log(np.exp(shifted).sum())
+        surprises[token] = -log_probabilities[next_ids[token]]
+        entropies[token] = -np.exp(log_probabilities) @ log_probabilities
+    excess = surprises - entropies
+    return _Fit(
+        best_share=float(np.mean(logits.argmax(axis=-1) == next_ids)),
+        cross_entropy=float(surprises.mean()),
+        excess=float(excess.mean() - 2 * excess.std() / math.sqrt(len(excess))),
+    )

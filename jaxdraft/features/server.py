@@ -1,0 +1,285 @@
+"""Requests to an OpenAI-compatible server: many at once, each with a time-out and bounded retries."""
+
+import email.utils
+import ipaddress
+import os
+import queue
+import random
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+
+from jaxdraft import console
+from jaxdraft.config.common import ServerSettings
+from jaxdraft.errors import BadSample, UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+TRIVIAL_PROMPT = [0, 1, 2]
+
+_KEY_VARIABLE = "VLLM_API_KEY"
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
+
+
+class ServerError(UserError):
+    """The server cannot serve any sample."""
+
+
+class Failure(Exception):
+    """One attempt failed, and another may not. The message follows "The server"."""
+
+    def __init__(self, cause: str, *, pause: float = 0.0, sample_suspected: bool = False) -> None:
+        super().__init__(cause)
+        self.pause = pause
+        self.sample_suspected = sample_suspected
+
+
+class _NotFound(ServerError):
+    pass
+
+
+class Server:
+    """A connection that several threads can share. Nothing is sent until it is used."""
+
+    def __init__(
+        self, endpoint: str, target: str, request_timeout: float, max_retries: int, concurrency: int
+    ) -> None:
+        root = _root_url(endpoint)
+        self.address = str(root.copy_with(userinfo=b"")).rstrip("/")
+        self.target = target
+        self.request_timeout = request_timeout
+        self.max_retries = max_retries
+        self.concurrency = concurrency
+        self._client = httpx.Client(
+            base_url=root,
+            headers=_authorization(),
+            timeout=httpx.Timeout(request_timeout, pool=None),
+            # vLLM drops a connection that has idled for five seconds.
+            limits=httpx.Limits(max_connections=concurrency, keepalive_expiry=2.0),
+            trust_env=not _is_loopback(root.host),
+        )
+        weakref.finalize(self, self._client.close)
+
+    @classmethod
+    def from_settings(cls, settings: ServerSettings, target: str) -> "Server | None":
+        """The server that `--vllm-endpoint` names, if any."""
+        if settings.vllm_endpoint is None:
+            return None
+        limits = (settings.request_timeout, settings.max_retries, settings.concurrency)
+        return cls(settings.vllm_endpoint, target, *limits)
+
+    @cached_property
+    def model(self) -> dict[str, Any]:
+        """The target's entry in the server's list of models."""
+        try:
+            cards = self.retry(lambda: _json(self._send("GET", "v1/models"))).get("data")
+        except (_NotFound, BadSample):
+            cards = None
+        cards = [c for c in cards if isinstance(c, dict) and "id" in c] if isinstance(cards, list) else []
+        if not cards:
+            return {"id": self.target}
+        for alike in (str.__eq__, same_model):
+            for field in ("id", "root"):
+                if found := [card for card in cards if alike(str(card.get(field)), self.target)]:
+                    return found[0]
+        names = ", ".join(str(card["id"]) for card in cards)
+        if len(cards) > 1:
+            raise ServerError(f"The server at {self.address} serves {names}, and none is {self.target}.")
+        console.warn(f"the server at {self.address} calls its model {names}; taking it for {self.target}")
+        return cards[0]
+
+    def read_text(self, path: str) -> str:
+        try:
+            return self.retry(lambda: self._send("GET", path).text)
+        except BadSample as refusal:
+            raise ServerError(f"{self.address}/{path} cannot be read: {refusal}.") from None
+
+    def complete(self, prompt: list[int], request_id: str, **fields: Any) -> dict[str, Any]:
+        """One attempt at a completion. The answer has a first choice."""
+        body = {"model": self.model["id"], "prompt": prompt, **fields}
+        answer = _json(self._send("POST", "v1/completions", json=body, headers={"X-Request-Id": request_id}))
+        match answer.get("choices"):
+            case [dict(), *_]:
+                return answer
+        raise Failure(f"answered without a completion: {_excerpt(answer)}")
+
+    def retry(self, attempt: Callable[[], Result], control: Callable[[], object] | None = None) -> Result:
+        """Calls `attempt` until it raises no `Failure`, or the retries are spent.
+
+        `control` is the same request for a trivial sample. If that works, the fault is the sample's.
+        """
+        failures: list[Failure] = []
+        for retries in range(self.max_retries + 1):
+            if failures:
+                backoff = _FIRST_PAUSE * 2 ** min(retries - 1, 16) * random.uniform(1, 1.5)
+                time.sleep(min(max(backoff, failures[-1].pause), _LONGEST_PAUSE))
+            try:
+                return attempt()
+            except Failure as failure:
+                failures.append(failure)
+        if control and all(past.sample_suspected for past in failures):
+            try:
+                control()
+            except Failure as failure:
+                failures.append(failure)
+            else:
+                raise BadSample(f"the server serves others, but on this one it {failures[-1]}")
+        # The last failure is often a mere consequence of the first.
+        causes = "; then it ".join(list(dict.fromkeys(map(str, failures)))[:4])
+        tries = f"{self.max_retries + 1} tries" if self.max_retries else "1 try"
+        raise ServerError(f"The server at {self.address} {causes}. Gave up after {tries}.")
+
+    def map(
+        self,
+        function: Callable[[Item], Result],
+        items: Iterable[Item],
+        share: Callable[[Item], float] = lambda item: 0.0,
+    ) -> Iterator[tuple[Item, Result | BadSample]]:
+        """Runs `function` on several items at once, and yields each with its result as it ends.
+
+        `share` is the part of the memory budget that an item's result takes. After an error no item
+        starts, and the results of those under way are yielded before it is raised.
+        """
+        ended: queue.SimpleQueue[tuple[Item, Any]] = queue.SimpleQueue()
+        shares: list[float] = []
+        errors: list[Exception] = []
+
+        def work(item: Item) -> None:
+            try:
+                ended.put((item, function(item)))
+            except Exception as error:
+                ended.put((item, error))
+
+        def collect() -> Iterator[tuple[Item, Result | BadSample]]:
+            item, result = ended.get()
+            shares.remove(share(item))
+            if isinstance(result, Exception) and not isinstance(result, BadSample):
+                errors.append(result)
+            else:
+                yield item, result
+
+        for item in items:
+            while shares and (len(shares) >= self.concurrency or sum(shares) + share(item) > 1):
+                yield from collect()
+            if errors:
+                break
+            shares.append(share(item))
+            # A pool's threads would hold up Ctrl-C until every request had timed out.
+            threading.Thread(target=work, args=(item,), daemon=True).start()
+        while shares:
+            yield from collect()
+        if errors:
+            raise errors[0]
+
+    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._client.request(method, path, **options)
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Failure(f"could not be reached ({error})") from None
+        except httpx.TimeoutException:
+            raise Failure(
+                f"did not answer within {self.request_timeout:g} s "
+                "(raise --request-timeout, or lower --concurrency)"
+            ) from None
+        except httpx.RequestError:
+            raise Failure("broke off the connection") from None
+        if response.is_success:
+            return response
+        status = response.status_code
+        cause = f"answered {status} ({_complaint(response)})"
+        if status in (400, 413, 422):
+            raise BadSample(f"the server {cause}")
+        if status in (408, 409, 425, 429) or status >= 500:
+            raise Failure(cause, pause=_retry_after(response), sample_suspected=status == 500)
+        mend = f"Set {_KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
+        kind = _NotFound if status == 404 else ServerError
+        raise kind(f"The server at {self.address} {cause} to /{path}. {mend}.")
+
+
+def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
+    """A server that returns the prompt's token ids must return those that it was sent."""
+    if choice.get("prompt_token_ids") not in (prompt, None):
+        raise Failure("read other token ids than were sent", sample_suspected=True)
+
+
+def same_model(one: str, other: str) -> bool:
+    """Whether two hub names or folders look like the same model's."""
+    try:
+        return Path(one).expanduser().samefile(Path(other).expanduser())
+    except (OSError, ValueError, RuntimeError):
+        return _short_name(one) == _short_name(other)
+
+
+def _short_name(model: str) -> str:
+    path = Path(model.lower())
+    # The hub's cache keeps a model in models--<owner>--<name>/snapshots/<commit>.
+    return (path.parent.parent if path.parent.name == "snapshots" else path).name.split("--")[-1]
+
+
+def _root_url(endpoint: str) -> httpx.URL:
+    try:
+        url = httpx.URL(endpoint.strip() if "://" in endpoint else f"http://{endpoint.strip()}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.query or (url.port or 0) > 65535:
+        raise UserError(f"--vllm-endpoint must be an address like http://127.0.0.1:8000, not {endpoint!r}.")
+    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return url.copy_with(path=path + "/")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified  # vLLM logs its address as 0.0.0.0.
+
+
+def _authorization() -> dict[str, str]:
+    key = os.environ.get(_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{_KEY_VARIABLE} holds characters that a key cannot have.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _json(response: httpx.Response) -> dict[str, Any]:
+    try:
+        value = response.json()
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise Failure(f"answered with something other than a JSON object: {_excerpt(response.text)}")
+    return value
+
+
+def _complaint(response: httpx.Response) -> str:
+    try:
+        body = _json(response)
+    except Failure:
+        return _excerpt(response.text) or response.reason_phrase
+    match body:
+        case {"error": {"message": text}} | {"message": text} | {"error": text} | {"detail": text}:
+            return _excerpt(text)
+    return _excerpt(body)
+
+
+def _excerpt(value: object) -> str:
+    """One printable line of what a server said."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(value)[:300]).split())
+
+
+def _retry_after(response: httpx.Response) -> float:
+    value = response.headers.get("Retry-After", "0")
+    try:
+        return float(value)
+    except ValueError:
+        date = email.utils.parsedate_tz(value)
+        return email.utils.mktime_tz(date) - time.time() if date else 0.0

@@ -1,0 +1,75 @@
+"""Where new features come from: the built-in target, or a server."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from jaxdraft import sharding
+from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, Sample
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.features.builtin import compute_examples
+from jaxdraft.features.served import ServedStates
+from jaxdraft.features.server import Server, same_model
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.target import load_target
+
+
+class Source(Protocol):
+    def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example | BadSample]]:
+        """Yields each sample's number with its example, in any order. The states are not yet checked."""
+
+    def close(self) -> None: ...
+
+
+class _BuiltinStates:
+    def __init__(self, config: TargetConfig, boundaries: tuple[int, ...], dtype: str) -> None:
+        self._target = load_target(config.name, sharding.compute_dtype(dtype))
+        self._boundaries = boundaries
+
+    def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:
+        # Rounding depends on a sample's place in a packed row. Alone, it gets the same bits whatever
+        # comes with it, so online training and a resumed extraction equal a store made in one go.
+        for number, sample in samples:
+            yield number, next(compute_examples(self._target, [sample], self._boundaries))
+
+    def close(self) -> None:
+        del self._target
+
+
+def open_source(
+    config: TargetConfig, boundaries: tuple[int, ...], server: Server | None, dtype: str
+) -> Source:
+    """Tries the server, or loads the built-in target to compute in `--dtype`."""
+    return ServedStates(server, config, boundaries) if server else _BuiltinStates(config, boundaries, dtype)
+
+
+def source_info(config: TargetConfig, boundaries: tuple[int, ...]) -> FeatureInfo:
+    folder = Path(config.name).expanduser()
+    return FeatureInfo(
+        target=str(folder.resolve()) if folder.is_dir() else config.name,
+        boundaries=boundaries,
+        num_boundaries=len(boundaries),
+        hidden_size=config.layer.hidden_size,
+        last_state_normed=False,
+        dtype=BFLOAT16,
+    )
+
+
+def require_prepared_for(config: TargetConfig, prepared_target: str, folder: object) -> None:
+    if not same_model(prepared_target, config.name):
+        raise UserError(
+            f"{folder} was prepared for {prepared_target}, whose tokens may mean something else to "
+            f"{config.name}. Pass --target {prepared_target}, or prepare the data again for this target."
+        )
+
+
+def unfit(sample: Sample, config: TargetConfig) -> BadSample | None:
+    """Why the target cannot read this sample, if it cannot."""
+    token_ids = sample.token_ids
+    if not 0 < len(token_ids) <= config.max_positions:
+        return BadSample(
+            f"it has {len(token_ids):,} tokens, and the target reads 1 to {config.max_positions:,}"
+        )
+    if len(outside := token_ids[(token_ids < 0) | (token_ids >= config.vocab_size)]):
+        return BadSample(f"its token id {outside[0]} is outside the vocabulary of {config.vocab_size:,}")
+    return None

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.standin import shorten_pauses
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    shorten_pauses(monkeypatch)

@@ -1,0 +1,111 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, SampleIndex
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.features.checks import check_features
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.teacher import TargetEnds
+from tests import tiny
+
+VOCAB, HIDDEN = 5000, 32
+CONFIG = TargetConfig.from_dict(tiny.CONFIG | {"vocab_size": VOCAB}, "owner/model")
+RANDOM = np.random.default_rng(0)
+HEAD = RANDOM.normal(size=(VOCAB, HIDDEN)).astype(BFLOAT16)
+ENDS = TargetEnds(HEAD, HEAD, np.exp(RANDOM.normal(size=HIDDEN) * 0.8).astype(np.float32) * 0.6)
+
+
+def normed(states):
+    return states / np.sqrt(np.mean(states**2, -1, keepdims=True)) * ENDS.final_norm
+
+
+def make_example(tokens=70, greedy=False):
+    """The teacher wrote the second half. Elsewhere a store holds no last state."""
+    states = 30 * RANDOM.normal(size=(tokens, HIDDEN)).astype(np.float32)
+    logits = normed(states) @ HEAD.astype(np.float32).T
+    token_ids = np.roll((logits + (not greedy) * RANDOM.gumbel(size=logits.shape)).argmax(-1), 1)
+    mask = np.arange(tokens) >= tokens // 2
+    return Example(token_ids, mask, np.zeros((tokens, 3, HIDDEN)), states * mask[:, None])
+
+
+SAMPLED = [make_example() for _ in range(10)]
+
+
+class Features:
+    def __init__(self, examples=SAMPLED, change=lambda states: states, **info):
+        self.examples, self.change, self.tokens_read = examples, change, 0
+        self.index = SampleIndex.from_masks(example.loss_mask for example in examples)
+        self.info = dataclasses.replace(
+            FeatureInfo("owner/model", (2, 4, 5), 3, HIDDEN, False, BFLOAT16), **info
+        )
+
+    def sample(self, number):
+        return self.examples[number]
+
+    def place(self, number):
+        return f"sample {number}"
+
+    def read(self, stretches):
+        for number, start, stop in stretches:
+            self.tokens_read += stop - start
+            *rest, last_state = (array[start:stop] for array in vars(self.examples[number]).values())
+            yield Example(*rest, self.change(last_state).astype(BFLOAT16))
+
+
+def test_right_features_pass_in_either_norm_convention(capsys):
+    before = check_features(Features(), CONFIG, ENDS)
+    after = check_features(Features(change=normed, last_state_normed=True), CONFIG, ENDS)
+    assert 0.2 < before < 0.8 and after == pytest.approx(before, abs=0.02)
+    assert not capsys.readouterr().err
+
+
+def test_greedy_replies_are_the_teachers_best_and_few_are_read():
+    features = Features([make_example(200, greedy=True)] * 100)
+    assert check_features(features, CONFIG, ENDS) > 0.97
+    assert features.tokens_read < 1100
+
+
+@pytest.mark.parametrize(
+    ("features", "cause"),
+    [
+        (Features(change=lambda states: states + 20 * RANDOM.normal(size=states.shape)), "boundary 8"),
+        (Features(change=lambda states: states[:, ::-1]), "another model"),
+        (Features(change=lambda states: np.roll(states, 1, axis=0)), "another model"),
+        (Features(change=np.zeros_like), "another model"),
+        (Features(change=normed), "recorded as taken before the final norm"),
+        (Features(last_state_normed=True), "recorded as taken after the final norm"),
+    ],
+    ids=["a layer early", "another model", "shifted", "zeros", "normed twice", "never normed"],
+)
+def test_a_teacher_that_does_not_predict_the_data_is_a_warning(capsys, features, cause):
+    check_features(features, CONFIG, ENDS)
+    warning = capsys.readouterr().err
+    assert "does not predict the data" in warning and cause in warning
+
+
+@pytest.mark.parametrize(("name", "warns"), [("owner/other", True), ("/models/model", False), (None, False)])
+def test_another_recorded_target_is_a_warning(capsys, name, warns):
+    check_features(Features(target=name), CONFIG, ENDS)
+    assert ("were made with" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("features", "message"),
+    [
+        (Features(hidden_size=40), "hidden size of 40"),
+        (Features(boundaries=(2, 15, 27)), "only 8 layers"),
+        (Features([dataclasses.replace(SAMPLED[0], token_ids=np.r_[VOCAB, np.ones(69, int)])]), "id 5000"),
+    ],
+)
+def test_wrong_sizes_and_ids_are_errors(features, message):
+    with pytest.raises(UserError, match=message):
+        check_features(features, CONFIG, ENDS)
+
+
+def test_nothing_to_judge_by():
+    unreadable = Features()
+    unreadable.read = lambda stretches: [BadSample("NaN") for _ in stretches]
+    assert check_features(unreadable, CONFIG, ENDS) is None
+    assert check_features(Features([make_example(2)]), CONFIG, ENDS) is None

@@ -1,0 +1,65 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from jaxdraft.data.example import Example, Sample
+from jaxdraft.data.store import Store
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.features.live import live_features
+from jaxdraft.models.target import read_target_config
+from tests.paths import PARITY
+from tests.prepared import random_samples, write_prepared
+from tests.standin import StandIn, connect
+
+TARGET = PARITY / "target"
+CONFIG = read_target_config(str(TARGET))
+SAMPLES = random_samples(12, lengths=(20, 60))
+ROWS = [[(7, 0, 20), (2, 5, 18), (7, 3, 9)], [(11, 0, 20)], [(number, 1, 19) for number in range(12)], []]
+
+
+@pytest.fixture
+def standin(tmp_path):
+    with StandIn(tmp_path / "shared") as standin:
+        yield standin
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_live_features_are_a_stores_to_the_bit(jaxdraft, standin, tmp_path, served):
+    data = write_prepared(tmp_path / "prepared", TARGET, SAMPLES)
+    flags = ["--vllm-endpoint", standin.endpoint] if served else []
+    jaxdraft("extract", "--target", TARGET, "--data-path", data, "--save-path", tmp_path / "store", *flags)
+    store = Store(tmp_path / "store")
+    standin.most_at_once, standin.delay, standin.faults = 0, 0.01, lambda prompt, tries: "slow"
+    live = live_features(data, CONFIG, server=connect(standin, concurrency=3) if served else None)
+    assert live.info == store.info
+    np.testing.assert_array_equal(live.index.spans, store.index.spans)
+    with ThreadPoolExecutor(3) as threads:
+        for row, examples in zip(ROWS, threads.map(live.read, ROWS), strict=True):
+            for made, stored in zip(examples, store.read(row), strict=True):
+                assert made.token_ids.tolist() == stored.token_ids.tolist()
+                assert made.loss_mask.tolist() == stored.loss_mask.tolist()
+                assert made.aux_states.tobytes() == stored.aux_states.tobytes()
+                assert (
+                    made.last_state[made.loss_mask].tobytes() == stored.last_state[made.loss_mask].tobytes()
+                )
+    assert standin.most_at_once <= 3
+
+
+def test_a_bad_sample_spoils_only_its_own_stretch(standin, tmp_path):
+    samples = [*SAMPLES[:3], Sample(np.array([5, 999]), np.ones(2, bool))]
+    faults = {tuple(SAMPLES[1].token_ids): "nan", tuple(SAMPLES[2].token_ids): "400"}
+    standin.faults = lambda prompt, tries: faults.get(tuple(prompt))
+    live = live_features(write_prepared(tmp_path / "data", TARGET, samples), CONFIG, server=connect(standin))
+    good, *bad = live.read([(number, 0, 2) for number in range(4)])
+    assert isinstance(good, Example)
+    for fault, reason in zip(bad, ["NaN", "fault 400", "token id 999"], strict=True):
+        assert isinstance(fault, BadSample) and reason in str(fault)
+    standin.die()
+    with pytest.raises(UserError, match="could not be reached"):
+        live.read([(0, 0, 2)])
+
+
+def test_data_of_another_target_is_refused(tmp_path):
+    with pytest.raises(UserError, match="was prepared for other/model"):
+        live_features(write_prepared(tmp_path, "other/model", SAMPLES), CONFIG)
