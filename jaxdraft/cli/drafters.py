@@ -55,5 +55,5 @@ def _open_run(
             f"{folder} was trained on boundaries {list(config.boundaries)}, not {list(boundaries or ())}. "
             "Use features of those boundaries, and leave --target-layer-ids out."
         )
-    acceptance = Acceptance.from_validation(trained.validation) if trained.validation else None
+    acceptance = Acceptance.from_validation(trained.validation or {})
     return OpenedDrafter(config, trained.weights, target_config, acceptance)

@@ -6,7 +6,6 @@ from typing import Literal
 from jaxdraft.config.common import TARGET_ALIASES, OutputSettings
 from jaxdraft.config.declare import Settings, setting
 
-ExportDtype = Literal["bfloat16", "float16", "float32"]
 _DTYPE_HELP = "The type of the exported weights."
 
 
@@ -15,7 +14,7 @@ class FormatSettings(Settings):
     format: Literal["hf", "speculators"] = setting(
         "hf", help="hf is read by vLLM and SGLang; speculators by vLLM and speculators."
     )
-    export_dtype: ExportDtype = setting("bfloat16", help=_DTYPE_HELP)
+    export_dtype: Literal["bfloat16", "float16", "float32"] = setting("bfloat16", help=_DTYPE_HELP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +26,12 @@ class ExportSettings(FormatSettings, OutputSettings):
     )
     step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
     # Only this command has the alias: in the others, --dtype is the type to compute in.
-    export_dtype: ExportDtype = setting("bfloat16", help=_DTYPE_HELP, aliases=("dtype",))
+    export_dtype: Literal["bfloat16", "float16", "float32"] = setting(
+        "bfloat16", help=_DTYPE_HELP, aliases=("dtype",)
+    )
     target: str | None = setting(
         None,
-        help="The target model: a Hugging Face name or a folder. Default: the one that the checkpoint records.",
+        help="The target model: a Hugging Face name or a folder. Default: what the checkpoint records.",
         aliases=TARGET_ALIASES,
     )
     target_layer_ids: tuple[int, ...] | None = setting(

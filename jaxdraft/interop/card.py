@@ -21,7 +21,9 @@ class Acceptance:
     method: str  # how it was measured, as a sentence
 
     @classmethod
-    def from_validation(cls, validation: dict[str, Any]) -> "Acceptance":
+    def from_validation(cls, validation: dict[str, Any]) -> "Acceptance | None":
+        if "acceptance_length" not in validation:
+            return None
         method = (
             "Predicted from the stored features of held-out samples: the target's own greedy replies."
             if validation["exact"]

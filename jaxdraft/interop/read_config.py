@@ -111,6 +111,9 @@ def _with_engines_model_type(stored: dict[str, Any], source: str) -> dict[str, A
         raise UserError(
             f"{source} names {name}. jaxdraft reads EAGLE-3 drafters with Llama, Qwen3 or DeepSeek layers."
         )
+    # The EAGLE authors' configs name a plain Llama, and differ from a target's in these two.
+    if "Eagle3" not in name and "draft_vocab_size" not in stored and stored.get("num_hidden_layers") != 1:
+        raise UserError(f"{source} is a whole model's config, not a drafter's. Name an EAGLE-3 drafter.")
     head_dim = stored.get("head_dim") or (128 if stored.get("model_type") == "qwen3" else None)
     model_type = "qwen3" if kind == "Qwen3" else "llama"
     return stored | {"model_type": model_type, "head_dim": head_dim, "kv_lora_rank": None}

@@ -1,0 +1,227 @@
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxdraft import files
+from jaxdraft.errors import UserError
+from jaxdraft.interop.card import Acceptance
+from jaxdraft.interop.export import export_drafter
+from jaxdraft.interop.load import load_drafter
+from jaxdraft.models.architecture import read_rope
+from jaxdraft.models.drafter import DRAFT_IDS
+from tests.interop.heads import KIMI, LATENT, LINEAR, LLAMA3, TARGET, YARN, head, random_weights, read_files
+from tests.paths import PARITY
+
+IDS = "eagle_aux_hidden_state_layer_ids"
+HEADS = {
+    "plain": {},
+    "qwen3-window": {"qk_norm": True, "windows": (8,), "rope": LINEAR},
+    "two-layers": {"windows": (None, 8), "norm_before_residual": True, "rope": LLAMA3},
+    "four-boundaries": {"boundaries": (0, 1, 4, 8), "fc_norm": True, "norm_output": True, "rope": YARN},
+    "whole-vocabulary": {"draft_vocab_size": 160, "norm_before_fc": True},
+    "biases": {"qkv_bias": True, "output_bias": True, "mlp_bias": True},
+    "narrow": {"hidden_size": 24},
+    "mla": {"latent": LATENT, "rope": YARN, "fc_norm": True},
+    "mla-no-query-rank": {"latent": dataclasses.replace(LATENT, q_lora_rank=None)},
+}
+
+
+def export(folder, config=None, format="hf", dtype="float32", target=TARGET, changed=(), **options):
+    config = config or head()
+    export_drafter(config, random_weights(config) | dict(changed), target, folder, format, dtype, **options)
+    return read_files(folder)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [(name, "hf") for name in HEADS] + [(name, "speculators") for name in HEADS if "mla" not in name],
+)
+def test_import_gives_back_what_was_exported(name, format, tmp_path, capsys):
+    config = head(**HEADS[name])
+    export(tmp_path, config, format)
+    capsys.readouterr()
+
+    loaded, weights = load_drafter(tmp_path)
+
+    assert loaded == config
+    np.testing.assert_equal(weights, random_weights(config))
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("case", ["speculators-default", "fc-norm-ttt7-decay", "qwen3", "two-layers"])
+def test_tensors_equal_those_that_speculators_wrote(case, tmp_path):
+    export_drafter(*load_drafter(PARITY / case), TARGET, tmp_path, "speculators", "float32")
+    (config, tensors), (their_config, theirs) = read_files(tmp_path), read_files(PARITY / case)
+
+    np.testing.assert_equal(tensors, theirs)
+    assert all(tensors[name].dtype == theirs[name].dtype for name in theirs)
+    for key in (IDS, "norm_before_fc", "fc_norm", "norm_before_residual", "norm_output", "draft_vocab_size"):
+        assert config[key] == their_config[key]
+
+
+def test_the_hf_format_is_a_flat_llama_with_every_flag(tmp_path):
+    config, tensors = export(tmp_path)
+
+    assert (config["architectures"], config["model_type"]) == (["LlamaForCausalLMEagle3"], "llama")
+    for flag in ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output", "tie_word_embeddings"):
+        assert config[flag] is False
+    assert config["max_position_embeddings"] == TARGET.max_positions
+    assert tensors["midlayer.self_attn.q_proj.weight"].shape == (64, 80)
+
+
+def test_d2t_holds_offsets(tmp_path):
+    _, tensors = export(tmp_path, head(draft_vocab_size=3), changed={DRAFT_IDS: np.array([0, 5, 9])})
+
+    assert (tensors["d2t"].tolist(), tensors["d2t"].dtype) == ([0, 4, 7], np.int64)
+    assert np.flatnonzero(tensors["t2d"]).tolist() == [0, 5, 9]
+
+
+def test_the_whole_vocabulary_has_no_map(tmp_path):
+    assert not {"d2t", "t2d"} & export(tmp_path, head(**HEADS["whole-vocabulary"]))[1].keys()
+
+
+@pytest.mark.parametrize(
+    ("target", "boundaries", "for_sglang"),
+    [
+        (TARGET, (1, 3, 6, 7), [0, 2, 5, 6]),
+        (dataclasses.replace(TARGET, model_type="gpt_oss"), (2, 4, 8), [1, 3, 7]),
+        (KIMI, (2, 30, 58), [2, 30, 58]),
+        (KIMI, (3, 20, 40, 61), [3, 20, 40, 61]),
+    ],
+)
+def test_each_engine_gets_layer_ids_in_its_own_convention(target, boundaries, for_sglang, tmp_path):
+    config, _ = export(tmp_path, head(boundaries=boundaries), target=target)
+    other, _ = export(tmp_path, head(boundaries=boundaries), "speculators", target=target)
+
+    assert config[IDS] == other[IDS] == list(boundaries)
+    assert config["eagle_config"][IDS] == for_sglang
+    for layer in (config, other["transformer_layer_config"]):
+        assert layer["num_aux_hidden_states"] == len(boundaries)
+
+
+@pytest.mark.parametrize("rope", [TARGET.layer.rope, LINEAR, LLAMA3, YARN])
+def test_either_spelling_of_rope_is_whole(rope, tmp_path):
+    config, _ = export(tmp_path, head(rope=rope))
+
+    for keys in ({"rope_parameters"}, {"rope_theta", "rope_scaling"}):
+        assert read_rope({key: config[key] for key in keys & config.keys()}, "config") == rope
+
+
+def test_later_layers_have_their_norm_under_both_engines_names(tmp_path):
+    _, tensors = export(tmp_path, head(**HEADS["two-layers"]))
+
+    np.testing.assert_equal(
+        tensors["layers.1.hidden_norm.weight"], tensors["layers.1.input_layernorm.weight"]
+    )
+
+
+def test_a_missing_output_bias_is_written_as_zeros(tmp_path):
+    config, tensors = export(tmp_path, head(qkv_bias=True))
+
+    assert config["attention_bias"] and tensors["midlayer.self_attn.q_proj.bias"].all()
+    assert tensors["midlayer.self_attn.o_proj.bias"].tolist() == [0] * 40
+
+
+def test_an_mla_head_has_only_the_hf_format(tmp_path):
+    config, _ = export(tmp_path, head(**HEADS["mla"]))
+
+    assert (config["architectures"], config["model_type"]) == (["Eagle3DeepseekV2ForCausalLM"], "deepseek_v2")
+    with pytest.raises(UserError, match="--format hf"):
+        export(tmp_path, head(**HEADS["mla"]), "speculators")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_weights_are_rounded_to_the_type_asked_for(dtype, tmp_path):
+    config, tensors = export(tmp_path, dtype=dtype.__name__)
+
+    assert config["dtype"] == tensors["fc.weight"].dtype.name == dtype.__name__
+    np.testing.assert_equal(tensors["fc.weight"], random_weights(head())["fc.kernel"].T.astype(dtype))
+
+
+@pytest.mark.parametrize(("value", "message"), [(7e4, "7e\\+04, which overflows float16"), (np.nan, "NaN")])
+def test_weights_that_cannot_be_written_leave_the_earlier_export(value, message, tmp_path):
+    export(tmp_path)
+    before = contents(tmp_path)
+
+    with pytest.raises(UserError, match=f"norm.scale.*{message}"):
+        export(tmp_path, dtype="float16", changed={"norm.scale": np.full(40, value, np.float32)})
+
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("moves", range(6))
+def test_an_interrupted_export_is_whole_or_has_no_config_and_can_be_repeated(moves, tmp_path, monkeypatch):
+    export(tmp_path)
+    before, replace, left = contents(tmp_path), Path.replace, iter(range(moves))
+
+    def interrupted(path, destination):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return replace(path, destination)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", interrupted)
+        export(tmp_path, format="speculators")
+
+    assert contents(tmp_path) == before or not (tmp_path / "config.json").exists()
+    export(tmp_path, format="speculators")
+    assert sorted(contents(tmp_path)) == ["README.md", "config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "README.md", "model.safetensors"])
+@pytest.mark.parametrize("over_an_export", [False, True])
+def test_other_peoples_files_are_never_replaced(name, over_an_export, tmp_path):
+    if over_an_export:
+        export(tmp_path)
+    (tmp_path / name).write_bytes((PARITY / "eagle3" / "model.safetensors").read_bytes())
+    before = contents(tmp_path)
+
+    with pytest.raises(UserError, match="another --save-path"):
+        export(tmp_path)
+
+    assert contents(tmp_path) == before
+
+
+def test_files_added_to_an_export_stay(tmp_path):
+    export(tmp_path)
+    (tmp_path / "LICENSE").write_text("mine")
+
+    assert export(tmp_path, dtype="float16")[0]["dtype"] == "float16"
+    assert (tmp_path / "LICENSE").read_text() == "mine"
+
+
+def test_two_exports_cannot_write_one_folder(tmp_path):
+    with files.locked(tmp_path), pytest.raises(UserError, match="Another jaxdraft process"):
+        export(tmp_path)
+
+
+def test_the_card_has_commands_that_a_shell_reads_and_says_how_acceptance_was_measured(tmp_path):
+    folder = tmp_path / "it's here"
+    estimate = Acceptance.from_validation({"acceptance_length": 2.5, "num_draft_tokens": 5, "exact": False})
+    export(folder, head(windows=(8,)), acceptance=estimate)
+    card = (folder / "README.md").read_text()
+
+    vllm, sglang = (shlex.split(part.split("```")[0].replace("\\\n", "")) for part in card.split("```sh")[1:])
+    assert json.loads(vllm[-1]) == {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 5}
+    flags = dict(zip(sglang[3::2], sglang[4::2], strict=True))
+    assert flags["--speculative-draft-model-path"] == str(folder)
+    assert [flags[f"--speculative-{key}"] for key in ("num-steps", "num-draft-tokens")] == ["5", "6"]
+    assert flags["--speculative-draft-window-size"] == "7"
+    assert "**2.50** with 5 draft tokens. An estimate" in card
+
+
+def test_an_engine_that_would_misread_the_head_gets_a_warning_and_no_command(tmp_path, capsys):
+    export(tmp_path, head(norm_before_residual=True))
+    card, warning = (tmp_path / "README.md").read_text(), "SGLang would silently ignore norm_before_residual"
+
+    assert warning in capsys.readouterr().err and warning in card
+    assert "vllm serve" in card and "sglang.launch_server" not in card and "Not measured" in card

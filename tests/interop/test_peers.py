@@ -1,0 +1,143 @@
+"""Exports in the real programs. Each test runs only if a variable names that program's Python."""
+
+import dataclasses
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxdraft.data.example import Example
+from jaxdraft.interop.export import export_drafter
+from jaxdraft.interop.load import load_drafter
+from jaxdraft.models.architecture import LatentConfig, LayerConfig
+from jaxdraft.models.drafter import DRAFT_IDS, build_drafter
+from jaxdraft.models.layers import DecoderLayer
+from jaxdraft.models.parts import weights_of
+from jaxdraft.models.target import read_target_config
+from tests import parity
+from tests.interop.heads import (
+    LINEAR,
+    LLAMA3,
+    TARGET,
+    YARN,
+    head,
+    random_arrays,
+    random_weights,
+    write_files,
+)
+from tests.paths import PARITY
+
+QUIET_ON_A_CPU = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+# The only sizes that vLLM has an MLA kernel for.
+KIMI_LATENT = LatentConfig(32, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+SERVED = {
+    "hf-norms-yarn": (
+        "hf",
+        {"boundaries": (0, 1, 3, 5), "norm_before_fc": True, "norm_output": True}
+        | {"rope": dataclasses.replace(YARN, mscale=0.7)},
+    ),
+    "hf-two-layers-biases-window": (
+        "hf",
+        {"windows": (8, None), "draft_vocab_size": 160, "qkv_bias": True, "norm_before_residual": True}
+        | {"rope": dataclasses.replace(YARN, attention_factor=1.3)},
+    ),
+    "hf-qwen3-linear": ("hf", {"qk_norm": True, "fc_norm": True, "rope": LINEAR}),
+    "speculators-plain-llama3": ("speculators", {"boundaries": (1, 2, 3, 4), "rope": LLAMA3}),
+    "speculators-qwen3-norms-window": (
+        "speculators",
+        {
+            "qk_norm": True,
+            "windows": (8,),
+            "fc_norm": True,
+            "norm_before_residual": True,
+            "norm_output": True,
+        },
+    ),
+    "hf-mla": ("hf", {"latent": KIMI_LATENT, "rope": YARN, "fc_norm": True, "rms_norm_eps": 0.1}),
+}
+
+
+def peer(name):
+    variable = f"JAXDRAFT_{name.upper()}_PYTHON"
+    if not (python := os.environ.get(variable)):
+        pytest.skip(f"{variable} is not set")
+
+    def run(*arguments):
+        command = [python, Path(__file__).with_name(f"in_{name}.py"), *arguments]
+        done = subprocess.run(command, env=os.environ | QUIET_ON_A_CPU, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+        return done.stdout
+
+    return run
+
+
+def write_target(folder, latent):
+    """The parity target's heads are too small for vLLM's kernels."""
+    config = json.loads((PARITY / "target" / "config.json").read_text()) | {"hidden_size": 64, "head_dim": 32}
+    if latent:
+        del config["head_dim"]
+        config |= dataclasses.asdict(latent) | {"num_key_value_heads": 4, "first_k_dense_replace": 8}
+        config |= {
+            "architectures": ["DeepseekV3ForCausalLM"],
+            "model_type": "deepseek_v3",
+            "rms_norm_eps": 1e-6,
+        }
+    layer = jax.eval_shape(lambda: DecoderLayer(LayerConfig.from_dict(config, "target"), nnx.Rngs(0)))
+    shapes = {f"model.layers.{i}.{name}": w.shape for i in range(8) for name, w in weights_of(layer).items()}
+    shapes |= {
+        "model.embed_tokens.embedding": (160, 64),
+        "model.norm.scale": (64,),
+        "lm_head.kernel": (64, 160),
+    }
+    tensors = {
+        name.rpartition(".")[0] + ".weight": weight.T if name.endswith("kernel") else weight
+        for name, weight in random_arrays(shapes).items()
+    }
+    return read_target_config(str(write_files(folder, config, tensors)))
+
+
+@pytest.mark.parametrize("case", SERVED)
+def test_vllm_drafts_with_our_logits(case, tmp_path):
+    vllm, (format, changes) = peer("vllm"), SERVED[case]
+    target = write_target(tmp_path / "target", changes.get("latent"))
+    config = head(target, **changes)
+    weights = random_weights(config)
+    export_drafter(config, weights, target, tmp_path / "drafter", format, "float32")
+
+    vllm(target.name, tmp_path / "drafter", tmp_path / "served.npz")
+
+    served = np.load(tmp_path / "served.npz")
+    token_ids = np.concatenate([served["prompt"], served["reply"][:1], served["logits"].argmax(-1)])
+    states = np.pad(served["states"][:, config.boundaries], [(0, 4), (0, 0), (0, 0)])
+    steps = parity.dense_logits(build_drafter(config, weights), Example(token_ids, None, states, None), 3)
+    ours = [logits[len(served["prompt"]) - 1] for logits in steps]
+    np.testing.assert_allclose(served["logits"][:, weights[DRAFT_IDS]], ours, atol=2e-4)
+
+
+def test_speculators_gives_the_expected_loss_on_our_exports(tmp_path):
+    speculators = peer("speculators")
+    cases = ["eagle3", "speculators-default", "fc-norm-ttt7-decay", "llama3-rope", "yarn", "qwen3"]
+    cases += ["sliding-window", "two-layers"]
+    for case in cases:  # By way of the other format, so that nothing of the fixture's own config is left.
+        export_drafter(*load_drafter(PARITY / case), TARGET, tmp_path / case, "hf", "float32")
+        export_drafter(*load_drafter(tmp_path / case), TARGET, tmp_path / case, "speculators", "float32")
+
+    printed = speculators(PARITY / "samples.safetensors", *(tmp_path / case for case in cases))
+
+    expected = [parity.expected(case)["loss_per_step"][:3] for case in cases]
+    np.testing.assert_allclose(json.loads(printed.splitlines()[-1]), expected, rtol=1e-5)
