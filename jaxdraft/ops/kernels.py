@@ -1,0 +1,159 @@
+"""Which attention kernel a run uses. On a GPU, the fused one must first agree with the XLA one."""
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxdraft import console
+from jaxdraft.errors import UserError
+from jaxdraft.ops.attention import Attended, Kernel, KeyValues, Ranges, attend
+from jaxdraft.ops.blockwise import Blockwise
+from jaxdraft.ops.fused_tiles import choose_tiles
+
+Choice = Literal["auto", "xla", "pallas"]
+
+# On a GPU each trip of a loop costs kernel launches, so the blocks are large.
+_BLOCKWISE_ON_GPU = Blockwise(query_block=512, key_block=1024)
+_INTERPRETED_SHARED_MEMORY = 101_376
+# The two kernels' bfloat16 rounding differs by a fifth of this. A float32 product on a GPU is finer still.
+_TOLERANCE = 0.02
+_TIMED_RUNS = 5
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+
+
+def choose_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memory: int | None) -> Kernel:
+    """`shared_memory` is the card's, in bytes a block, or None off a GPU. On a GPU this runs both kernels."""
+    kernel = plan_kernel(choice, shape, dtype, shared_memory)
+    if isinstance(kernel, Blockwise):
+        return kernel
+    if shared_memory is None:
+        console.warn("there is no GPU, so --attention pallas is interpreted, which is very slow")
+        return kernel
+    won = audition(kernel, _BLOCKWISE_ON_GPU, shape, dtype, forced=choice == "pallas") is kernel
+    # Every host must compile the same step, whatever its own timings were.
+    if multihost_utils.process_allgather(np.array(won)).all():
+        return kernel
+    if won:
+        console.note("attention: using xla after all, as another host does")
+    return _BLOCKWISE_ON_GPU
+
+
+def plan_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memory: int | None) -> Kernel:
+    """The kernel that `choose_kernel` is expected to take. Runs nothing."""
+    plain = Blockwise() if shared_memory is None else _BLOCKWISE_ON_GPU
+    if choice == "xla" or (choice == "auto" and shared_memory is None):
+        return plain
+    try:
+        from jaxdraft.ops.fused import Fused  # JAX has deprecated the Triton backend, and may drop it.
+    except ImportError as error:
+        _reject(f"needs Pallas's Triton backend, which this JAX lacks ({error})", forced=choice == "pallas")
+        return plain
+    room = shared_memory or _INTERPRETED_SHARED_MEMORY
+    tiles = choose_tiles(shape.key_size, shape.value_size, jnp.dtype(dtype).itemsize, room)
+    return Fused(tiles, interpret=shared_memory is None)
+
+
+def audition(
+    fused: Kernel, plain: Kernel, shape: HeadShape, dtype: DTypeLike, forced: bool, queries: int = 1024
+) -> Kernel:
+    """Returns the faster kernel that is right. A forced one need not be faster, but must still be right."""
+    trial = _trial(shape, dtype, queries)
+    expected = _pull_back(plain, *trial)
+    try:
+        errors = jax.device_get(_relative_errors(_pull_back(fused, *trial), expected))
+    except Exception as error:  # Pallas, Triton, XLA and the driver each have their own kinds.
+        reason = str(error).strip().partition("\n")[0]
+        _reject(f"does not compile or run here ({type(error).__name__}: {reason})", forced)
+        return plain
+    for name, difference in errors.items():
+        if difference > _TOLERANCE:
+            _reject(f"is wrong here: its {name} is {difference:.1%} off the XLA kernel's", forced)
+            return plain
+    fused_seconds, plain_seconds = _seconds(fused, trial), _seconds(plain, trial)
+    chosen = fused if forced or fused_seconds <= plain_seconds else plain
+    console.note(
+        f"attention: using {'pallas' if chosen is fused else 'xla'}. The kernels agree to "
+        f"{max(errors.values()):.2%}; a trial pass took {fused_seconds * 1000:.2f} ms with pallas "
+        f"and {plain_seconds * 1000:.2f} ms with xla"
+    )
+    return chosen
+
+
+def _reject(fault: str, forced: bool) -> None:
+    if forced:
+        raise UserError(f"--attention pallas: the fused kernel {fault}. Use --attention xla.")
+    console.warn(f"the fused attention kernel {fault}; using the XLA kernel")
+
+
+_Trial = tuple[Array, KeyValues, Ranges, Attended]
+
+
+def _trial(shape: HeadShape, dtype: DTypeLike, count: int) -> _Trial:
+    """Like a chunk of training: the replies of a long sample and a short one, then unused slots."""
+    tokens, boundary = 4 * count, 3 * count + 5
+    replies = np.arange(boundary - count // 2, boundary), np.arange(tokens - count * 7 // 16, tokens)
+    last = np.concatenate(replies)
+    last = np.pad(last, (0, count - len(last)), constant_values=-1)
+    ranges = Ranges(jnp.asarray(np.where(last < boundary, 0, boundary)), jnp.asarray(last))
+    random = np.random.default_rng(0)
+
+    def draw(*sizes: int, scale: float = 1.0, dtype: DTypeLike = dtype) -> Array:
+        return jnp.asarray((random.standard_normal(sizes, np.float32) * scale).astype(dtype))
+
+    queries = draw(count, shape.heads, shape.key_size, scale=shape.key_size**-0.5)
+    context = KeyValues(*(draw(tokens, shape.kv_heads, size) for size in (shape.key_size, shape.value_size)))
+    upstream = Attended(draw(count, shape.heads, shape.value_size), draw(count, shape.heads, dtype="float32"))
+    return queries, context, ranges, upstream
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pull_back(
+    kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, upstream: Attended
+) -> dict[str, Array]:
+    attended, pull_back = jax.vjp(functools.partial(attend, kernel, ranges=ranges), queries, context)
+    d_queries, d_context = pull_back(upstream)
+    return {
+        "output": attended.output,
+        # MASKED would swamp every difference.
+        "log-sum-exp": jnp.maximum(attended.log_sum_exp, -1),
+        "gradient of the queries": d_queries,
+        "gradient of the keys": d_context.keys,
+        "gradient of the values": d_context.values,
+    }
+
+
+@jax.jit
+def _relative_errors(found: dict[str, Array], expected: dict[str, Array]) -> dict[str, Array]:
+    """Of the worst query or key, so that a fault at one block's edge is not averaged away."""
+
+    def worst(found: Array, expected: Array) -> Array:
+        found, expected = (array.astype(jnp.float32).reshape(len(array), -1) for array in (found, expected))
+        sizes = jnp.linalg.norm(expected, axis=1)
+        errors = jnp.linalg.norm(found - expected, axis=1) / (sizes + sizes.mean())
+        return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+
+    return jax.tree.map(worst, found, expected)
+
+
+def _seconds(kernel: Kernel, trial: _Trial) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(_pull_back(kernel, *trial))
+        return time.perf_counter() - start
+
+    return min(once() for _ in range(_TIMED_RUNS))
