@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class BadSample(UserError):
     """One sample is unusable; the others may be fine. The message gives the reason, not the place."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the run to stop, and it has saved its work."""

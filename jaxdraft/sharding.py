@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 AXIS = "devices"
 
@@ -35,3 +37,22 @@ def compute_dtype(name: str, platform: str | None = None) -> np.dtype:
     if name == "auto":
         name = "float32" if (platform or jax.default_backend()) == "cpu" else "bfloat16"
     return jnp.dtype(name)
+
+
+def place(array: ArrayLike, dtype: DTypeLike, sharding: NamedSharding) -> jax.Array:
+    """Puts an array that every process has onto the devices. No device holds more than its shard."""
+    host = np.asarray(array)
+    # A copy, because a CPU device would share the host's memory, and a donated buffer is overwritten.
+    return jax.make_array_from_callback(
+        host.shape, sharding, lambda part: np.array(host[part], dtype, order="C")
+    )
+
+
+def replicate(array: ArrayLike, dtype: DTypeLike, mesh: Mesh) -> jax.Array:
+    return place(array, dtype, NamedSharding(mesh, PartitionSpec()))
+
+
+def barrier(name: str) -> None:
+    """Waits for every process of the run."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)

@@ -12,14 +12,20 @@ from jaxdraft.config.export import ExportSettings
 from jaxdraft.config.extract import ExtractSettings
 from jaxdraft.config.parse import Parser, parse
 from jaxdraft.config.prepare import InspectSettings, PrepareSettings
+from jaxdraft.config.run import ReportSettings, RunSettings
+from jaxdraft.config.train import PlanSettings, TrainSettings
 from jaxdraft.errors import UserError
 
 COMMANDS: dict[str, type[Settings]] = {
+    "run": RunSettings,
     "prepare": PrepareSettings,
     "extract": ExtractSettings,
     "inspect": InspectSettings,
+    "plan": PlanSettings,
+    "train": TrainSettings,
     "export": ExportSettings,
     "eval": EvalSettings,
+    "report": ReportSettings,
 }
 
 
@@ -45,6 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Interrupted.", file=sys.stderr)
         return 130
     return 0

@@ -38,9 +38,9 @@ class Settings:
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
 
     @classmethod
-    def default_config(cls, flags: dict[str, Any]) -> str | None:
-        """The bundled config that applies when these flags come without `--config`."""
-        return None
+    def without_config(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """What stands in for a config file, when these flags come without one."""
+        return {}
 
     def as_settings(self, kind: type[S], **changes: Any) -> S:
         """The settings of another command: those that it shares with this one, and `changes`."""
@@ -89,7 +89,7 @@ def _convert(kind: Any, value: Any) -> Any:
     """Raises a ValueError that says what was expected."""
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        if typing.get_args(kind)[0] in (int, float):
+        if typing.get_args(kind)[0] is not str:
             items = [part for item in items for part in str(item).replace(",", " ").split()]
         return tuple(_convert(typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is Literal:

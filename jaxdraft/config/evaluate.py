@@ -29,4 +29,5 @@ class EvalSettings(
     drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
     prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
     data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
-    num_draft_tokens: int = setting(3, help="Tokens drafted for each pass of the target.", minimum=1)
+    step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
+    max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)

@@ -49,7 +49,7 @@ def _syntax(field: dataclasses.Field) -> dict[str, Any]:
     if typing.get_origin(kind) is Literal:
         return {"metavar": "|".join(typing.get_args(kind))}
     if typing.get_origin(kind) is tuple:
-        return {"nargs": "+", "metavar": typing.get_args(kind)[0].__name__.upper()}
+        return {"nargs": "+", "metavar": "VALUE"}
     return {"metavar": kind.__name__.upper()}
 
 
@@ -60,10 +60,12 @@ def parse(kind: type[S], arguments: Sequence[str], program: str, others: Iterabl
         name = unknown[0].split("=")[0]
         raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _keys([kind])))}")
     values = vars(namespace)
-    if config := values.pop("config", None) or kind.default_config(values):
+    if config := values.pop("config", None):
         own = {field.name for field in dataclasses.fields(kind)}
         stored = read_config(find_config(config), [*others, kind])
         values = {key: value for key, value in stored.items() if key in own} | values
+    else:
+        values = kind.without_config(values) | values
     required = [field.name for field in dataclasses.fields(kind) if field.default is MISSING]
     if missing := [flag(name) for name in required if name not in values]:
         raise UserError(f"{program} needs {' and '.join(missing)}.")

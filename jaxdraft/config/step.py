@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxdraft.config.declare import Settings, setting
+from jaxdraft.config.common import TargetSettings
+from jaxdraft.config.declare import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSettings(Settings):
+class StepSettings(TargetSettings):
     total_seq_len: int = setting(8192, help="Tokens in a row.", aliases=("max_seq_len",), minimum=2)
     batch_size: int | None = setting(
         None, help="The most samples in a row. A cap leaves rows part empty, so there is none.", minimum=1
@@ -15,6 +16,7 @@ class StepSettings(Settings):
     ttt_steps: int = setting(3, help="Draft steps to unroll.", minimum=1)
     ttt_step_loss_decay: float = setting(1.0, help="Step k's loss is weighted by this to the k.", minimum=0)
     loss_fn: str = setting("kl_div", help="The loss between the teacher's and the drafter's distributions.")
+    num_draft_tokens: int = setting(3, help="Tokens in a draft, when measuring acceptance.", minimum=1)
     chunk_size: int | None = setting(
         None, help="Anchors unrolled at once. Default: what wastes least and fits in memory.", minimum=1
     )

@@ -113,6 +113,10 @@ class TargetConfig:
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         )
 
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "TargetConfig":
+        return cls(**_restored(stored))
+
     def boundaries(self, chosen: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """Checks the chosen boundaries, or gives the default ones."""
         layers = self.num_layers
@@ -150,14 +154,14 @@ class DrafterConfig:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "DrafterConfig":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
-        layer = stored["layer"]
-        latent = LatentConfig(**layer["latent"]) if layer["latent"] else None
-        nested = {
-            "layer": LayerConfig(**layer | {"rope": Rope(**layer["rope"]), "latent": latent}),
-            "windows": tuple(stored["windows"]),
-            "boundaries": tuple(stored["boundaries"]),
-        }
-        return cls(**stored | nested)
+        return cls(**_restored(stored))
+
+
+def _restored(stored: dict[str, Any]) -> dict[str, Any]:
+    layer = stored["layer"]
+    latent = LatentConfig(**layer["latent"]) if layer["latent"] else None
+    fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
+    return fields | {"layer": LayerConfig(**layer | {"rope": Rope(**layer["rope"]), "latent": latent})}
 
 
 def size(config: dict[str, Any], key: str, source: str) -> int:

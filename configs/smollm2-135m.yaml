@@ -1,0 +1,15 @@
+# A small demonstration, sized for two CPU cores. It is what `jaxdraft run` does by default.
+target: HuggingFaceTB/SmolLM2-135M-Instruct
+save_path: runs/smollm2-135m
+
+data_path: demo-prompts
+max_samples: 1200
+max_new_tokens: 128
+prompts: demo-prompts-held-out
+
+draft_vocab_size: 4096
+total_seq_len: 1024
+epochs: 1
+train_data_ratio: 0.97
+lr: 2.0e-3
+checkpoint_steps: 50

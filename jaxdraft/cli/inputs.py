@@ -1,0 +1,39 @@
+"""Opening the inputs that `train`, `plan` and `eval` have in common."""
+
+from pathlib import Path
+
+from jaxdraft.cli.drafters import OpenedDrafter, open_drafter
+from jaxdraft.config.train import RecipeSettings
+from jaxdraft.data.example import FeatureSet
+from jaxdraft.data.prepared import PREPARED
+from jaxdraft.data.skips import Skips
+from jaxdraft.data.sources import open_features
+from jaxdraft.errors import UserError
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.train.head import check_pretrained
+
+
+def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
+    if settings.from_pretrained is None:
+        return None
+    drafter = open_drafter(settings.from_pretrained, settings.target, boundaries=settings.target_layer_ids)
+    check_pretrained(settings, drafter.config)
+    return drafter
+
+
+def open_stored_features(path: Path, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureSet:
+    if PREPARED.holds(path):
+        raise UserError(
+            f"{path} holds prepared data, which has no hidden states. Run `jaxdraft extract` on it, or train "
+            "with --online."
+        )
+    return open_features(path, boundaries, skips)
+
+
+def boundaries_of(features: FeatureSet, target: TargetConfig, path: Path) -> tuple[int, ...]:
+    if features.info.boundaries is None:
+        raise UserError(
+            f"{path} does not record which layers its states come from, and a wrong guess would train well "
+            "and serve badly. Give --target-layer-ids, as boundaries: i is the state after i layers."
+        )
+    return target.boundaries(features.info.boundaries)

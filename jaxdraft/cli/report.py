@@ -1,0 +1,9 @@
+"""`jaxdraft report`."""
+
+from jaxdraft.config.run import ReportSettings
+from jaxdraft.train.checkpoint import training_folder
+from jaxdraft.train.report import write_report
+
+
+def main(settings: ReportSettings) -> None:
+    print(write_report(training_folder(settings.save_path), settings.save_path))

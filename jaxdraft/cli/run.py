@@ -1,0 +1,109 @@
+"""`jaxdraft run`: every stage in order. Each skips the work that it finds done."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import jax
+
+from jaxdraft import console, files
+from jaxdraft.cli.eval import evaluate
+from jaxdraft.cli.export import export
+from jaxdraft.cli.extract import extract, open_writer
+from jaxdraft.cli.inputs import open_pretrained
+from jaxdraft.cli.prepare import prepare
+from jaxdraft.cli.train import train
+from jaxdraft.config.evaluate import EvalSettings
+from jaxdraft.config.export import ExportSettings
+from jaxdraft.config.extract import ExtractSettings
+from jaxdraft.config.prepare import PrepareSettings
+from jaxdraft.config.run import RunSettings
+from jaxdraft.config.train import TrainSettings
+from jaxdraft.data.prepared import PREPARED
+from jaxdraft.data.sources import holds_features
+from jaxdraft.errors import UserError
+from jaxdraft.interop.card import Acceptance
+from jaxdraft.models.target import read_target_config
+from jaxdraft.ops.losses import parse_loss
+from jaxdraft.train.checkpoint import PIPELINE, TRAINING
+from jaxdraft.train.head import new_config
+from jaxdraft.train.report import EVALUATION, write_report
+
+
+def main(settings: RunSettings) -> None:
+    folder = settings.save_path
+    _check_early(settings)
+    with files.locked(folder):
+        PIPELINE.claim(folder, {})
+        data = _make_features(settings)
+        if settings.stop_after in ("prepare", "extract"):
+            print(f"{data} is ready. Run the command again without --stop-after to go on.")
+            return
+        train(settings.as_settings(TrainSettings, data_path=data, save_path=folder / TRAINING))
+        if settings.stop_after == "train":
+            print(f"{folder / TRAINING} is ready. Run the command again without --stop-after to go on.")
+            return
+        exporting = settings.as_settings(
+            ExportSettings, checkpoint=folder / TRAINING, save_path=folder / "drafter"
+        )
+        (folder / EVALUATION).unlink(missing_ok=True)
+        export(exporting)
+        if settings.prompts:
+            export(exporting, _measure(settings))
+        print(f"Drafter: {folder / 'drafter'}\nReport: {write_report(folder / TRAINING, folder)}")
+
+
+def _check_early(settings: RunSettings) -> None:
+    """A mistake in a late stage's settings should not wait for hours of the early ones."""
+    if settings.num_processes not in (None, 1) or jax.distributed.is_initialized():
+        raise UserError("`run` is one process. Use --stop-after extract, then `jaxdraft train` on each host.")
+    parse_loss(settings.loss_fn)
+    target = read_target_config(settings.target)
+    if not settings.from_pretrained:
+        new_config(settings, target, (), 1)
+
+
+def _make_features(settings: RunSettings) -> Path:
+    """Returns what to train on."""
+    given, folder = Path(settings.data_path).expanduser(), settings.save_path
+    if holds_features(given):
+        return given
+    prepared = given if PREPARED.holds(given) else folder / "prepared"
+    target = read_target_config(settings.target)
+    boundaries = target.boundaries(settings.target_layer_ids or _pretrained_boundaries(settings))
+    extracting = settings.as_settings(
+        ExtractSettings, data_path=prepared, save_path=folder / "features", target_layer_ids=boundaries
+    )
+    storing = not settings.online and settings.stop_after != "prepare"
+    if prepared != given:
+        # The built-in target has a reply's states at hand as it writes, so they are stored at once.
+        at_hand = storing and not settings.vllm_endpoint
+        with open_writer(extracting, target) if at_hand else nullcontext() as writer:
+            preparing = settings.as_settings(PrepareSettings, save_path=prepared)
+            prepare(preparing, boundaries, writer.add if writer else None)
+    if not storing:
+        return prepared
+    extract(extracting)
+    return extracting.save_path
+
+
+def _pretrained_boundaries(settings: RunSettings) -> tuple[int, ...] | None:
+    pretrained = open_pretrained(settings)
+    return pretrained.config.boundaries if pretrained else None
+
+
+def _measure(settings: RunSettings) -> Acceptance:
+    drafter = settings.save_path / "drafter"
+    console.note(f"Decoding {settings.prompts} with {drafter}.")
+    figures, text = evaluate(
+        settings.as_settings(
+            EvalSettings, drafter=drafter, data_path=None, max_samples=None, vllm_endpoint=None
+        )
+    )
+    print(text)
+    files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})
+    method = (
+        f"Measured by speculative decoding of {figures['num_prompts']} prompts from "
+        f"{Path(str(settings.prompts)).name}, at temperature {settings.temperature:g}, "
+        f"with up to {settings.max_new_tokens} new tokens."
+    )
+    return Acceptance(figures["acceptance_length"], settings.num_draft_tokens, method)

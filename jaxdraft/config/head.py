@@ -1,0 +1,53 @@
+"""Settings that shape the drafter."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from jaxdraft.config.declare import Settings, setting
+
+DEFAULT_DRAFT_VOCAB_SIZE = 32000
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings(Settings):
+    """None means "not given": `--from-pretrained` then decides, or else the default in the help."""
+
+    from_pretrained: str | None = setting(
+        None, help="A drafter to start from, with its shape and vocabulary: a folder or a hub name."
+    )
+    draft_arch: Literal["llama", "qwen3", "mla"] | None = setting(
+        None, help="qwen3 normalises queries and keys; mla has the target's latent attention. Default: llama."
+    )
+    num_layers: int | None = setting(None, help="Decoder layers in the drafter. Default: 1.", minimum=1)
+    num_attention_heads: int | None = setting(None, help="Query heads. Default: the target's.", minimum=1)
+    num_key_value_heads: int | None = setting(None, help="Key heads. Default: the target's.", minimum=1)
+    head_dim: int | None = setting(None, help="The size of a head. Default: the target's.", minimum=2)
+    intermediate_size: int | None = setting(None, help="The MLP's width. Default: the target's.", minimum=1)
+    rope_theta: float | None = setting(
+        None,
+        help="RoPE's base. Setting it drops the target's RoPE scaling. Default: the target's.",
+        minimum=2,
+    )
+    rope_scaling: str | None = setting(
+        None, help="RoPE scaling as a JSON object, spelled as in config.json. Default: the target's."
+    )
+    sliding_window: int | None = setting(
+        None, help="The most keys that a query sees. Default: 0, which is no limit.", minimum=0
+    )
+    norm_before_fc: bool | None = setting(None, help="Normalise the joined states before fc. Default: off.")
+    fc_norm: bool | None = setting(
+        None, help="Normalise each boundary's state before fc. Default: on, unless --norm-before-fc is."
+    )
+    norm_before_residual: bool | None = setting(
+        None, help="Take the first layer's residual after its norm. Default: off."
+    )
+    norm_output: bool | None = setting(None, help="Feed the next step the normalised state. Default: on.")
+    draft_vocab_size: int | None = setting(
+        None,
+        help=f"How many of the commonest tokens the drafter can draft. Default: {DEFAULT_DRAFT_VOCAB_SIZE}.",
+        minimum=1,
+    )
+    d2t_path: Path | None = setting(None, help="A draft vocabulary, as offsets from draft to target ids.")
+    t2d_path: Path | None = setting(None, help="A draft vocabulary, as a mask over the target's.")
+    train_lm_head: bool = setting(False, help="Let the output layer learn. It starts as the target's.")

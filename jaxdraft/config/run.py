@@ -1,0 +1,44 @@
+"""Settings of the command that runs every stage, and of the one that reports on a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxdraft.config.declare import Settings, setting
+from jaxdraft.config.export import FormatSettings
+from jaxdraft.config.extract import StorageSettings
+from jaxdraft.config.parse import find_config, read_config
+from jaxdraft.config.prepare import PrepareSettings
+from jaxdraft.config.train import RecipeSettings
+
+_DEMONSTRATION = "smollm2-135m"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(FormatSettings, RecipeSettings, StorageSettings, PrepareSettings):
+    """Prepare, extract, train, export and evaluate. Run it again to continue."""
+
+    data_path: str = setting(
+        help="Conversations or bare prompts; or prepared data or features to start from."
+    )
+    prompts: str | None = setting(None, help="Held-out prompts, to end with real speculative decoding.")
+    stop_after: Literal["prepare", "extract", "train"] | None = setting(
+        None, help="Stop after this stage, such as to shut down a server that holds the cards."
+    )
+
+    @classmethod
+    def without_config(cls, flags: dict[str, Any]) -> dict[str, Any]:
+        """The demonstration, unless both its target and its data are replaced."""
+        if "target" in flags and "data_path" in flags:
+            return {}
+        values = read_config(find_config(_DEMONSTRATION), [cls])
+        if "data_path" in flags:
+            del values["max_samples"]  # It would cut the user's data short.
+        return values
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    """Write report.html for a run, finished or not."""
+
+    save_path: Path = setting(help="The run's folder.")

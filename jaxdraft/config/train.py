@@ -1,0 +1,114 @@
+"""Settings of the commands that train, and that plan a training run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from jaxdraft.config.common import (
+    BoundarySettings,
+    InputSettings,
+    OutputSettings,
+    ResultSettings,
+    ServerSettings,
+    TargetSettings,
+)
+from jaxdraft.config.declare import Settings, setting
+from jaxdraft.config.extract import StorageSettings
+from jaxdraft.config.head import HeadSettings
+from jaxdraft.config.optimizer import OptimizerSettings
+from jaxdraft.config.step import StepSettings
+from jaxdraft.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(Settings):
+    epochs: int | None = setting(
+        None, help="Passes over the data. Default: as many as --max-steps takes, or else 1.", minimum=1
+    )
+    max_steps: int | None = setting(None, help="End the run after this step.", minimum=1)
+    tokens_per_step: int | None = setting(
+        None, help="A step takes rows until it has this many supervised tokens, over all devices.", minimum=1
+    )
+    rows_per_step: int | None = setting(
+        None,
+        help="Rows in a step, over all devices, unless --tokens-per-step is set. Default: one a device.",
+        minimum=1,
+    )
+    train_data_ratio: float = setting(
+        0.9, help="The share of samples to train on. The rest is for validation.", minimum=0.001, maximum=1
+    )
+    noise_std: float = setting(0.0, help="Add uniform noise of up to this to auxiliary states.", minimum=0)
+    online: bool = setting(False, help="Train on prepared data, and make features as rows are needed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressSettings(Settings):
+    checkpoint_steps: int = setting(1000, help="Validate and save every so many steps.", minimum=1)
+    keep_checkpoints: int = setting(3, help="Keep the latest so many, and the best.", minimum=1)
+    log_freq: int = setting(1, help="Log every so many steps.", minimum=1)
+    logger: tuple[Literal["tensorboard", "wandb"], ...] = setting(
+        (), help="Where to log besides metrics.jsonl: tensorboard, wandb or both."
+    )
+    run_name: str | None = setting(None, help="The run's name in those logs. Default: its folder's.")
+    profile_steps: str | None = setting(None, help="A:B writes a profiler trace of steps A to B.")
+    profiler_port: int | None = setting(
+        None, help="Let XProf capture a trace from the live run on this port.", minimum=1, maximum=65535
+    )
+
+    @property
+    def profiled(self) -> range:
+        if self.profile_steps is None:
+            return range(0)
+        first, _, last = self.profile_steps.partition(":")
+        if not (first.isdecimal() and last.isdecimal() and int(first) <= int(last) and int(last) > 0):
+            raise UserError(f"--profile-steps must be A:B with A at most B, not {self.profile_steps!r}.")
+        return range(max(int(first), 1), int(last) + 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostSettings(Settings):
+    coordinator_address: str | None = setting(
+        None, help="HOST:PORT of process 0, for a run on several hosts. Under srun, Slurm supplies it."
+    )
+    num_processes: int | None = setting(None, help="How many processes take part.", minimum=1)
+    process_id: int | None = setting(None, help="This process's number, from 0.", minimum=0)
+    collective_timeout: float = setting(
+        120.0, help="Seconds to wait for the first exchange between devices.", minimum=0.001
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeSettings(
+    HostSettings,
+    ServerSettings,
+    ProgressSettings,
+    OptimizerSettings,
+    BatchSettings,
+    StepSettings,
+    HeadSettings,
+    BoundarySettings,
+    InputSettings,
+    TargetSettings,
+):
+    """All that `train` takes, but for where its data is and where it writes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.profiled
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(RecipeSettings, OutputSettings):
+    """Train a drafter on features. Run it again to resume."""
+
+    data_path: Path = setting(help="A feature store, another trainer's dump, or with --online prepared data.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(RecipeSettings, StorageSettings, ResultSettings):
+    """Say what a training run will take: rows, steps, disk and memory."""
+
+    data_path: Path | None = setting(None, help="Features or prepared data, if there are any yet.")
+    save_path: Path | None = setting(None, help="Unused; allowed so that a train command can be pasted.")
+    gpu: Literal["rtx-pro-6000", "h100"] = setting("rtx-pro-6000", help="The card to compile the step for.")
+    devices: int = setting(1, help="How many cards.", minimum=1)

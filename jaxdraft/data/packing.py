@@ -1,0 +1,177 @@
+"""Planning which samples share a row, from a length index alone.
+
+Positions here are those of the shifted sample: a sample of n tokens has n - 1, and position t is
+supervised if token t + 1 is.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxdraft.data.example import SampleIndex
+
+# Pieces are packed this many at a time, which keeps planning linear and costs at most a row's space each.
+_WINDOW = 16384
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Stretches of samples, each short enough for a row.
+
+    A piece covers [start, stop), and trains on the targets in [own, stop). What lies before `own` is an
+    overlap with the piece before, there for context.
+    """
+
+    sample: Int[np.ndarray, "pieces"]
+    start: Int[np.ndarray, "pieces"]
+    own: Int[np.ndarray, "pieces"]
+    stop: Int[np.ndarray, "pieces"]
+    targets: Int[np.ndarray, "pieces steps"]  # how many count at each step of the unroll
+    anchors: Int[np.ndarray, "pieces"]  # an upper bound
+
+    def __len__(self) -> int:
+        return len(self.sample)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Pieces":
+        return Pieces(*(column[chosen] for column in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    """Rows in the order of training. Row r holds the pieces numbered `order[bounds[r] : bounds[r + 1]]`."""
+
+    pieces: Pieces
+    order: Int[np.ndarray, "placed"]
+    bounds: Int[np.ndarray, "rows+1"]
+    lengths: Int[np.ndarray, "rows"]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def row(self, number: int) -> Pieces:
+        return self.pieces[self.order[self.bounds[number] : self.bounds[number + 1]]]
+
+    def sums(self, per_piece: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(per_piece[self.order], self.bounds[:-1])
+
+    @property
+    def tokens(self) -> Int[np.ndarray, "rows"]:
+        return self.sums(self.pieces.stop - self.pieces.own)
+
+    @property
+    def targets(self) -> Int[np.ndarray, "rows steps"]:
+        return self.sums(self.pieces.targets)
+
+    @property
+    def anchors(self) -> Int[np.ndarray, "rows"]:
+        return self.sums(self.pieces.anchors)
+
+    @property
+    def fill(self) -> float:
+        return float(self.tokens.sum() / self.lengths.sum())
+
+    def select(self, rows: Int[np.ndarray, "chosen"]) -> "RowPlan":
+        sizes = np.diff(self.bounds)[rows]
+        bounds = np.concatenate([[0], np.cumsum(sizes)])
+        places = np.arange(bounds[-1]) + np.repeat(self.bounds[rows] - bounds[:-1], sizes)
+        return RowPlan(self.pieces, self.order[places], bounds, self.lengths[rows])
+
+    @staticmethod
+    def join(plans: Sequence["RowPlan"]) -> "RowPlan":
+        sizes = np.concatenate([[0], *(np.diff(plan.bounds) for plan in plans)])
+        order, lengths = (np.concatenate([getattr(p, name) for p in plans]) for name in ("order", "lengths"))
+        return RowPlan(plans[0].pieces, order, np.cumsum(sizes), lengths)
+
+
+def supervised_samples(index: SampleIndex) -> Int[np.ndarray, "chosen"]:
+    """The samples that have a target. A first token has none, since nothing comes before it."""
+    return np.flatnonzero(np.bincount(index.spans[index.spans[:, 2] > 1, 0]))
+
+
+def cut_pieces(
+    index: SampleIndex, samples: Int[np.ndarray, "chosen"], row_length: int, steps: int, overlap: int
+) -> Pieces:
+    """Cuts long samples from the end, where replies are, so that they get the most context."""
+    lengths, stride = index.lengths[samples] - 1, row_length - overlap
+    counts = 1 + np.maximum(0, -(-(lengths - row_length) // stride))
+    sample = np.repeat(samples, counts)
+    pieces_after = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(sample))
+    stop = np.repeat(lengths, counts) - pieces_after * stride
+    start = np.maximum(stop - row_length, 0)
+    own = np.where(start > 0, start + overlap, 0)
+
+    # With all samples laid end to end, a count of supervised positions is a difference of two running totals.
+    offsets = np.cumsum(index.lengths) - index.lengths
+    span_starts, span_stops = (
+        np.insert(index.spans[:, i] + offsets[index.spans[:, 0]], 0, 0) for i in (1, 2)
+    )
+    totals = np.cumsum(span_stops - span_starts)
+
+    def before(position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        token = offsets[sample] + 1 + np.minimum(position, stop)
+        span = np.searchsorted(span_starts, token) - 1
+        return totals[span] - np.maximum(span_stops[span] - token, 0), span
+
+    at_stop, last_span = before(stop)
+    targets = np.stack([at_stop - before(np.maximum(own, start + k))[0] for k in range(steps)], axis=1)
+    spans = last_span - before(own)[1] + (own > 0)
+    anchors = np.minimum(targets[:, 0] + (steps - 1) * spans, stop - start)
+    return Pieces(sample, start, own, stop, targets, anchors)
+
+
+def pack(
+    pieces: Pieces,
+    chosen: Int[np.ndarray, "chosen"],
+    row_length: int,
+    max_pieces: int | None,
+    rng: np.random.Generator,
+) -> RowPlan:
+    """Best fit, longest first. Lengths are blurred for the sort, so that each epoch has other rows."""
+    sizes = pieces.stop - pieces.start
+    shuffled = rng.permutation(chosen)
+    orders, counts = [], [np.zeros(1, np.int64)]
+    for window in np.array_split(shuffled, -(-len(shuffled) // _WINDOW)):
+        window = window[np.argsort(-sizes[window] * rng.uniform(0.9, 1.1, len(window)), kind="stable")]
+        rows = _best_fit(sizes[window].tolist(), row_length, max_pieces)
+        orders.append(window[np.argsort(rows, kind="stable")])
+        counts.append(np.bincount(rows))
+    bounds = np.cumsum(np.concatenate(counts))
+    return RowPlan(pieces, np.concatenate(orders), bounds, np.full(len(bounds) - 1, row_length))
+
+
+def _best_fit(sizes: list[int], row_length: int, max_pieces: int | None) -> Int[np.ndarray, "pieces"]:
+    """Gives each piece the row with the smallest gap that holds it."""
+    gaps: list[int] = []  # distinct, ascending
+    rows_with_gap: dict[int, list[int]] = defaultdict(list)
+    held: list[int] = []
+    rows = []
+    for size in sizes:
+        found = bisect.bisect_left(gaps, size)
+        if found == len(gaps):
+            gap, row = row_length, len(held)
+            held.append(0)
+        else:
+            gap = gaps[found]
+            row = rows_with_gap[gap].pop()
+            if not rows_with_gap[gap]:
+                del gaps[found]
+        rows.append(row)
+        held[row] += 1
+        if (gap := gap - size) and held[row] != max_pieces:
+            if not rows_with_gap[gap]:
+                bisect.insort(gaps, gap)
+            rows_with_gap[gap].append(row)
+    return np.array(rows)
+
+
+def shuffle_rows(plan: RowPlan, group: int, rng: np.random.Generator) -> RowPlan:
+    """Shuffles groups of rows with similar anchor counts, because a step's devices wait for the slowest."""
+    anchors = plan.anchors
+    rows = rng.permutation(len(plan))
+    whole, rest = np.split(rows, [len(rows) - len(rows) % group])
+    groups = whole[np.argsort(anchors[whole], kind="stable")].reshape(-1, group)
+    return plan.select(np.concatenate([rng.permutation(groups).ravel(), rest]))

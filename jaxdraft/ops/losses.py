@@ -1,0 +1,104 @@
+"""Losses between the teacher's distribution p and the drafter's q, one value a position, in float32.
+
+A sampled draft token is accepted with probability sum(min(p, q)), the overlap. `tv`, `nla` and
+`lk_hybrid` aim at it directly.
+"""
+
+import json
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdraft.errors import UserError
+
+Logits = Float[Array, "positions vocab"]
+Losses = Float[Array, "positions"]
+LossMix = tuple[tuple[str, float], ...]
+
+
+class Teaching(NamedTuple):
+    """The teacher's side of a loss. It is computed once for all steps; XLA drops what goes unread."""
+
+    p: Float[Array, "positions vocab"]
+    log_p: Float[Array, "positions vocab"]
+    entropy: Float[Array, "positions"]
+
+    @classmethod
+    def from_logits(cls, logits: Logits) -> "Teaching":
+        log_p = jax.nn.log_softmax(logits.astype(jnp.float32))
+        p = jnp.exp(log_p)
+        return cls(p, log_p, -(p * log_p).sum(-1))
+
+
+def _kl_div(logits: Logits, teaching: Teaching) -> Losses:
+    return jax.nn.logsumexp(logits, -1) - (teaching.p * logits).sum(-1) - teaching.entropy
+
+
+def _reverse_kl(logits: Logits, teaching: Teaching) -> Losses:
+    log_q = jax.nn.log_softmax(logits)
+    return (jnp.exp(log_q) * (log_q - teaching.log_p)).sum(-1)
+
+
+def _jensen_shannon(logits: Logits, teaching: Teaching) -> Losses:
+    log_q = jax.nn.log_softmax(logits)
+    log_mean = jnp.logaddexp(teaching.log_p, log_q) - math.log(2)
+    return (teaching.p * (teaching.log_p - log_mean) + jnp.exp(log_q) * (log_q - log_mean)).sum(-1) / 2
+
+
+def _cross_entropy(logits: Logits, teaching: Teaching) -> Losses:
+    best = teaching.log_p.argmax(-1, keepdims=True)
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, best, -1)[:, 0]
+
+
+def _overlap(logits: Logits, teaching: Teaching) -> Losses:
+    return jnp.minimum(teaching.p, jax.nn.softmax(logits)).sum(-1)
+
+
+def _total_variation(logits: Logits, teaching: Teaching) -> Losses:
+    return 1 - _overlap(logits, teaching)
+
+
+def _negative_log_acceptance(logits: Logits, teaching: Teaching) -> Losses:
+    return -jnp.log(jnp.maximum(_overlap(logits, teaching), 1e-5))
+
+
+def _lk_hybrid(logits: Logits, teaching: Teaching) -> Losses:
+    """KL where the overlap is small and its gradient faint, turning into total variation as it grows."""
+    overlap = _overlap(logits, teaching)
+    share = jnp.exp(-3 * jax.lax.stop_gradient(overlap))
+    return share * _kl_div(logits, teaching) + (1 - share) * (1 - overlap)
+
+
+LOSSES: dict[str, Callable[[Logits, Teaching], Losses]] = {
+    "kl_div": _kl_div,
+    "rkl": _reverse_kl,
+    "jsd": _jensen_shannon,
+    "ce": _cross_entropy,
+    "tv": _total_variation,
+    "nla": _negative_log_acceptance,
+    "lk_hybrid": _lk_hybrid,
+}
+
+
+def mixed_loss(mix: LossMix, logits: Logits, teaching: Teaching) -> Losses:
+    logits = logits.astype(jnp.float32)
+    return jnp.stack([weight * LOSSES[name](logits, teaching) for name, weight in mix]).sum(0)
+
+
+def parse_loss(text: str) -> LossMix:
+    """Reads a loss's name, or a JSON object of weights by name."""
+    try:
+        weights = json.loads(text) if text.lstrip().startswith("{") else {text: 1}
+        mix = tuple((name, float(weight)) for name, weight in weights.items())
+    except (ValueError, TypeError):
+        mix = ()
+    if not any(weight for _, weight in mix) or not all(n in LOSSES and 0 <= w < math.inf for n, w in mix):
+        raise UserError(
+            f"--loss-fn must be one of {', '.join(LOSSES)}, or positive weights such as "
+            f"""'{{"ce": 0.1, "tv": 0.9}}', not {text!r}."""
+        )
+    return mix

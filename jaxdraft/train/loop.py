@@ -1,0 +1,104 @@
+"""The training loop. The host keeps one round of rows ahead of the devices, and never leaves them idle."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxdraft import console
+from jaxdraft.config.train import TrainSettings
+from jaxdraft.data.rows import Row, RowReader
+from jaxdraft.errors import Interrupted
+from jaxdraft.train.checkpoint import Checkpoints
+from jaxdraft.train.feed import feed
+from jaxdraft.train.interrupt import interruptible
+from jaxdraft.train.memory import Compiled
+from jaxdraft.train.metrics import Log
+from jaxdraft.train.monitor import Dispatched, Monitor
+from jaxdraft.train.profiler import Profiler
+from jaxdraft.train.step import State, step_weights
+from jaxdraft.train.timetable import Position, Timetable, rounds
+from jaxdraft.train.unroll import Frozen
+from jaxdraft.train.validation import Validator
+
+
+@dataclass(frozen=True)
+class Loop:
+    settings: TrainSettings
+    compiled: Compiled
+    timetable: Timetable
+    reader: RowReader
+    frozen: Frozen
+    validator: Validator | None
+    checkpoints: Checkpoints
+
+    def run(self, state: State, log: Log) -> None:
+        settings, timetable, mesh = self.settings, self.timetable, self.compiled.step.mesh
+        begin, accumulate, apply = self.compiled.programs
+        step_rows, targets = timetable.step_rows(), timetable.rows.targets
+        all_rounds = np.concatenate([rounds(rows, mesh.size) for rows in step_rows])
+        monitor = Monitor(settings, self.compiled.step, timetable, self.reader, log)
+        unfinished: Dispatched | None = None
+        last_round: Array | None = None
+        with (
+            closing(feed(self.reader, all_rounds, mesh, settings.prefetch_gib)) as fed,
+            closing(Profiler(settings, self.compiled.programs)) as profiler,
+            console.progress("training", timetable.last_step, timetable.start.step) as advance,
+            interruptible() as interruption,
+        ):
+            for index, rows in enumerate(step_rows):
+                number, waited = timetable.start.step + index + 1, 0.0
+                weights = step_weights(targets[rows].sum(0), settings.ttt_step_loss_decay)
+                with profiler.step(number):
+                    copy, sums = begin(state.weights)
+                    for row_numbers in rounds(rows, mesh.size):
+                        placed, idle = _next_rows(fed, last_round)
+                        waited += idle
+                        sums, this_round = accumulate(sums, copy, self.frozen, placed, row_numbers, weights)
+                        del placed
+                        # With this round queued, wait for the one before, so a device holds two rows at most.
+                        if unfinished:
+                            advance(status=monitor.finish(unfinished))
+                        jax.block_until_ready(last_round)
+                        unfinished, last_round = None, this_round
+                    state, outcome = apply(state, sums, np.float32(timetable.step_sizes[index]))
+                    del copy, sums
+                unfinished = Dispatched(number, rows, float(timetable.step_sizes[index]), waited, outcome)
+
+                due = number % settings.checkpoint_steps == 0 or number == timetable.last_step
+                stopping = interruption.requested(number)
+                if due or stopping or profiler.switches_after(number):
+                    advance(status=monitor.finish(unfinished))
+                    unfinished = None
+                    profiler.switch_after(number)
+                    if due or stopping:
+                        position = Position(number, int(timetable.step_ends[index]))
+                        self._save(state, position, monitor if due else None)
+                    monitor.restart_clock()
+                if stopping and number < timetable.last_step:
+                    self.checkpoints.wait()
+                    raise Interrupted(f"Stopped after step {number:,}. The same command resumes from there.")
+            self.checkpoints.wait()
+
+    def _save(self, state: State, position: Position, monitor: Monitor | None) -> None:
+        """Validates first, if there is a monitor to tell."""
+        validation = None
+        if monitor and self.validator:
+            validation = self.validator(state.weights, self.frozen)
+            monitor.validated(position.step, validation)
+        self.checkpoints.save(
+            state, self.frozen.weights, position, validation.plain() if validation else None
+        )
+
+
+def _next_rows(fed: Iterator[Row[Array]], last_round: Array | None) -> tuple[Row[Array], float]:
+    """The next round's rows, and the seconds that they took if the devices ran dry meanwhile."""
+    started = time.perf_counter()
+    with jax.profiler.TraceAnnotation("wait for data"):
+        rows = next(fed)
+    ran_dry = last_round is None or last_round.is_ready()
+    return rows, time.perf_counter() - started if ran_dry else 0.0

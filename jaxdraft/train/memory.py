@@ -1,0 +1,115 @@
+"""The memory of a step, from compiling it, and a chunk size that is quick and fits."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from jaxdraft.data.example import FeatureInfo
+from jaxdraft.data.rows import row_bytes
+from jaxdraft.train import nvml
+from jaxdraft.train.step import Programs, Step
+
+GIB = 2**30
+# The share of a card that `hosts.start_devices` lets JAX have.
+USABLE_SHARE = 0.92
+_SMALLEST_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Compiled:
+    step: Step
+    programs: Programs
+    row_length: int
+    peak_bytes: int  # on each device: state, inputs and temporaries, and the row being copied in
+    state_bytes: int  # the part that is split over the devices
+
+
+def choose_chunk_size(anchors: Int[np.ndarray, "rows"], platform: str) -> int:
+    """The size at which these rows cost least. A row's last chunk is part padding, and every chunk costs a
+    pass over the weights' gradients, which takes about as long as `overhead` anchors."""
+    unit, largest, overhead = (32, 768, 24) if platform == "cpu" else (128, 2048, 256)
+    sizes = np.arange(unit, largest + 1, unit)
+    counts = anchors[:: -(-len(anchors) // 10_000), None]
+    return int(sizes[(-(-counts // sizes) * (sizes + overhead)).sum(0).argmin()])
+
+
+def compile_step(step: Step, row_length: int, info: FeatureInfo) -> Compiled:
+    programs = Programs(*(lowered.compile() for lowered in step.lower(row_length, info)))
+    begin, accumulate, apply = (program.memory_analysis() for program in programs)
+    state, frozen = _bytes(step.abstract_state()), _bytes(step.abstract_frozen(info))
+    row = row_bytes(row_length, info)
+
+    def own(analysis: Any) -> int:
+        held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+        return held + analysis.temp_size_in_bytes
+
+    # To each program's own memory, add what stays on the device while it runs.
+    peak = max(
+        own(begin) + state - begin.argument_size_in_bytes + frozen + 2 * row,
+        own(accumulate) + state + row,
+        own(apply) + frozen + 2 * row,
+    )
+    return Compiled(step, programs, row_length, peak, state)
+
+
+def compile_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float, shrink: bool) -> Compiled:
+    """Halves the chunk until the step fits, for as long as that can still help."""
+    compiled = compile_step(step, row_length, info)
+    while (
+        shrink and compiled.peak_bytes > budget and (size := step.unroll.chunk_size // 2) >= _SMALLEST_CHUNK
+    ):
+        step = dataclasses.replace(step, unroll=dataclasses.replace(step.unroll, chunk_size=size))
+        larger, compiled = compiled, compile_step(step, row_length, info)
+        # All further halvings together save no more than this one did.
+        if 2 * compiled.peak_bytes - larger.peak_bytes > budget:
+            break
+    return compiled
+
+
+def advice(compiled: Compiled, info: FeatureInfo, budget: float) -> str:
+    """Which flags would make a step fit that does not."""
+    return "Try " + ", or ".join(_remedies(compiled, info, compiled.peak_bytes - budget)) + "."
+
+
+def _remedies(compiled: Compiled, info: FeatureInfo, excess: float) -> Iterator[str]:
+    step = compiled.step
+    layer, layers = step.unroll.config.layer, step.unroll.config.num_layers
+    # Two rows of inputs, and the context with its float32 gradient. This errs low, so the advice errs safe.
+    context = layer.hidden_size + layers * (math.prod(layer.key_shape) + math.prod(layer.value_shape))
+    per_token = 2 * row_bytes(1, info) + context * (step.dtype.itemsize + 4)
+    if (length := int(compiled.row_length - excess / per_token) // 1024 * 1024) >= 1024:
+        yield f"--total-seq-len {length} (with --rows-per-step or --tokens-per-step to keep the batch)"
+    if excess < compiled.state_bytes:
+        yield f"{math.ceil(step.mesh.size * compiled.state_bytes / (compiled.state_bytes - excess))} devices"
+    if step.unroll.chunk_size >= 2 * _SMALLEST_CHUNK:
+        yield "a smaller --chunk-size"
+    yield ("--no-train-lm-head, or " if step.train_lm_head else "") + "a smaller --draft-vocab-size"
+
+
+def free_device_bytes() -> float:
+    """What JAX can really have on the tightest of this process's devices. Infinite on a CPU."""
+    pools = [device.memory_stats() or {} for device in jax.local_devices()]
+    if not all("bytes_limit" in pool for pool in pools):
+        return math.inf
+    # JAX's limit is a share of the whole card, even while a server holds most of it.
+    unclaimed = nvml.free_bytes() or [math.inf] * len(pools)
+    return min(
+        min(pool["bytes_limit"], pool.get("pool_bytes", 0) + free) - pool["bytes_in_use"]
+        for pool, free in zip(pools, unclaimed, strict=True)
+    )
+
+
+def checkpoint_bytes(step: Step, info: FeatureInfo) -> int:
+    leaves = jax.tree.leaves((step.abstract_state(), step.abstract_frozen(info).weights))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _bytes(tree: Any) -> int:
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)

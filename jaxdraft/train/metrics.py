@@ -1,0 +1,95 @@
+"""`metrics.jsonl`, and the loggers that mirror it."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from jaxdraft import files
+from jaxdraft.config.train import TrainSettings
+from jaxdraft.errors import UserError
+
+METRICS = "metrics.jsonl"
+Record = dict[str, Any]
+Log = Callable[[Record], None]
+
+
+def read_metrics(run: Path) -> list[Record]:
+    """Leaves out a last line that a crash cut short, or that is still being written."""
+    path = run / METRICS
+    lines = path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise UserError(f"{path} has a damaged line: {error}. Remove the line.") from error
+
+
+@contextmanager
+def open_log(settings: TrainSettings, step: int) -> Iterator[Log]:
+    """Continues after `step`. Later lines belong to steps that were lost and will be done again."""
+    run = settings.save_path
+    kept = [record for record in read_metrics(run) if record["step"] <= step]
+    files.write_text(run / METRICS, "".join(json.dumps(record) + "\n" for record in kept))
+    with ExitStack() as stack:
+        file = stack.enter_context((run / METRICS).open("a", buffering=1))
+        mirrors = [stack.enter_context(_LOGGERS[name](settings, step)) for name in set(settings.logger)]
+
+        def log(record: Record) -> None:
+            file.write(json.dumps({key: _finite(value) for key, value in record.items()}) + "\n")
+            for mirror in mirrors:
+                mirror(_scalars(record))
+
+        yield log
+        os.fsync(file.fileno())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _scalars(record: Record) -> Record:
+    flat = {}
+    for key, value in record.items():
+        flat |= (
+            {f"{key}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {key: value}
+        )
+    return {key: value for key, value in flat.items() if isinstance(value, int | float)}
+
+
+@contextmanager
+def _tensorboard(settings: TrainSettings, step: int) -> Iterator[Log]:
+    from tensorboardX import SummaryWriter
+
+    folder = settings.save_path / "tensorboard" / (settings.run_name or "")
+    with SummaryWriter(str(folder), purge_step=step + 1) as writer:
+
+        def log(scalars: Record) -> None:
+            for key in scalars.keys() - {"step"}:
+                writer.add_scalar(key, scalars[key], scalars["step"])
+
+        yield log
+
+
+@contextmanager
+def _wandb(settings: TrainSettings, step: int) -> Iterator[Log]:
+    try:
+        import wandb
+    except ImportError:
+        raise UserError("--logger wandb needs an extra: pip install 'jaxdraft[wandb]'.") from None
+    name = settings.run_name or settings.save_path.resolve().name
+    project = os.environ.get("WANDB_PROJECT", "jaxdraft")
+    # A resumed run repeats steps, which one W&B run cannot. Each start is a run, in one group.
+    with wandb.init(
+        project=project, group=name, name=name, dir=settings.save_path, config=settings.plain()
+    ) as run:
+        run.define_metric("*", step_metric="step")
+        yield run.log
+
+
+_LOGGERS = {"tensorboard": _tensorboard, "wandb": _wandb}

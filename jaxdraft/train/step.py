@@ -1,0 +1,223 @@
+"""One optimizer step over all devices, as three programs. Every collective of training is in this file,
+but for the two that `optim.orthogonalize` makes.
+
+    begin       all-gathers a copy of the weights in the compute type
+    accumulate  adds one row a device to that device's own gradient, with no collective
+    apply       reduce-scatters the gradients, and updates the sharded float32 weights
+
+The host calls `accumulate` as often as the step has rows, so the batch can change without a compilation.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from jaxdraft.config.optimizer import OptimizerSettings
+from jaxdraft.data.example import FeatureInfo
+from jaxdraft.data.rows import Row, row_layout
+from jaxdraft.models.drafter import DRAFT_IDS, EMBEDDING, LM_HEAD, cast, weight_shapes
+from jaxdraft.models.parts import Weights
+from jaxdraft.optim.optimizers import Role, build_optimizer
+from jaxdraft.optim.orthogonalize import orthogonalize
+from jaxdraft.sharding import AXIS, place, shard_axis, weight_sharding, weight_spec
+from jaxdraft.train.context import zeros_like
+from jaxdraft.train.unroll import Frozen, Totals, Unroll
+
+_WHOLE, _BY_DEVICE = PartitionSpec(), PartitionSpec(AXIS)
+
+
+class State(NamedTuple):
+    weights: Weights  # the trained ones
+    optimizer: optax.OptState
+
+
+class Sums(NamedTuple):
+    """Each device's own running sums, along a leading axis."""
+
+    gradients: Weights
+    totals: Totals
+
+
+class Outcome(NamedTuple):
+    totals: Totals
+    gradient_norm: Float[Array, ""]  # if it is not finite, the step changed nothing
+
+
+class Programs(NamedTuple):
+    begin: Any
+    accumulate: Any
+    apply: Any
+
+
+@dataclass(frozen=True)
+class Step:
+    unroll: Unroll
+    optimizer: OptimizerSettings
+    train_lm_head: bool
+    mesh: Mesh
+    dtype: np.dtype
+    seed: int = 0
+
+    @functools.cached_property
+    def roles(self) -> dict[str, Role]:
+        """The weights that learn."""
+        frozen = {EMBEDDING, DRAFT_IDS} if self.train_lm_head else {EMBEDDING, DRAFT_IDS, LM_HEAD}
+        return {
+            name: "output" if name == LM_HEAD else "matrix" if len(shape) == 2 else "vector"
+            for name, shape in weight_shapes(self.unroll.config).items()
+            if name not in frozen
+        }
+
+    @property
+    def trained_parameters(self) -> int:
+        shapes = weight_shapes(self.unroll.config)
+        return sum(math.prod(shapes[name]) for name in self.roles)
+
+    def begin(self, weights: Weights) -> tuple[Weights, Sums]:
+        def gather(shards: Weights) -> tuple[Weights, Sums]:
+            copy = cast(shards, self.dtype)
+            for name, axis in self._axes.items():
+                if axis is not None:
+                    copy[name] = jax.lax.all_gather(copy[name], AXIS, axis=axis, tiled=True)
+            return copy, _stacked(Sums(zeros_like(copy), self.unroll.no_totals()))
+
+        with jax.named_scope("gather"):
+            return self._on_each_device(gather, (self._specs,), (_WHOLE, _BY_DEVICE))(weights)
+
+    def accumulate(
+        self,
+        sums: Sums,
+        copy: Weights,
+        frozen: Frozen,
+        rows: Row[Array],
+        row_numbers: Int[Array, "devices"],
+        step_weights: Float[Array, "steps"],
+    ) -> tuple[Sums, Array]:
+        """The second result is a few bytes to wait on, since the sums are donated to the next call."""
+
+        def add_row(
+            sums: Sums, copy: Weights, frozen: Frozen, row: Row, numbers: Array, weights: Array
+        ) -> Sums:
+            gradients, totals = _unstacked(sums)
+            noise_key = jax.random.fold_in(jax.random.key(self.seed), numbers[jax.lax.axis_index(AXIS)])
+            gradients, more = self.unroll.gradients(copy, frozen, row, weights, gradients, noise_key)
+            return _stacked(Sums(gradients, jax.tree.map(jnp.add, totals, more)))
+
+        specs = (_BY_DEVICE, _WHOLE, _WHOLE, _BY_DEVICE, _WHOLE, _WHOLE)
+        add_rows = self._on_each_device(add_row, specs, _BY_DEVICE)
+        sums = add_rows(sums, copy, frozen, rows, row_numbers, step_weights)
+        return sums, sums.totals.targets[:, 0]
+
+    def apply(self, state: State, sums: Sums, step_size: ArrayLike) -> tuple[State, Outcome]:
+        def reduce(sums: Sums) -> tuple[Weights, Totals]:
+            gradients, totals = _unstacked(sums)
+            for name, axis in self._axes.items():
+                gradients[name] = (
+                    jax.lax.psum(gradients[name], AXIS)
+                    if axis is None
+                    else jax.lax.psum_scatter(gradients[name], AXIS, scatter_dimension=axis, tiled=True)
+                )
+            return gradients, jax.lax.psum(totals, AXIS)
+
+        with jax.named_scope("reduce"):
+            summed, totals = self._on_each_device(reduce, (_BY_DEVICE,), (self._specs, _WHOLE))(sums)
+        with jax.named_scope("optimizer"):
+            gradients = jax.tree.map(lambda gradient: gradient / totals.targets[0], summed)
+            norm = optax.tree.norm(gradients)
+            updates, optimizer = self._transformation(step_size).update(
+                gradients, state.optimizer, state.weights
+            )
+            updated = State(optax.apply_updates(state.weights, updates), optimizer)
+            return optax.tree.where(jnp.isfinite(norm), updated, state), Outcome(totals, norm)
+
+    def start(self, weights: Weights) -> State:
+        """The state before step 1, from the trained weights wherever they are."""
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
+        placed = {name: place(weights[name], np.float32, shardings.weights[name]) for name in self.roles}
+        return State(
+            placed, jax.jit(self._transformation(0.0).init, out_shardings=shardings.optimizer)(placed)
+        )
+
+    def abstract_state(self) -> State:
+        shapes = weight_shapes(self.unroll.config)
+        weights = {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self.roles}
+        state = State(weights, jax.eval_shape(self._transformation(0.0).init, weights))
+        return jax.tree.map(lambda leaf: leaf.update(sharding=weight_sharding(leaf.shape, self.mesh)), state)
+
+    def abstract_frozen(self, info: FeatureInfo) -> Frozen:
+        config = self.unroll.config
+        return Frozen(
+            {
+                name: self._given(shape, np.int32 if name == DRAFT_IDS else self.dtype)
+                for name, shape in weight_shapes(config).items()
+                if name not in self.roles
+            },
+            None if info.last_state_normed else self._given((config.target_hidden_size,), np.float32),
+            self._given((config.target_hidden_size, config.draft_vocab_size), self.dtype),
+        )
+
+    def lower(self, row_length: int, info: FeatureInfo) -> Programs:
+        """Needs shapes only, so it serves devices that are not there as well."""
+        state, frozen, given = self.abstract_state(), self.abstract_frozen(info), self._given
+        whole, by_device = NamedSharding(self.mesh, _WHOLE), NamedSharding(self.mesh, _BY_DEVICE)
+        copy = {name: given(weight.shape, self.dtype) for name, weight in state.weights.items()}
+        sums = jax.tree.map(
+            lambda leaf: given(leaf.shape, leaf.dtype, _BY_DEVICE),
+            jax.eval_shape(self.begin, state.weights)[1],
+        )
+        rows = Row(*(given(*part, _BY_DEVICE) for part in row_layout(row_length * self.mesh.size, info)))
+        numbers, step_weights = given((self.mesh.size,), np.int32), given((self.unroll.steps,), np.float32)
+        state_shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+        return Programs(
+            jax.jit(self.begin, out_shardings=(whole, by_device)).lower(state.weights),
+            jax.jit(self.accumulate, donate_argnums=0, out_shardings=by_device, keep_unused=True).lower(
+                sums, copy, frozen, rows, numbers, step_weights
+            ),
+            jax.jit(self.apply, donate_argnums=0, out_shardings=(state_shardings, whole)).lower(
+                state, sums, given((), np.float32)
+            ),
+        )
+
+    def _given(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = _WHOLE) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
+
+    def _transformation(self, step_size: ArrayLike) -> optax.GradientTransformation:
+        shared_out = functools.partial(orthogonalize, dtype=self.dtype, mesh=self.mesh)
+        return build_optimizer(self.optimizer, self.roles, step_size, shared_out)
+
+    def _on_each_device(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    @functools.cached_property
+    def _axes(self) -> dict[str, int | None]:
+        shapes = weight_shapes(self.unroll.config)
+        return {name: shard_axis(shapes[name], self.mesh.size) for name in self.roles}
+
+    @functools.cached_property
+    def _specs(self) -> dict[str, PartitionSpec]:
+        shapes = weight_shapes(self.unroll.config)
+        return {name: weight_spec(shapes[name], self.mesh.size) for name in self.roles}
+
+
+def step_weights(targets: Int[np.ndarray, "steps"], decay: float) -> Float[np.ndarray, "steps"]:
+    """Each draft step's loss is a mean over its own targets, but `apply` divides once, by step 0's count."""
+    return (decay ** np.arange(len(targets)) * targets[0] / np.maximum(targets, 1)).astype(np.float32)
+
+
+def _stacked(sums: Sums) -> Sums:
+    return jax.tree.map(lambda leaf: leaf[None], sums)
+
+
+def _unstacked(sums: Sums) -> Sums:
+    return jax.tree.map(lambda leaf: leaf[0], sums)

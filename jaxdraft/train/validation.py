@@ -1,0 +1,172 @@
+"""A drafter's loss on stored features, and the acceptance that an engine would see on the same replies."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdraft import console
+from jaxdraft.config.step import StepSettings
+from jaxdraft.data.rows import NO_ROW, Row, RowReader
+from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
+from jaxdraft.errors import UserError
+from jaxdraft.models.drafter import cast
+from jaxdraft.models.parts import Weights
+from jaxdraft.ops.slices import add
+from jaxdraft.sharding import AXIS, replicate
+from jaxdraft.train.feed import feed
+from jaxdraft.train.timetable import rounds
+from jaxdraft.train.unroll import Frozen, Totals, Unroll
+
+# Greedy replies agree with the teacher everywhere but at near ties, which stored states' rounding can flip.
+_GREEDY_AGREEMENT = 0.97
+
+
+@dataclass(frozen=True)
+class Validation:
+    loss: float
+    loss_per_step: list[float]
+    supervised_per_step: list[int]
+    teacher_agreement: float  # the share of reply tokens that are the teacher's best
+    acceptance: Acceptance | None  # None if no reply has two tokens
+
+    @property
+    def exact(self) -> bool:
+        """An engine drafts on the target's own output, so only its greedy replies replay exactly."""
+        return self.teacher_agreement >= _GREEDY_AGREEMENT
+
+    def plain(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "acceptance"}
+        if self.acceptance is None:
+            return fields
+        drafted = len(self.acceptance.accepted_per_position)
+        return fields | {"exact": self.exact, "num_draft_tokens": drafted} | self.acceptance.plain()
+
+    def headline(self) -> str:
+        if self.acceptance is None:
+            return f"loss {self.loss:.4f}"
+        return (
+            f"loss {self.loss:.4f}, {'predicted' if self.exact else 'estimated'} acceptance length "
+            f"{self.acceptance.acceptance_length:.3f} ({self.teacher_agreement:.0%} of reply tokens are the "
+            "teacher's best)"
+        )
+
+    def text(self) -> str:
+        by_step = ", ".join(f"{loss:.4f}" for loss in self.loss_per_step)
+        lines = [f"Loss: {self.loss:.4f} (by step: {by_step})"]
+        if self.acceptance:
+            verdict = "a prediction of greedy decoding" if self.exact else "only an estimate"
+            lines += [
+                f"{self.teacher_agreement:.1%} of reply tokens are the teacher's best, so what follows is "
+                f"{verdict}.",
+                self.acceptance.text(),
+            ]
+        return "\n".join(lines)
+
+
+class _Marks(NamedTuple):
+    segment_ids: Int[Array, "tokens"]
+    loss_mask: Bool[Array, "tokens"]
+    hits: Bool[Array, "tokens steps"]
+    agreement: Int[Array, "2"]  # reply tokens that are the teacher's best, and all that could be compared
+
+
+def losses(totals: Totals, decay: float) -> tuple[float, list[float]]:
+    """The loss, and the mean loss of each step."""
+    per_step = np.asarray(totals.loss, np.float64) / np.maximum(totals.targets, 1)
+    return float(per_step @ decay ** np.arange(len(per_step))), per_step.tolist()
+
+
+@dataclass(frozen=True)
+class Validator:
+    """The unroll must have as many steps as the loss and the drafts need."""
+
+    settings: StepSettings
+    unroll: Unroll
+    mesh: Mesh
+    reader: RowReader
+    head: Float[np.ndarray, "vocab target"]
+
+    def __call__(self, weights: Weights, frozen: Frozen) -> Validation:
+        sums: Any = (
+            Totals(np.zeros(self.unroll.steps), np.zeros(self.unroll.steps, int), 0),
+            np.zeros(2, int),
+        )
+        drafts: list[Drafts] = []
+        split: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        for number, totals, marks in self._rows(weights, frozen):
+            sums = add(sums, (totals, marks.agreement))
+            drafts += self._walk_row(number, marks, split)
+        drafts += [walk(hits, mask, sample) for sample, (hits, mask) in split.items()]
+        totals, (agreeing, compared) = sums
+        totals = Totals(
+            totals.loss[: self.settings.ttt_steps],
+            totals.targets[: self.settings.ttt_steps],
+            totals.keys_seen,
+        )
+        if not totals.targets[0]:
+            raise UserError("Every sample to evaluate was skipped, for the reasons above.")
+        joined = Drafts.join(drafts)
+        acceptance = summarize(joined, self.settings.num_draft_tokens) if len(joined) else None
+        agreement = float(agreeing / max(compared, 1))
+        return Validation(
+            *losses(totals, self.settings.ttt_step_loss_decay), totals.targets.tolist(), agreement, acceptance
+        )
+
+    def _rows(self, weights: Weights, frozen: Frozen) -> Iterator[tuple[int, Totals, _Marks]]:
+        # These two are on the devices only for as long as the step's gradients are not.
+        copy = self._gather(weights, frozen.teacher_head.dtype)
+        head = replicate(self.head.T, frozen.teacher_head.dtype, self.mesh)
+        numbers = rounds(np.arange(len(self.reader.plan)), self.mesh.size)
+        fed = feed(self.reader, numbers, self.mesh, self.settings.prefetch_gib)
+        with console.progress("evaluating", len(numbers)) as advance:
+            for in_round, rows in zip(numbers.tolist(), fed, strict=True):
+                results = jax.device_get(self._mark_rows(copy, frozen, head, rows))
+                for device, number in enumerate(in_round):
+                    if number != NO_ROW:
+                        yield number, *jax.tree.map(lambda leaf, device=device: leaf[device], results)
+                advance()
+
+    def _walk_row(self, number: int, marks: _Marks, split: dict[int, Any]) -> Iterator[Drafts]:
+        """The pieces of a split sample are gathered in `split`, to be walked once they are whole."""
+        pieces, lengths = self.reader.plan.row(number), self.reader.features.index.lengths
+        for piece, (sample, start) in enumerate(
+            zip(pieces.sample.tolist(), pieces.start.tolist(), strict=True)
+        ):
+            places = np.flatnonzero(marks.segment_ids == piece + 1)
+            hits, mask = marks.hits[places, : self.settings.num_draft_tokens], marks.loss_mask[places]
+            if len(places) == lengths[sample] - 1:
+                yield walk(hits, mask, sample)
+                continue
+            size = lengths[sample] - 1
+            whole = split.setdefault(sample, (np.zeros((size, hits.shape[1]), bool), np.zeros(size, bool)))
+            for gathered, part in zip(whole, (hits, mask), strict=True):
+                gathered[start : start + len(places)] |= part
+
+    @functools.cached_property
+    def _gather(self) -> Any:
+        return jax.jit(cast, static_argnums=1, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
+
+    @functools.cached_property
+    def _mark_rows(self) -> Any:
+        def mark(weights: Weights, frozen: Frozen, head: Array, row: Row[Array]) -> tuple[Totals, _Marks]:
+            totals, (drafted, best) = self.unroll.evaluate(weights, frozen, head, row)
+            wanted = jnp.stack([jnp.roll(best, -step) for step in range(self.unroll.steps)], axis=1)
+            # The teacher at a place predicts the token that the next place holds.
+            compared = (
+                row.loss_mask & jnp.roll(row.loss_mask, -1) & (jnp.diff(row.segment_ids, append=0) == 0)
+            )
+            agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
+            marks = _Marks(row.segment_ids, row.loss_mask, (drafted >= 0) & (drafted == wanted), agreement)
+            return jax.tree.map(lambda leaf: leaf[None], (totals, marks))
+
+        whole, by_device = PartitionSpec(), PartitionSpec(AXIS)
+        specs = (whole, whole, whole, by_device)
+        marked = jax.shard_map(mark, mesh=self.mesh, in_specs=specs, out_specs=by_device, check_vma=False)
+        return jax.jit(marked, out_shardings=NamedSharding(self.mesh, whole))
