@@ -29,6 +29,7 @@ class _Work:
     """What a store lacks. Equal samples are computed once."""
 
     data_digest: str = ""
+    stored: int = 0  # samples that need no work
     numbers: dict[bytes, list[int]] = field(default_factory=dict)  # by the samples' digest
     unfit: dict[int, BadSample] = field(default_factory=dict)
     tokens: int = 0
@@ -66,7 +67,7 @@ def extract(settings: ExtractSettings) -> None:
         else:
             files.require_empty(folder)
         work = _survey(prepared, config, writer)
-        if _is_finished(folder, work.data_digest):
+        if _is_finished(folder, work):
             console.note(f"{folder} is complete already.")
             return
         for number, fault in work.unfit.items():
@@ -90,6 +91,7 @@ def _survey(prepared: SampleSet, config: TargetConfig, writer: StoreWriter) -> _
         sample = prepared.sample(number)
         data_digest.update(key := digest(sample))
         if writer.has(sample):
+            work.stored += 1
             continue
         if fault := unfit(sample, config):
             work.unfit[number] = fault
@@ -102,10 +104,11 @@ def _survey(prepared: SampleSet, config: TargetConfig, writer: StoreWriter) -> _
     return work
 
 
-def _is_finished(folder: Path, data_digest: str) -> bool:
+def _is_finished(folder: Path, work: _Work) -> bool:
     try:
-        Store(folder)  # It refuses to open if it is unfinished or has lost a shard.
-        return files.read_json(folder / _RECORD).get("data_digest") == data_digest
+        # A store refuses to open if it is unfinished, and lacks samples that it lists if a shard is damaged.
+        whole = len(Store(folder).index.lengths) == work.stored
+        return whole and files.read_json(folder / _RECORD).get("data_digest") == work.data_digest
     except UserError:
         return False
 

@@ -20,6 +20,7 @@ _HEAD_ROWS_AT_ONCE = 4096
 # not trained to read make it confident and wrong. docs/server.md has the figures behind this limit.
 _MOST_EXCESS_NATS = 1.0
 _MOST_OF_BLIND_GUESS = 0.8  # of the cross-entropy of a uniform guess
+_LEAST_BEST_SHARE_IF_GREEDY = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +31,20 @@ class _Fit:
     cross_entropy: float
     excess: float  # of the cross-entropy over the entropy, less two standard errors
 
-    def is_poor(self, vocab_size: int) -> bool:
+    def is_poor(self, vocab_size: int, greedy: bool) -> bool:
         blind = self.cross_entropy > _MOST_OF_BLIND_GUESS * math.log(vocab_size)
-        return blind or self.excess > _MOST_EXCESS_NATS
+        strays = greedy and self.best_share < _LEAST_BEST_SHARE_IF_GREEDY
+        return blind or strays or self.excess > _MOST_EXCESS_NATS
 
 
-def check_features(features: FeatureSet, target_config: TargetConfig, ends: TargetEnds) -> float | None:
+def check_features(
+    features: FeatureSet, target_config: TargetConfig, ends: TargetEnds, greedy: bool = False
+) -> float | None:
     """Raises if the features cannot be the target's, and warns if they do not seem to be.
 
     Returns the share of about a thousand supervised tokens that are the teacher's best, or None if no
-    two supervised tokens in a row could be read.
+    two supervised tokens in a row could be read. `greedy` says that the target wrote every reply greedily:
+    such text is so easy that only this share shows a last state that is slightly wrong.
     """
     info = features.info
     _check_sizes(info, target_config)
@@ -55,8 +60,8 @@ def check_features(features: FeatureSet, target_config: TargetConfig, ends: Targ
         return _fit(inputs, ends.head, next_ids)
 
     fit = fit_if(info.last_state_normed)
-    if fit.is_poor(target_config.vocab_size):
-        if fit_if(not info.last_state_normed).is_poor(target_config.vocab_size):
+    if fit.is_poor(target_config.vocab_size, greedy):
+        if fit_if(not info.last_state_normed).is_poor(target_config.vocab_size, greedy):
             cause = (
                 f"The last state may not be that of boundary {target_config.num_layers}, or may come from "
                 "another model. If the features are right, the replies are far from what the target "
@@ -98,9 +103,10 @@ def _draw_tokens(
     spans = spans[spans[:, 2] - spans[:, 1] > 1]
     sizes = spans[:, 2] - spans[:, 1]
     states, next_ids = [np.zeros((0, config.layer.hidden_size), np.float32)], [np.zeros(0, np.int64)]
-    chosen = random.choice(spans, min(_SAMPLES, len(spans)), False, sizes / sizes.sum()) if len(spans) else []
+    if len(spans) > _SAMPLES:
+        spans = random.choice(spans, _SAMPLES, replace=False, p=sizes / sizes.sum())
     stretches = []
-    for number, first, end in np.asarray(chosen).tolist():
+    for number, first, end in spans.tolist():
         start = int(random.integers(first, max(first, end - _TOKENS_A_SAMPLE - 1), endpoint=True))
         stretches.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
     for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):

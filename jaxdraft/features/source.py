@@ -8,7 +8,7 @@ from jaxdraft import sharding
 from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, Sample
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.features.builtin import compute_examples
-from jaxdraft.features.served import ServedStates
+from jaxdraft.features.served import ServedStates, server_command
 from jaxdraft.features.server import Server, same_model
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import load_target
@@ -23,7 +23,11 @@ class Source(Protocol):
 
 class _BuiltinStates:
     def __init__(self, config: TargetConfig, boundaries: tuple[int, ...], dtype: str) -> None:
-        self._target = load_target(config.name, sharding.compute_dtype(dtype))
+        try:
+            self._target = load_target(config.name, sharding.compute_dtype(dtype))
+        except UserError as error:
+            command = server_command(config, boundaries)
+            raise UserError(f"{error} A server for these features is started like this:\n{command}") from None
         self._boundaries = boundaries
 
     def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:

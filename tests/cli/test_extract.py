@@ -120,6 +120,13 @@ def test_with_no_server_it_prints_the_command_and_binds_to_nothing(extract, stan
     assert not store.exists()
 
 
+def test_a_target_that_only_a_server_can_run_gets_the_command(jaxdraft, store, tmp_path):
+    target = tiny.write_target(tmp_path / "target", tokenizer=False, model_type="kimi_k2")
+    data = write_prepared(tmp_path / "prepared", target, SAMPLES)
+    printed = jaxdraft("extract", "--target", target, "--data-path", data, "--save-path", store, code=2).err
+    assert "--vllm-endpoint" in printed and f"vllm serve {target}" in printed and "[2,4,5,8]" in printed
+
+
 def test_bad_samples_are_listed_and_a_finished_store_needs_nothing(extract, standin, store, monkeypatch):
     too_long = np.full(read_target_config(str(TARGET)).max_positions + 1, 5)
     samples = SAMPLES + [Sample(token_ids, token_ids > 0) for token_ids in (np.array([5, 160]), too_long)]
@@ -154,10 +161,14 @@ def test_changed_data_costs_only_its_new_samples(extract, standin, store):
     assert_holds_once(store, changed)
 
 
-def test_a_lost_shard_is_made_again(extract, standin, store):
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_lost_shard_is_made_again(extract, standin, store, zeroed):
     extract(server=standin)
-    next(store.glob("shard-*")).unlink()
+    shard = next(store.glob("shard-*"))
+    shard.write_bytes(bytes(shard.stat().st_size)) if zeroed else shard.unlink()
     extract(server=standin)
+    if zeroed:
+        shard.unlink()
     assert_holds_once(store, SAMPLES)
 
 

@@ -85,6 +85,14 @@ def test_a_teacher_that_does_not_predict_the_data_is_a_warning(capsys, features,
     assert "does not predict the data" in warning and cause in warning
 
 
+@pytest.mark.parametrize(("noise", "greedy", "warns"), [(0, True, False), (8, False, False), (8, True, True)])
+def test_a_slight_fault_shows_on_replies_that_are_known_to_be_greedy(capsys, noise, greedy, warns):
+    examples = [make_example(greedy=True) for _ in range(10)]
+    features = Features(examples, lambda states: states + noise * RANDOM.normal(size=states.shape))
+    check_features(features, CONFIG, ENDS, greedy)
+    assert ("does not predict" in capsys.readouterr().err) == warns
+
+
 @pytest.mark.parametrize(("name", "warns"), [("owner/other", True), ("/models/model", False), (None, False)])
 def test_another_recorded_target_is_a_warning(capsys, name, warns):
     check_features(Features(target=name), CONFIG, ENDS)
