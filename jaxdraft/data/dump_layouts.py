@@ -4,7 +4,8 @@ import bisect
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -21,7 +22,8 @@ from jaxdraft.errors import BadSample, UserError
 
 _TORCH_FILE = re.compile(r"[^.].*\.(pt|ckpt)(\.gz)?", re.IGNORECASE)
 _PEER_STEM = re.compile(r"data_\d+")
-_PROBED_FILES = 20
+_PROBED_FILES = 100
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _STATE_DTYPES = (BFLOAT16, np.float16, np.float32)
 
 
@@ -57,8 +59,7 @@ class Layout(Protocol):
 
 
 def holds_dump(path: Path) -> bool:
-    probed = itertools.islice(_torch_paths(path), _PROBED_FILES)
-    return _is_arrow_dump(path) or any(_PEER_STEM.match(file.name) or _holds_sample(file) for file in probed)
+    return _is_arrow_dump(path) or _any_sample(_torch_paths(path))
 
 
 def find_layout(path: Path) -> Layout:
@@ -91,8 +92,12 @@ class _TorchLayout:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        # A numbered file is a sample even if it is damaged. Other files, such as vocabularies, must show it.
-        found = (path for path in _torch_paths(root) if re.search(r"\d\.", path.name) or _holds_sample(path))
+        # Names that differ only in their numbers form a series. A damaged file in a series of samples is a
+        # bad sample, while vocabularies and checkpoints are not samples at all.
+        series = defaultdict(list)
+        for path in _torch_paths(root):
+            series[re.sub(r"\d+", "0", path.name.partition(".")[0])].append(path)
+        found = (path for paths in series.values() if _any_sample(paths) for path in paths)
         self.paths = sorted(found, key=_natural_order)
         self.shared_paths: list[Path] = []
 
@@ -158,7 +163,7 @@ def _read_data_config(path: Path, num_boundaries: int) -> tuple[str | None, tupl
     boundaries = tuple(layer + 1 for layer in ids[:-1])
     match config:
         case {"model": {"target_model_path": str(target)}}:
-            return target, boundaries
+            return target or None, boundaries
     return None, boundaries
 
 
@@ -170,6 +175,11 @@ def _tensor(value: Any, name: str, dimensions: int) -> Tensor:
     if len(value.shape) != dimensions:
         raise BadSample(f"its {name} has the shape {list(value.shape)}")
     return value
+
+
+def _any_sample(paths: Iterable[Path]) -> bool:
+    probed = itertools.islice(paths, _PROBED_FILES)
+    return any(_PEER_STEM.match(path.name) or _holds_sample(path) for path in probed)
 
 
 def _holds_sample(path: Path) -> bool:
@@ -246,6 +256,9 @@ def _read_batches(path: Path) -> list[pa.RecordBatch]:
     try:
         with pa.memory_map(str(path)) as source:
             batches = [batch.select(["input_ids", "loss_mask"]) for batch in pa.ipc.open_stream(source)]
+            # Arrow takes a file that was cut between two batches for a shorter table.
+            if source.read_at(8, source.size() - 8) != _END_OF_STREAM:
+                raise ValueError("it is cut short")
         for batch in batches:
             batch.validate(full=True)
             if not all(hasattr(kind, "value_type") for kind in batch.schema.types):

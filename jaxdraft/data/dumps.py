@@ -48,7 +48,7 @@ class _Listing(NamedTuple):
 
 
 class Dump:
-    """A `FeatureSet`. Samples whose tokens or shapes are bad go to `skips` here; bad values show in `read`."""
+    """A `FeatureSet`. Samples with bad tokens or shapes go to `skips` here; bad values show in `read`."""
 
     def __init__(self, path: Path, skips: Skips) -> None:
         self._layout = layout = find_layout(path)
@@ -65,7 +65,7 @@ class Dump:
         self.index = SampleIndex(listing.lengths, listing.spans)
         self._form = form = _Form.of(_open(layout, self._kept[0]))
         dtype = BFLOAT16 if listing.state_bytes[0] == 2 else np.dtype(np.float32)
-        self.info = FeatureInfo(*layout.origin(form.num_boundaries), *form, dtype)
+        self.info = FeatureInfo(*layout.origin(form.num_boundaries), **form._asdict(), dtype=dtype)
 
     def place(self, number: int) -> str:
         return str(self._layout.paths[self._kept[number]])
@@ -107,7 +107,7 @@ def _open(layout: Layout, number: int) -> Record:
 
 def _scan(layout: Layout, skips: Skips) -> _Listing:
     forms: dict[int, _Form] = {}
-    dtypes = set()
+    dtypes: set[np.dtype] = set()
 
     def masks() -> Iterator[np.ndarray]:
         with console.progress("Indexing the dump", len(layout.paths)) as advance:
@@ -140,7 +140,7 @@ def _odd_one_out(form: _Form, usual: _Form) -> str:
 
 
 def _report_left_out(layout: Layout, kept: np.ndarray, skips: Skips) -> bool:
-    """Opens the samples that a cached listing lacks, since a fault may pass. False if the listing is wrong."""
+    """Opens the samples that a cached listing lacks, since a fault may pass. False if one has passed."""
     try:
         usual = _Form.of(_open(layout, kept[0]))
     except BadSample:
@@ -188,6 +188,6 @@ class _Cache:
             pass  # Another process holds the lock: most likely one of the same run, with the same listing.
         except OSError as error:
             console.warn(
-                f"the dump's index cannot be kept in {self._path.parent} ({error.strerror}), so each run will "
-                "build it again. Set JAXDRAFT_CACHE to a folder that can be written."
+                f"the dump's index cannot be kept in {self._path.parent} ({error.strerror}), so each run "
+                "will build it again. Set JAXDRAFT_CACHE to a folder that can be written."
             )

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int8, UInt16
 from jaxdraft.data.example import BFLOAT16
 
 _LARGEST_CODE = 127
+_ENOUGH_TOKENS = 32  # to believe that a channel is quiet
 _BLOCK_VALUES = 1 << 17  # Working in blocks keeps the float32 temporaries in the processor's cache.
 
 
@@ -37,10 +38,11 @@ def channel_scales(states: Float[np.ndarray, "tokens *states hidden"]) -> Float[
     if len(states) == 0:
         return np.ones(states.shape[1:], np.float32)
     sizes = np.quantile(np.abs(states.astype(np.float32)), 0.75, axis=0, method="lower")
-    usual = np.median(sizes, axis=-1, keepdims=True)
-    relative = np.divide(sizes, usual, out=np.ones_like(sizes), where=usual > 0)
+    # Dead channels count as large, so that they do not make the reference zero.
+    small = np.quantile(np.where(sizes > 0, sizes, np.inf), 0.25, axis=-1, keepdims=True, method="lower")
     # A channel that was quiet in these tokens may not be in others, where it would inflate the step.
-    return np.clip(relative, 2.0**-4, 2.0**20)
+    floor = 2.0**-3 if len(states) >= _ENOUGH_TOKENS else 1.0
+    return np.clip(sizes / small, floor, 2.0**20)
 
 
 def quantize(states: Float[np.ndarray, "tokens *states hidden"], scales: np.ndarray) -> Quantized:

@@ -14,6 +14,9 @@ from jaxdraft.data.tensor_files import DamagedFile, open_tensors, write_tensors
 
 _OWN_ROWS = -1  # in `last_source`: the last state is not one of the auxiliary states
 _CALIBRATION_TOKENS = 256
+_TABLES = {"digests", "token_starts", "last_starts", "last_source", "token_ids", "loss_mask"}
+_STATES = {"aux_states", "last_state"}
+_QUANTIZED_STATES = {f"{name}.{part}" for name in _STATES for part in ("scales", *quantize.Quantized._fields)}
 
 
 def digest(sample: Sample) -> bytes:
@@ -43,7 +46,7 @@ class Entry(Sample):
 
 
 def write_shard(path: Path, entries: Sequence[Entry], quantized: bool) -> None:
-    tensors = {
+    tensors: dict[str, list[np.ndarray]] = {
         "digests": [np.frombuffer(digest(entry), np.uint8)[None] for entry in entries],
         "token_starts": [np.cumsum([0] + [len(entry.token_ids) for entry in entries])],
         "last_starts": [np.cumsum([0] + [len(entry.last_rows) for entry in entries])],
@@ -72,18 +75,19 @@ class Shard:
     """Knows where a shard's samples lie, by their slot in it. Holds no file open."""
 
     def __init__(self, path: Path) -> None:
-        self._tensors = open_tensors(path)
-        try:
-            self._token_starts = self._tensors["token_starts"][:]
-            self._last_starts = self._tensors["last_starts"][:]
-            self._last_source = self._tensors["last_source"][:]
-        except KeyError as error:
-            raise DamagedFile(path, f"it has no tensor named {error}") from error
+        self._path, self._tensors = path, open_tensors(path)
+        if self._tensors.keys() not in (_TABLES | _STATES, _TABLES | _QUANTIZED_STATES):
+            raise DamagedFile(path, "it does not have the tensors of a shard")
+        self._token_starts = self._tensors["token_starts"][:]
+        self._last_starts = self._tensors["last_starts"][:]
+        self._last_source = self._tensors["last_source"][:]
 
     def digests(self) -> list[bytes]:
         return [row.tobytes() for row in self._tensors["digests"][:]]
 
     def sample(self, slot: int) -> Sample:
+        if not 0 <= slot < len(self._last_source):
+            raise DamagedFile(self._path, "it lacks a sample that the index places in it")
         rows = slice(*self._token_starts[slot : slot + 2].tolist())
         return Sample(self._tensors["token_ids"][rows], self._tensors["loss_mask"][rows])
 
@@ -103,7 +107,10 @@ class Shard:
 
     def _states(self, name: str, first: int, count: int | np.integer) -> np.ndarray:
         rows = slice(int(first), int(first + count))
+        values = self._tensors.get(name) or self._tensors[f"{name}.codes"]
+        if not 0 <= rows.start <= rows.stop <= values.shape[0]:
+            raise DamagedFile(self._path, "its tables point outside its states")
         if name in self._tensors:
-            return self._tensors[name][rows]
+            return values[rows]
         parts = (self._tensors[f"{name}.{field}"][rows] for field in quantize.Quantized._fields)
         return quantize.dequantize(quantize.Quantized(*parts), self._tensors[f"{name}.scales"][:])

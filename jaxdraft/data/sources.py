@@ -24,8 +24,8 @@ def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: S
         raise UserError(f"{path} does not exist. --data-path must name a folder of features.")
     if not holds_features(path):
         raise UserError(
-            f"{path} holds no features. Give a folder that `jaxdraft extract` wrote, a dump with data_<i>.pt or "
-            "data_<i>.ckpt files, or a dump with state.json and hidden_states/. Or train with --online."
+            f"{path} holds no features. Give a folder that `jaxdraft extract` wrote, or a dump: with "
+            "data_<i>.pt or data_<i>.ckpt files, or with state.json and hidden_states/."
         )
     features: FeatureSet = Store(path) if STORE.holds(path) else Dump(path, skips)
     return features if boundaries is None else _with_boundaries(features, tuple(boundaries), path)

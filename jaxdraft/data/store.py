@@ -1,6 +1,7 @@
 """jaxdraft's own feature store: a manifest, shards of samples, and an index that numbers them."""
 
 import functools
+import math
 import shlex
 import shutil
 import time
@@ -33,11 +34,12 @@ _REMEMBERED_SHARDS = 4096  # about 5 kB each
 
 def store_bytes(info: FeatureInfo, tokens: int, supervised_tokens: int, storage: Storage) -> int:
     """The size of a store, less its tables: about 100 bytes a sample."""
+    states = int(tokens) * info.num_boundaries + int(supervised_tokens)
+    size = states * info.hidden_size * _READ_DTYPES[storage].itemsize
     if storage == "int8":
-        state = quantize.state_bytes(info.hidden_size)
-    else:
-        state = info.hidden_size * _READ_DTYPES[storage].itemsize
-    return int(tokens) * (_TOKEN_BYTES + info.num_boundaries * state) + int(supervised_tokens) * state
+        scales = math.ceil(size / _SHARD_BYTES) * (info.num_boundaries + 1) * info.hidden_size * 4
+        size = states * quantize.state_bytes(info.hidden_size) + scales
+    return size + int(tokens) * _TOKEN_BYTES
 
 
 def require_space(folder: Path, size: int) -> None:
@@ -181,14 +183,15 @@ class Store:
         if not manifest.get("complete"):
             raise UserError(f"{folder} is an unfinished feature store. To finish it, run: {self._command}")
         with self._reading():
-            tables = open_tensors(folder / _INDEX)
-            if missing := {"lengths", "spans", "places", "shards"} - tables.keys():
-                raise DamagedFile(folder / _INDEX, f"it has no tensor named {min(missing)}")
-            self.index = SampleIndex(np.array(tables["lengths"][:]), np.array(tables["spans"][:]))
-            self._places = np.array(tables["places"][:])
-            for number, size in tables["shards"][:].tolist():
+            self.index, self._places, sizes = _read_index(folder / _INDEX)
+            for number, size in sizes.tolist():
                 _check_size(_shard_path(folder, number), size)
         self._shard = functools.lru_cache(_REMEMBERED_SHARDS)(lambda n: Shard(_shard_path(folder, n)))
+        (first,) = self.read([(0, 0, 1)])
+        named = self.info.num_boundaries if self.info.boundaries is None else len(self.info.boundaries)
+        found = first.aux_states.shape[1:], first.aux_states.dtype, self.info.num_boundaries
+        if found != ((named, self.info.hidden_size), self.info.dtype, named):
+            raise UserError(f"{folder / files.MANIFEST} is damaged: the shards do not fit it. Restore it.")
 
     def place(self, number: int) -> str:
         return f"{self._folder}, sample {number}"
@@ -225,6 +228,16 @@ def _read_info(folder: Path, manifest: dict[str, Any]) -> FeatureInfo:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / files.MANIFEST} is damaged ({error!r}). Restore it.") from error
+
+
+def _read_index(path: Path) -> tuple[SampleIndex, np.ndarray, np.ndarray]:
+    tables = open_tensors(path)
+    if tables.keys() != {"lengths", "spans", "places", "shards"}:
+        raise DamagedFile(path, "it does not have the tensors of an index")
+    lengths, spans, places, sizes = (np.array(tables[n][:]) for n in ("lengths", "spans", "places", "shards"))
+    if places.shape != (len(lengths), 2) or not np.array_equal(np.unique(places[:, 0]), sizes[:, 0]):
+        raise DamagedFile(path, "its tables disagree")
+    return SampleIndex(lengths, spans), places, sizes
 
 
 def _check_size(path: Path, written: int) -> None:

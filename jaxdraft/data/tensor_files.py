@@ -1,5 +1,6 @@
 """Safetensors files, read a few rows at a time and written from pieces, with no copy in between."""
 
+import itertools
 import json
 import math
 import mmap
@@ -78,8 +79,8 @@ def open_tensors(path: Path) -> dict[str, StoredArray]:
     header_bytes = int.from_bytes(read_bytes(path, 0, 8), "little")
     if header_bytes > _MAX_HEADER_BYTES:
         raise DamagedFile(path, "it is not a safetensors file of features")
-    data_start = end = 8 + header_bytes
-    tensors = {}
+    data_start = 8 + header_bytes
+    tensors, extents = {}, [(0, 0)]
     try:
         for name, entry in json.loads(bytes(read_bytes(path, 8, header_bytes))).items():
             if name == "__metadata__":
@@ -90,10 +91,13 @@ def open_tensors(path: Path) -> dict[str, StoredArray]:
             if stop - start != math.prod(shape) * dtype.itemsize:
                 raise ValueError(name)
             tensors[name] = StoredArray(path, data_start + start, dtype, tuple(shape))
-            end = max(end, data_start + stop)
+            extents.append((start, stop))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedFile(path, "its safetensors header is malformed") from error
-    read_bytes(path, end, 0)
+    extents.sort()
+    if any(before[1] != after[0] for before, after in itertools.pairwise(extents)):
+        raise DamagedFile(path, "its tensors overlap or leave gaps")
+    read_bytes(path, data_start + extents[-1][1], 0)
     return tensors
 
 
