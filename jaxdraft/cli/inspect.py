@@ -1,8 +1,10 @@
 """`jaxdraft inspect`: any input as the trainer sees it."""
 
+import io
 import itertools
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -41,6 +43,8 @@ def main(settings: InspectSettings) -> None:
     else:
         samples = _conversations(settings, skips)
     tokenizer = None if settings.json else _tokenizer(settings, recorded)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for place, sample in samples:
         if settings.json:

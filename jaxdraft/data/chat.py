@@ -5,9 +5,10 @@ ends a turn, frames reasoning and takes tool calls.
 """
 
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ Tools = Sequence[dict[str, Any]]
 _OPEN, _CLOSE = "<think>", "</think>"
 _MARK, _OTHER_MARK = "JaxdraftMarkOne", "JaxdraftMarkTwo"
 _QUESTION, _ANSWER = Turn("user", "Hello"), Turn("assistant", _MARK)
-_CALL = Call("jaxdraft_probe", {"key": "value"}, "call00000")
+_CALL = Call("jaxdraft_probe", {"key": "JaxdraftArgument"}, "call00000")
 _TOOL = {
     "type": "function",
     "function": {"name": _OTHER_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
@@ -163,9 +164,19 @@ class Chat:
         """The type in which the template takes a call's arguments, if it shows calls at all."""
         for kind in (dict, str):
             with contextlib.suppress(BadSample):
-                if _CALL.name in self._apply(_messages(Turn("assistant", calls=(_CALL,)), arguments_as=kind)):
+                if _CALL.arguments["key"] in self._apply(
+                    _messages(Turn("assistant", calls=(_CALL,)), arguments_as=kind)
+                ):
                     return kind
         return None
+
+    @cached_property
+    def _shows_several_calls(self) -> bool:
+        return self._probe(Turn("assistant", calls=(_CALL, _CALL))).count(_CALL.arguments["key"]) > 1
+
+    @cached_property
+    def _names_calls_by_id(self) -> bool:
+        return _CALL.name not in self._probe(Turn("assistant", calls=(_CALL,)))
 
     @cached_property
     def _shows_results(self) -> bool:
@@ -186,8 +197,8 @@ class Chat:
         if not turn.reasoning and _CLOSE in turn.content and self._reasons:
             reasoning, _, content = turn.content.partition(_CLOSE)
             turn = replace(turn, content=content, reasoning=re.sub(rf"^\s*{_OPEN}", "", reasoning))
-        if turn.calls and not self._arguments_as:
-            self._say("the chat template has no tool calls, so they become JSON text in the reply")
+        if turn.calls and not (self._arguments_as and (len(turn.calls) == 1 or self._shows_several_calls)):
+            self._say("tool calls that the chat template cannot show become JSON text in the reply")
             calls = [_json({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
             turn = replace(turn, content="\n".join(filter(None, [turn.content, *calls])), calls=())
         if turn.reasoning and not self._reasons:
@@ -199,6 +210,8 @@ class Chat:
         if tools and not self._shows_tools:
             self._say("the chat template leaves out the descriptions of tools, as it does in a server")
         fitted = [self._fitted(turn) for turn in turns]
+        if any(turn.calls for turn in fitted):
+            fitted = list(_with_call_ids(fitted, self._names_calls_by_id))
         messages = [_message(turn, self._arguments_as if turn.calls else None) for turn in fitted]
         return self._apply(messages, tools, open_reply)
 
@@ -231,6 +244,26 @@ class Chat:
         if remark not in self._said:
             self._said.add(remark)
             console.warn(remark)
+
+
+def _with_call_ids(turns: Sequence[Turn], named: bool) -> Iterator[Turn]:
+    """Gives each call an id, and each result that of its call. A `named` id must name the function."""
+    numbers = itertools.count()
+    unanswered: list[tuple[str | None, str]] = []
+    for turn in turns:
+        if turn.calls:
+            unanswered = []
+            for call, number in zip(turn.calls, numbers, strict=False):
+                made = f"functions.{call.name}:{number}" if named else f"call{number:05d}"
+                unanswered.append(
+                    (call.id, call.id if call.id and (not named or call.name in call.id) else made)
+                )
+            calls = (replace(call, id=new) for call, (_, new) in zip(turn.calls, unanswered, strict=True))
+            turn = replace(turn, calls=tuple(calls))
+        elif turn.role == "tool" and unanswered:
+            place = next((n for n, (old, _) in enumerate(unanswered) if old == turn.call_id), 0)
+            turn = replace(turn, call_id=unanswered.pop(place)[1])
+        yield turn
 
 
 def _messages(*turns: Turn, arguments_as: type | None = None) -> list[dict[str, Any]]:

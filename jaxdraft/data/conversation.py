@@ -14,7 +14,7 @@ MAX_NESTING = 64
 
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "chosen")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "input", "inputs")
-_REPLIES = ("response", "output", "completion", "answer", "reply", "assistant", "solution", "chosen")
+_REPLIES = ("response", "output", "completion", "reply", "assistant", "solution", "chosen", "answer")
 _SYSTEM = ("system", "system_prompt", "system_message")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _TOKENS = ("input_ids", "token_ids")
@@ -114,7 +114,8 @@ def _turns(fields: dict[str, Any]) -> list[Turn]:
     turns = _from_messages(items)
     if listed[0] == "chosen" and turns[0].role == "assistant" and prompt is not None:
         return _from_pair(fields, prompt, reply)
-    if turns and turns[-1].role != "assistant" and reply is not None and "answer" not in fields:
+    # Beside messages, `answer` is the key that a grader checks, not a reply.
+    if turns[-1].role != "assistant" and reply is not None and reply is not fields.get("answer"):
         turns += _as_turns(reply, "assistant")
     return turns
 
@@ -131,10 +132,9 @@ def _from_pair(fields: dict[str, Any], prompt: Any, reply: Any) -> list[Turn]:
     else:
         raise BadSample("`history` must be a list of [prompt, reply] pairs")
     if isinstance(prompt, str) and not _is_messages(prompt):
-        more = [fields.get(key) for key in ("input", "context")]
-        prompt = "\n\n".join(
-            [prompt, *(_text(part) for part in more if part is not None and str(part) not in prompt)]
-        )
+        own = next(key for key in _PROMPTS if key in fields)
+        more = [_text(fields[key]) for key in ("input", "context") if key in fields and key != own]
+        prompt = "\n\n".join([prompt, *more])
     turns += _as_turns(prompt, "user")
     if reply is not None:
         turns += _as_turns(reply, "assistant", reasoning=_first(fields, _REASONING))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,7 +18,8 @@ from jaxdraft import console
 from jaxdraft.data import demo
 from jaxdraft.data.conversation import Conversation, parse_record
 from jaxdraft.data.example import Sample
-from jaxdraft.data.records import Records, read_records
+from jaxdraft.data.json_records import Records
+from jaxdraft.data.records import read_records
 from jaxdraft.errors import BadSample, UserError
 
 Entry = tuple[str, Conversation | Sample | BadSample]
@@ -26,7 +28,7 @@ Entry = tuple[str, Conversation | Sample | BadSample]
 _CARD = "README.md"
 _ENDINGS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 _NOT_DATA = re.compile(
-    r"(dataset_(infos?|dict)|state|manifest)\.json|(readme|licen[sc]e|notice|requirements)\b.*"
+    r"(dataset_(infos?|dict)|state|manifest)\.json|skipped\.jsonl|(readme|licen[sc]e|notice|requirements)\b.*"
 )
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
@@ -152,7 +154,8 @@ def _choose(
     if passed := [file for file in others if file not in data and not file.lower().endswith(".md")]:
         console.warn(f"{name}: {len(passed):,} files with other endings are not read, such as {passed[0]}")
     if declared := _declared_subsets(fetch(_CARD) if _CARD in listed else None):
-        default = next((key for key, entry in declared.items() if entry.get("default")), "default")
+        usual = next(iter(declared)) if len(declared) == 1 else "default"
+        default = next((key for key, entry in declared.items() if entry.get("default")), usual)
         splits = _declared_splits(_pick(name, "subset", declared, subset, default), data)
     else:
         if subset:
@@ -161,22 +164,17 @@ def _choose(
         splits = _named_splits(data)
     if not splits:
         raise UserError(f"{name} has none of the files that its {_CARD} lists.")
-    chosen = _pick(name, "split", splits, split, "train")
+    training = [key for key in splits if "train" in key]
+    usual = training[0] if len(training) == 1 else "train"
+    chosen = _pick(name, "split", splits, split, usual)
     if left := [key for key, files in splits.items() if files is not chosen]:
-        console.note(f"{name}: reading the split {split or 'train'}, and leaving out {', '.join(left)}")
-    return Corpus(name, {f"{name.rstrip('/')}/{file}": _bound(fetch, file) for file in chosen})
-
-
-def _bound(fetch: Callable[[str], Path], file: str) -> Callable[[], Path]:
-    return lambda: fetch(file)
+        console.note(f"{name}: reading the split {split or usual}, and leaving out {', '.join(left)}")
+    return Corpus(name, {f"{name.rstrip('/')}/{file}": partial(fetch, file) for file in chosen})
 
 
 def _pick(name: str, kind: str, options: dict[str, Any], wanted: str | None, default: str) -> Any:
     if (wanted or default) in options:
         return options[wanted or default]
-    # A lone test split is still a test split.
-    if wanted is None and len(options) == 1 and (kind == "subset" or "train" in next(iter(options))):
-        return next(iter(options.values()))
     raise UserError(
         f"{name} has no {kind} {wanted or default}. It has {', '.join(options) or 'none'}. "
         f"Choose one with --{kind}, or name a file."
@@ -222,11 +220,11 @@ def _named_splits(files: list[str]) -> dict[str, list[str]]:
     """As on the hub, a word in a file's path names its split. A file without one is for training."""
     splits: dict[str, list[str]] = {}
     for file in files:
-        if sharded := re.fullmatch(r"(\w+)-\d{5}-of-\d{5}.*\.parquet", PurePosixPath(file).name):
-            words = [sharded[1]] if _SPLITS.keys() & set(sharded[1].split("_")) else []
-        else:
-            words = []
-        words = words or [_SPLITS[word] for word in re.split(r"[^a-z]+", file.lower()) if word in _SPLITS]
+        words = [_SPLITS[word] for word in re.split(r"[^a-z]+", file.lower()) if word in _SPLITS]
+        if words and (sharded := re.fullmatch(r"(\w+_\w+)-\d{5}-of-\d{5}.*", PurePosixPath(file).name)):
+            words = (
+                [sharded[1]] if _SPLITS.keys() & set(sharded[1].split("_")) else words
+            )  # such as train_sft
         splits.setdefault(words[-1] if words else "train", []).append(file)
     return splits
 
