@@ -37,7 +37,12 @@ def write(
         # XLA scatters along a leading axis in place; along inner ones it transposes the whole cache.
         _, heads, capacity, size = array.shape
         places = (slots[..., None] * heads + jnp.arange(heads)) * capacity + positions[..., None]
-        return array.reshape(-1, size).at[places].set(update, mode="drop").reshape(array.shape)
+        return (
+            array.reshape(-1, size)
+            .at[places]
+            .set(update.astype(array.dtype), mode="drop")
+            .reshape(array.shape)
+        )
 
     return jax.tree.map(scatter, cache, new)
 

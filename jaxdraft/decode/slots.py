@@ -29,6 +29,7 @@ Prompts = Iterable[tuple[Any, Sequence[int] | np.ndarray]]
 _REFILL_SHARE = 1 / 16
 # Below this many slots, a smaller batch saves less than its compilation costs.
 _FEWEST_SLOTS = 8
+_SLOT_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 
 @dataclass(eq=False)
@@ -155,10 +156,10 @@ class Slots:
         return -(-(max(request.limit for request in requests) + self.num_draft_tokens) // 16) * 16
 
     def _slot_counts(self, requests: list[Request]) -> list[int]:
-        """The batch sizes to choose from, ascending: halvings of `most_slots` whose caches fit in memory."""
-        counts = {-(-self.most_slots // 2**power) for power in range(self.most_slots.bit_length())}
+        """The batch sizes to choose from, ascending, as far as their caches fit in memory."""
         most = self._most_cached_tokens // self._longest(requests)
-        return sorted(count for count in counts if count <= most) or [1]
+        counts = [count for count in _SLOT_COUNTS if count < self.most_slots] + [self.most_slots]
+        return [count for count in counts if count <= most] or [1]
 
     def _fit(self, requests: list[Request]) -> None:
         """Attention reads the whole cache, so it is kept no larger than these requests need."""

@@ -1,6 +1,7 @@
 """The built-in target: Llama, Mistral, Qwen2 and Qwen3."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import jax
@@ -49,7 +50,7 @@ def head_logits(
 
 def read_target_config(name: str) -> TargetConfig:
     """For any architecture. Chat models often list the token that ends a turn only in generation_config."""
-    config = TargetConfig.from_dict(hub.read_config(name), name)
+    config = _checked_config(name)
     path = hub.fetch(name, "generation_config.json")
     given = files.read_json(path).get("eos_token_id") if path else None
     more = [] if given is None else given if isinstance(given, list) else [given]
@@ -79,6 +80,18 @@ def load_target(name: str, dtype: jax.typing.DTypeLike) -> Target:
     ends = read_target_ends(name)
     head = {"scale": place(ends.final_norm), "kernel": place(ends.head.T)}
     return Target(config, place(ends.embedding), tuple(layers), head)
+
+
+def _checked_config(name: str) -> TargetConfig:
+    try:
+        config = TargetConfig.from_dict(hub.read_config(name), name)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"{name}'s config.json has a value of the wrong type: {error}.") from error
+    layer = config.layer
+    for key, value in (("rope_theta", layer.rope.rope_theta), ("rms_norm_eps", layer.rms_norm_eps)):
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise UserError(f"{name}'s config.json must give {key} as a positive number, not {value!r}.")
+    return config
 
 
 def _abstract_layer(config: LayerConfig) -> DecoderLayer:

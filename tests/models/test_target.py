@@ -49,6 +49,9 @@ def test_five_layers_make_the_default_boundaries_collide(tmp_path):
         ({"num_hidden_layers": 7}, "model.layers.7.*does not call for"),
         ({"num_hidden_layers": 9}, "no tensor named model.layers.8"),
         ({"head_dim": 8}, "implies"),
+        ({"rope_theta": float("nan")}, "rope_theta as a positive number"),
+        ({"rope_theta": "n/a"}, "n/a"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps as a positive number"),
     ],
 )
 def test_a_target_that_would_run_wrongly_is_refused(tmp_path, changes, message):
