@@ -7,7 +7,7 @@ from jaxdraft.errors import UserError
 
 MAX_RECORD = 2**24  # characters
 MAX_EXPANSION = 500  # unpacked bytes for each packed one, beyond the first _FREE_BYTES
-_FREE_BYTES = 2**23
+_FREE_BYTES = 2**21
 
 
 def check_expansion(name: str, unpacked: int, packed: int) -> None:
