@@ -1,9 +1,21 @@
+import atexit
 import os
+import shutil
+import tempfile
 
-# Before JAX loads: four simulated devices, and nothing that reaches for a network.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+# Before JAX loads, and inherited by workers and child processes: four simulated devices and no network.
+# Compiling is most of the suite's time, so LLVM does not optimise, and equal programs are compiled once.
+if "JAXDRAFT_TESTING" not in os.environ:
+    cache = tempfile.mkdtemp(prefix="jaxdraft-tests-")
+    atexit.register(shutil.rmtree, cache, ignore_errors=True)
+    os.environ |= {
+        "JAXDRAFT_TESTING": "1",
+        "XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
+        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+    }
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import hypothesis
 import pytest

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxdraft import console
 from jaxdraft.cli.drafters import OpenedDrafter, open_drafter
 from jaxdraft.cli.inputs import open_stored_features
 from jaxdraft.config.evaluate import EvalSettings
-from jaxdraft.data.chat import load_tokenizer
+from jaxdraft.data.chat import open_chat
 from jaxdraft.data.prompts import Prompt, read_prompts
 from jaxdraft.data.skips import Skips
 from jaxdraft.decode.acceptance import Drafts, summarize
@@ -44,11 +45,15 @@ def evaluate(settings: EvalSettings) -> Result:
         return _predict(settings, Path(settings.data_path).expanduser(), skips)
     if not settings.prompts or settings.data_path:
         raise UserError("jaxdraft eval needs either --prompts, to decode, or --data-path, for features.")
-    tokenizer = load_tokenizer(settings.target, settings.trust_remote_code)
-    prompts = list(itertools.islice(read_prompts(settings.prompts, tokenizer, skips), settings.max_samples))
+    chat = open_chat(settings.target, settings)
+    prompts = list(
+        itertools.islice(
+            read_prompts(settings.prompts, chat, skips, settings.subset, settings.split), settings.max_samples
+        )
+    )
     if server := Server.from_settings(settings, settings.target):
         return _ask_server(settings, server, prompts, skips)
-    return _decode(settings, prompts)
+    return _decode(settings, prompts, chat.end_token_ids)
 
 
 def _drafter(settings: EvalSettings) -> OpenedDrafter:
@@ -57,10 +62,11 @@ def _drafter(settings: EvalSettings) -> OpenedDrafter:
     return open_drafter(settings.drafter, settings.target, settings.step, settings.target_layer_ids)
 
 
-def _decode(settings: EvalSettings, prompts: list[Prompt]) -> Result:
-    drafter = _drafter(settings)
+def _decode(settings: EvalSettings, prompts: list[Prompt], end_token_ids: Iterable[int]) -> Result:
+    drafter, target = _drafter(settings), load_target(settings.target, compute_dtype(settings.dtype))
+    ends = tuple(dict.fromkeys([*target.config.eos_token_ids, *end_token_ids]))
     replies = speculate(
-        load_target(settings.target, compute_dtype(settings.dtype)),
+        replace(target, config=replace(target.config, eos_token_ids=ends)),
         build_drafter(drafter.config, dict(drafter.weights)),
         ((number, prompt.token_ids) for number, prompt in enumerate(prompts)),
         num_draft_tokens=settings.num_draft_tokens,

@@ -1,6 +1,7 @@
 """`jaxdraft run`: every stage in order. Each skips the work that it finds done."""
 
-from contextlib import nullcontext
+import functools
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import jax
@@ -18,9 +19,11 @@ from jaxdraft.config.extract import ExtractSettings
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.config.run import RunSettings
 from jaxdraft.config.train import TrainSettings
+from jaxdraft.data.example import Example
 from jaxdraft.data.prepared import PREPARED
 from jaxdraft.data.sources import holds_features
-from jaxdraft.errors import UserError
+from jaxdraft.data.store import StoreWriter
+from jaxdraft.errors import BadSample, UserError
 from jaxdraft.interop.card import Acceptance
 from jaxdraft.models.target import read_target_config
 from jaxdraft.ops.losses import parse_loss
@@ -38,7 +41,8 @@ def main(settings: RunSettings) -> None:
         if settings.stop_after in ("prepare", "extract"):
             print(f"{data} is ready. Run the command again without --stop-after to go on.")
             return
-        train(settings.as_settings(TrainSettings, data_path=data, save_path=folder / TRAINING))
+        training = settings.as_settings(TrainSettings, data_path=data, save_path=folder / TRAINING)
+        train(training, greedy=settings.regenerate and settings.temperature == 0)
         if settings.stop_after == "train":
             print(f"{folder / TRAINING} is ready. Run the command again without --stop-after to go on.")
             return
@@ -79,11 +83,16 @@ def _make_features(settings: RunSettings) -> Path:
         at_hand = storing and not settings.vllm_endpoint
         with open_writer(extracting, target) if at_hand else nullcontext() as writer:
             preparing = settings.as_settings(PrepareSettings, save_path=prepared)
-            prepare(preparing, boundaries, writer.add if writer else None)
+            prepare(preparing, boundaries, functools.partial(_store, writer) if writer else None)
     if not storing:
         return prepared
     extract(extracting)
     return extracting.save_path
+
+
+def _store(writer: StoreWriter, example: Example) -> None:
+    with suppress(BadSample):  # `extract` meets the sample again, and lists it with its place.
+        writer.add(example)
 
 
 def _pretrained_boundaries(settings: RunSettings) -> tuple[int, ...] | None:
@@ -96,7 +105,13 @@ def _measure(settings: RunSettings) -> Acceptance:
     console.note(f"Decoding {settings.prompts} with {drafter}.")
     figures, text = evaluate(
         settings.as_settings(
-            EvalSettings, drafter=drafter, data_path=None, max_samples=None, vllm_endpoint=None
+            EvalSettings,
+            drafter=drafter,
+            data_path=None,
+            max_samples=None,
+            vllm_endpoint=None,
+            subset=None,
+            split=None,
         )
     )
     print(text)

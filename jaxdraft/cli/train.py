@@ -30,7 +30,8 @@ def main(settings: TrainSettings) -> None:
     print(settings.save_path)
 
 
-def train(settings: TrainSettings) -> None:
+def train(settings: TrainSettings, greedy: bool = False) -> None:
+    """`greedy` says that the target wrote every reply greedily, which allows a stricter check."""
     mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
     target = read_target_config(settings.target)
     pretrained = open_pretrained(settings)
@@ -38,7 +39,7 @@ def train(settings: TrainSettings) -> None:
     boundaries = boundaries_of(features, target, settings.data_path)
     split = split_samples(features.index, settings.train_data_ratio, settings.seed)
     ends = read_target_ends(settings.target)
-    check_features(features, target, ends)
+    check_features(features, target, ends, greedy)
     draft_ids = _draft_ids(settings, target, pretrained, features, split.training)
     if pretrained:
         config, weights = pretrained.config, dict(pretrained.weights)

@@ -35,7 +35,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
+            object.__setattr__(self, field.name, checked(field, getattr(self, field.name), flag(field.name)))
 
     @classmethod
     def without_config(cls, flags: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +69,8 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-def _checked(field: dataclasses.Field, value: Any) -> Any:
+def checked(field: dataclasses.Field, value: Any, label: str) -> Any:
+    """The value in the field's type. `label` names it in an error."""
     kind = without_none(field.type)
     if value is None and kind != field.type:
         return None
@@ -81,7 +82,7 @@ def _checked(field: dataclasses.Field, value: Any) -> Any:
             if (maximum := field.metadata["maximum"]) is not None and item > maximum:
                 raise ValueError(f"at most {maximum}")
     except ValueError as expected:
-        raise UserError(f"{flag(field.name)} must be {expected}, not {_plain(value)!r}.") from None
+        raise UserError(f"{label} must be {expected}, not {_plain(value)}.") from None
     return value
 
 
@@ -111,7 +112,7 @@ def _number(kind: type, value: Any) -> float:
     if type(value) is int:
         return kind(value)
     try:
-        number = float(value)  # YAML reads 1e-3 as text, and 2e6 is a fair way to write a count.
+        number = float(value)  # 2e6 is a fair way to write a count.
     except (TypeError, ValueError):
         number = math.nan
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):

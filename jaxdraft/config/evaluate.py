@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from jaxdraft.config.common import (
     BoundarySettings,
     GenerationSettings,
-    InputSettings,
     ResultSettings,
     ServerSettings,
-    TargetSettings,
 )
 from jaxdraft.config.declare import setting
+from jaxdraft.config.prepare import ConversationSettings
 from jaxdraft.config.step import StepSettings
 
 
@@ -20,9 +19,8 @@ class EvalSettings(
     ServerSettings,
     GenerationSettings,
     BoundarySettings,
-    InputSettings,
+    ConversationSettings,
     ResultSettings,
-    TargetSettings,
 ):
     """Measure a drafter's acceptance length, by speculative decoding or from stored features."""
 

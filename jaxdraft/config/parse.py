@@ -11,7 +11,7 @@ from typing import Any, Literal, NoReturn
 
 import yaml
 
-from jaxdraft.config.declare import S, Settings, flag, without_none
+from jaxdraft.config.declare import S, Settings, checked, flag, without_none
 from jaxdraft.errors import UserError
 from jaxdraft.files import CONFIGS
 
@@ -58,7 +58,7 @@ def parse(kind: type[S], arguments: Sequence[str], program: str, others: Iterabl
     namespace, unknown = build_parser(kind, program).parse_known_args(arguments)
     if unknown:
         name = unknown[0].split("=")[0]
-        raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _keys([kind])))}")
+        raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _fields([kind])))}")
     values = vars(namespace)
     if config := values.pop("config", None):
         own = {field.name for field in dataclasses.fields(kind)}
@@ -84,24 +84,30 @@ def find_config(name: str) -> Path:
 
 
 def read_config(path: Path, kinds: Iterable[type[Settings]]) -> dict[str, Any]:
-    keys = _keys(kinds)
+    fields = _fields(kinds)
     values: dict[str, Any] = {}
-    for line, written, value in _entries(path):
-        key = keys.get(written.replace("-", "_"))
-        if key is None:
-            raise UserError(
-                f"{path}, line {line}: there is no setting {written}.{_suggestion(written, keys)}"
-            )
-        if key in values:
-            raise UserError(f"{path}, line {line}: {key} is set twice. Keep one.")
-        values[key] = value
+    for line, key, value in _entries(path):
+        field, place = fields.get(key.replace("-", "_")), f"{path}, line {line}"
+        if field is None:
+            raise UserError(f"{place}: there is no setting {key}.{_suggestion(key, fields)}")
+        if field.name in values:
+            raise UserError(f"{place}: {field.name} is set twice. Keep one.")
+        values[field.name] = checked(field, value, f"{place}: {key}")
     return values
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves numbers and dates as text for the setting's type to read: to YAML, 010 is 8 and 10:12 is 612."""
+
+
+for _tag in ("int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 
 
 def _entries(path: Path) -> list[tuple[int, str, Any]]:
     """Walks the nodes, because a loaded mapping has lost its line numbers and repeated keys."""
     try:
-        loader = yaml.SafeLoader(path.read_bytes())
+        loader = _Loader(path.read_bytes())
         root = loader.get_single_node()
         if root is None:
             return []
@@ -111,14 +117,15 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
             (key.start_mark.line + 1, str(key.value), loader.construct_object(value, deep=True))
             for key, value in root.value
         ]
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def _keys(kinds: Iterable[type[Settings]]) -> dict[str, str]:
-    """Every accepted spelling, with the field that it sets."""
+def _fields(kinds: Iterable[type[Settings]]) -> dict[str, dataclasses.Field]:
+    """By every accepted spelling. One command's alias gives way to another's name."""
     fields = [field for kind in kinds for field in dataclasses.fields(kind)]
-    return {name: field.name for field in fields for name in (field.name, *field.metadata["aliases"])}
+    aliased = {alias: field for field in fields for alias in field.metadata["aliases"]}
+    return aliased | {field.name: field for field in fields}
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

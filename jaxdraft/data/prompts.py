@@ -23,10 +23,12 @@ class Prompt:
     category: str | None
 
 
-def read_prompts(path: str | Path, tokenizer: Any, skips: Skips) -> Iterator[Prompt]:
+def read_prompts(
+    path: str | Path, tokenizer: Any, skips: Skips, subset: str | None = None, split: str | None = None
+) -> Iterator[Prompt]:
     """What precedes the first reply of each conversation. A `Chat` can stand for the tokenizer."""
     chat, total = tokenizer if isinstance(tokenizer, Chat) else None, 0
-    for place, entry in open_corpus(path):
+    for place, entry in open_corpus(path, subset, split):
         total += 1
         try:
             if isinstance(entry, Conversation):

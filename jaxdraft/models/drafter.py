@@ -90,7 +90,7 @@ class Drafter(nnx.Module):
     @jax.named_scope("projections")
     def embed(self, token_ids: Int[Array, "*tokens"]) -> list[Array]:
         """What the first layer takes from these target token ids; each array has their leading axes."""
-        return self.layers[0].project_embedding(self.embed_tokens(token_ids))
+        return self.layers[0].project_embedding(self.embed_tokens.embedding[...][token_ids])
 
     def step(
         self,

@@ -112,16 +112,14 @@ class Checkpoints:
         self._run, self._keep = run, keep
         self._saving: Any = None
 
-    def restore(self, abstract: State) -> tuple[State, Position] | None:
-        """The newest checkpoint that can be read, laid out like `abstract`."""
-        wanted = {"weights": abstract.weights, "optimizer": _flat(abstract.optimizer)}
+    def restore(self, abstract: State, frozen: Weights) -> tuple[State, Position] | None:
+        """The newest checkpoint that can be read, laid out like the two abstract trees."""
+        wanted = {"weights": frozen | abstract.weights, "optimizer": _flat(abstract.optimizer)}
         damaged = []
         for path in reversed(_step_folders(self._run)):
             try:
                 saved = _describe(path)
-                with orbax.Context() as context:
-                    context.pytree.loading.partial_load = True
-                    stored = orbax.load_checkpointables(path, wanted)
+                stored = orbax.load_checkpointables(path, wanted)
             except Exception as error:  # Orbax and TensorStore raise many kinds.
                 console.warn(f"the checkpoint {path} cannot be read: {_brief(error)}")
                 damaged.append(path)
@@ -130,7 +128,9 @@ class Checkpoints:
             optimizer = jax.tree.map_with_path(
                 lambda keys, _, flat=stored["optimizer"]: flat[_name(keys)], abstract.optimizer
             )
-            return State(stored["weights"], optimizer), saved.position
+            return State(
+                {name: stored["weights"][name] for name in abstract.weights}, optimizer
+            ), saved.position
         if damaged:
             raise UserError(f"No checkpoint in {self._run} can be read. Choose another --save-path.")
         return None

@@ -79,7 +79,9 @@ class Session:
             )
             budget = memory.free_device_bytes()
             checkpoints = Checkpoints(folder, settings.keep_checkpoints)
-            state, start = checkpoints.restore(step.abstract_state()) or (None, Position())
+            state, start = checkpoints.restore(
+                step.abstract_state(), step.abstract_frozen(self.features.info).weights
+            ) or (None, Position())
             if start.step:
                 timetable = plan_timetable(pieces, settings, grouping, start)
                 console.note(f"Resuming after step {start.step:,} of {timetable.last_step:,}.")

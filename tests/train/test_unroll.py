@@ -23,7 +23,7 @@ KL_CASES = [
     *("sliding-window", "speculators-default", "two-layers", "yarn"),
 ]
 # Small enough that every row has several chunks and blocks, and that none divides it.
-KERNEL, CHUNK, ROW = Blockwise(8, 16), 12, 58
+KERNEL, CHUNK, ROW = Blockwise(8, 16), 12, 82
 
 
 def setup(config, weights, steps, **options):
@@ -123,7 +123,7 @@ def test_a_row_without_targets_adds_nothing():
 
 def test_a_split_sample_is_exact_under_a_window():
     unroll, weights, frozen = setup(*load_drafter(PARITY / "sliding-window"), 3)
-    (sample,) = parity.random_examples([150])
+    (sample,) = parity.random_examples([200])
     rows = parity.packed_rows([sample], ROW, 3, overlap=8 + 2)
     losses, _, _ = run(unroll, weights, frozen, rows, np.ones(3, np.float32))
     assert len(rows) == 3

@@ -1,0 +1,17 @@
+import pytest
+
+from jaxdraft.cli.main import main
+from tests import training
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return training.uneven_store(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def reference(store, tmp_path_factory):
+    """Two epochs on four devices, undisturbed."""
+    folder = tmp_path_factory.mktemp("reference")
+    assert main([str(part) for part in training.command(store, folder, "--epochs", 2)]) == 0
+    return folder
