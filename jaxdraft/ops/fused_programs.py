@@ -17,13 +17,13 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array
 
 from jaxdraft.ops.attention import MASKED
-from jaxdraft.ops.fused_tiles import Tile, piece_widths
+from jaxdraft.ops.fused_tiles import Tile
 
 LOG2_E = math.log2(math.e)
 
 Ref = Any
 State = TypeVar("State")
-Pieces = list[Array]  # A block's columns, split by `piece_widths`.
+Pieces = list[Array]  # A block's columns, split by `Tile.piece_widths`.
 
 
 class Walk(NamedTuple):
@@ -51,13 +51,13 @@ class Upstream(NamedTuple):
 
 def forward(tile: Tile, inputs: Inputs, walk: Walk, output: Ref, log_sum_exp: Ref) -> None:
     block, head = pl.program_id(0), pl.program_id(1)
-    lanes = _Block(block, tile.held, head)
+    lanes = _Block(block, tile.held, head, tile)
     queries = lanes.load(inputs.queries)
     first, last = inputs.first[lanes.slice], inputs.last[lanes.slice]
 
     def visit(index: Array, state: tuple[Array, Array, Pieces], edge: bool) -> tuple[Array, Array, Pieces]:
         peak, total, summed = state
-        keys = _Block(index, tile.visited, head)
+        keys = _Block(index, tile.visited, head, tile)
         scores = _inner_products(queries, keys.load(inputs.keys))
         if edge:
             scores = jnp.where(_within(keys.positions[None], first[:, None], last[:, None]), scores, MASKED)
@@ -78,13 +78,13 @@ def forward(tile: Tile, inputs: Inputs, walk: Walk, output: Ref, log_sum_exp: Re
 
 def queries_gradient(tile: Tile, inputs: Inputs, upstream: Upstream, walk: Walk, d_queries: Ref) -> None:
     block, head = pl.program_id(0), pl.program_id(1)
-    lanes = _Block(block, tile.held, head)
+    lanes = _Block(block, tile.held, head, tile)
     queries, d_output = lanes.load(inputs.queries), lanes.load(upstream.d_output)
     first, last = inputs.first[lanes.slice], inputs.last[lanes.slice]
     log2_sum, delta = upstream.log2_sum[head, lanes.slice], upstream.delta[head, lanes.slice]
 
     def visit(index: Array, summed: Pieces, edge: bool) -> Pieces:
-        here = _Block(index, tile.visited, head)
+        here = _Block(index, tile.visited, head, tile)
         keys = here.load(inputs.keys)
         weights = jnp.exp2(_inner_products(queries, keys) * LOG2_E - log2_sum[:, None])
         if edge:
@@ -120,12 +120,12 @@ def _add_to_context(
     block: Array,
     head: Array,
 ) -> None:
-    here = _Block(block, tile.held, head)
+    here = _Block(block, tile.held, head, tile)
     keys, values = here.load(inputs.keys), here.load(inputs.values)
 
     # Scores are [keys, lanes] here, so that no product needs a computed matrix transposed.
     def visit(index: Array, summed: tuple[Pieces, Pieces], edge: bool) -> tuple[Pieces, Pieces]:
-        lanes = _Block(index, tile.visited, head)
+        lanes = _Block(index, tile.visited, head, tile)
         queries, d_output = lanes.load(inputs.queries), lanes.load(upstream.d_output)
         log2_sum, delta = upstream.log2_sum[head, lanes.slice], upstream.delta[head, lanes.slice]
         weights = jnp.exp2(_inner_products(keys, queries) * LOG2_E - log2_sum[None])
@@ -160,6 +160,7 @@ class _Block:
     index: Array
     length: int
     head: Array
+    tile: Tile
 
     @property
     def slice(self) -> Any:
@@ -170,7 +171,9 @@ class _Block:
         return self.index * self.length + jnp.arange(self.length)
 
     def zeros(self, array: Ref) -> Pieces:
-        return [jnp.zeros((self.length, width), jnp.float32) for width in piece_widths(array.shape[-1])]
+        return [
+            jnp.zeros((self.length, width), jnp.float32) for width in self.tile.piece_widths(array.shape[-1])
+        ]
 
     def load(self, array: Ref) -> Pieces:
         return [
@@ -185,7 +188,7 @@ class _Block:
     def _views(self, array: Ref) -> list[tuple[Ref, Array | None]]:
         count, _, size = array.shape
         views, offset = [], 0
-        for width in piece_widths(size):
+        for width in self.tile.piece_widths(size):
             mask = None
             if count % self.length or offset + width > size:
                 mask = (self.positions < count)[:, None] & (jnp.arange(width) < size - offset)[None]

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdraft.ops.attention import KeyValues, Ranges
-from jaxdraft.ops.fused_tiles import Tile, Tiles, choose_tiles, piece_widths
+from jaxdraft.ops.fused_tiles import Tile, Tiles, choose_tiles
 from jaxdraft.ops.kernels import HeadShape, plan_kernel
 from jaxdraft.sharding import device_mesh
 from jaxdraft.train.gpus import GPUS, absent_devices, compiling_for, shared_memory
@@ -79,7 +79,9 @@ def test_it_matches_dense_on_the_card(shape, dtype, count, keys):
 
 
 def test_heads_are_split_rather_than_padded():
-    assert [piece_widths(size) for size in (128, 192, 80, 8)] == [[128], [128, 64], [64, 16], [16]]
+    widths = [Tile(128, 64).piece_widths(size) for size in (128, 192, 256, 80, 8)]
+    assert widths == [[128], [128, 64], [128, 128], [64, 16], [16]]
+    assert Tile(64, 32).piece_widths(192) == [64, 64, 64]
 
 
 def test_tiles_shrink_with_the_card_and_with_wider_heads():
