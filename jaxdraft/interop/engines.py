@@ -94,6 +94,7 @@ def _grouped_faults(config: DrafterConfig) -> Iterator[Fault]:
     if layer.qkv_bias or layer.output_bias or layer.mlp_bias:
         yield Fault((SGLANG,), "silently drop the head's biases.")
     if len(set(config.windows)) > 1:
+        yield Fault((VLLM,), "refuse a head of which only some layers have a sliding window.")
         yield Fault((SGLANG,), "silently give all layers one window, where this head's differ.")
     both_given = rope.mscale is not None and rope.mscale_all_dim is not None
     amplitude = _deepseek_amplitude(rope) if both_given else rope.yarn_gain(1)

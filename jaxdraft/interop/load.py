@@ -107,7 +107,7 @@ def _merge_later_norms(tensors: Tensors, config: DrafterConfig, source: str | Pa
     for in_vllm, in_sglang in later_norms(config).items():
         held = [tensors.pop(name) for name in (in_vllm, in_sglang) if name in tensors]
         trained = [gain for gain in held if (gain != 1).any()] or held
-        if len(trained) == 2 and not np.array_equal(*trained):
+        if len(trained) == 2 and not np.array_equal(trained[0], trained[1]):
             raise UserError(
                 f"{source} holds both {in_vllm}, which vLLM applies, and a different {in_sglang}, which "
                 "SGLang applies in its place. Keep the one that it was trained with."
@@ -156,8 +156,8 @@ def _warn_of_own_embedding(embedding: np.ndarray, target: str, source: str | Pat
         return  # A whole drafter can be converted with only its target's config at hand.
     if embedding.shape != expected.shape:
         return
-    some_rows = (table[:: len(table) // 1024 + 1].astype(np.float32) for table in (embedding, expected))
-    if not np.allclose(*some_rows, rtol=2**-7, atol=1e-5):  # Either may have been rounded to bfloat16.
+    own, theirs = (table[:: len(table) // 1024 + 1].astype(np.float32) for table in (embedding, expected))
+    if not np.allclose(own, theirs, rtol=2**-7, atol=1e-5):  # Either may have been rounded to bfloat16.
         console.warn(
             f"The embedding in {source} is not that of {target}. Either it is another target's drafter, or "
             "it trained its own embedding, which SGLang would silently replace with the target's."

@@ -1,7 +1,9 @@
 """Reading a drafter's config.json: speculators', or the flat one of SpecForge and the EAGLE authors."""
 
-import dataclasses
+import contextlib
 from typing import Any
+
+import numpy as np
 
 from jaxdraft import console
 from jaxdraft.errors import UserError
@@ -129,13 +131,16 @@ def _read_layer(flat: dict[str, Any], source: str) -> LayerConfig:
     for key in ("num_key_value_heads", "head_dim", "q_lora_rank"):
         if flat.get(key) is not None:
             size(flat, key, source)
-    try:
+    with contextlib.suppress(TypeError, ValueError, ArithmeticError):
         layer = LayerConfig.from_dict(flat, source)
-        numbers = [value for value in dataclasses.astuple(layer.rope)[2:] if value is not None]
-        if all(0 <= value < float("inf") for value in (layer.rms_norm_eps, layer.rope.rope_theta, *numbers)):
+        rope = layer.rope
+        hash(rope)  # It fails on a list or an object in place of a number.
+        if (
+            rope.rope_theta > 1
+            and min(layer.rms_norm_eps, rope.amplitude, rope.factor or 1) > 0
+            and np.isfinite(rope.frequencies(2)).all()
+        ):
             return layer
-    except (TypeError, ValueError):
-        pass
     raise UserError(f"{source} must give rms_norm_eps and the RoPE settings as positive numbers.")
 
 

@@ -30,7 +30,6 @@ def test_heads_that_both_engines_serve_have_no_warning(target, changes):
         (TARGET, {"qk_norm": True}, "SGLang would refuse a Qwen3"),
         (TARGET, {"qkv_bias": True}, "SGLang would silently drop"),
         (TARGET, {"windows": (8,)}, "SGLang does not read a drafter's sliding window"),
-        (TARGET, {"windows": (8, None)}, "SGLang would silently give all layers one window"),
         (TARGET, {"boundaries": (2, 4, 8)}, "SGLang would not tap boundary 8"),
         (TARGET, {"boundaries": (4,)}, "SGLang would silently skip fc"),
         (
@@ -67,6 +66,11 @@ def test_each_misreading_is_named(target, changes, start):
 def test_each_misreading_of_an_mla_head_is_named(changes, start):
     (warning,) = serving_warnings(head(**{"latent": LATENT} | changes), KIMI)
     assert warning.startswith(start)
+
+
+def test_no_engine_serves_layers_with_different_windows():
+    vllm, sglang = serving_warnings(head(windows=(8, None)), TARGET)
+    assert vllm.startswith("vLLM would refuse") and sglang.startswith("SGLang would silently")
 
 
 def test_only_the_formats_readers_are_named():

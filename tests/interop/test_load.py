@@ -171,6 +171,7 @@ def test_doubts_are_voiced(settings, tensors, warning, load, capsys):
         ({"vocab_size": 200}, {}, "hidden size 40 and 200 tokens"),
         ({"target_hidden_size": 64}, {}, "hidden size 64 and 160 tokens"),
         ({"hidden_act": "gelu"}, {}, "sets hidden_act to 'gelu'"),
+        ({"rope_parameters": {"rope_theta": 0}}, {}, "RoPE settings"),
         ({"rms_norm_eps": "1e-5"}, {}, "rms_norm_eps"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "dynamic RoPE"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "attn_factor": 0.8}}, {}, "sets attn_factor"),

@@ -53,7 +53,7 @@ SERVED = {
     ),
     "hf-two-layers-biases-window": (
         "hf",
-        {"windows": (8, None), "draft_vocab_size": 160, "qkv_bias": True, "norm_before_residual": True}
+        {"windows": (8, 8), "draft_vocab_size": 160, "qkv_bias": True, "norm_before_residual": True}
         | {"rope": dataclasses.replace(YARN, attention_factor=1.3)},
     ),
     "hf-qwen3-linear": ("hf", {"qk_norm": True, "fc_norm": True, "rope": LINEAR}),
@@ -91,6 +91,8 @@ def write_target(folder, latent):
     config = json.loads((PARITY / "target" / "config.json").read_text()) | {"hidden_size": 64, "head_dim": 32}
     if latent:
         del config["head_dim"]
+        # With plain RoPE, an MLA target's states in vLLM's CPU build differ from transformers'.
+        config["rope_parameters"] = {key: value for key, value in vars(YARN).items() if value is not None}
         config |= dataclasses.asdict(latent) | {"num_key_value_heads": 4, "first_k_dense_replace": 8}
         config |= {
             "architectures": ["DeepseekV3ForCausalLM"],

@@ -1,4 +1,4 @@
-"""Writes a tiny drafter for the parity target, laid out as the EAGLE authors publish theirs. It needs PyTorch."""
+"""Writes a tiny drafter for the parity target, in the EAGLE authors' layout. It needs PyTorch."""
 
 import json
 from pathlib import Path

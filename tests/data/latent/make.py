@@ -39,7 +39,7 @@ def tensors_of(settings):
     attention = deepseek.DeepseekV3Attention(config, 0)
     for name, weight in attention.named_parameters():
         torch.nn.init.uniform_(weight, *((0.5, 1.5) if "norm" in name else (-0.5, 0.5)))
-    # transformers fixes the inner norms' epsilon at 1e-6. vLLM and SGLang, which serve the head, take the config's.
+    # transformers fixes the inner norms' epsilon at 1e-6. vLLM and SGLang take the config's.
     for norm in filter(None, (attention.q_a_layernorm, attention.kv_a_layernorm)):
         norm.variance_epsilon = config.rms_norm_eps
     inputs = torch.randn(1, TOKENS, config.hidden_size, requires_grad=True)
