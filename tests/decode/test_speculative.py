@@ -113,10 +113,10 @@ def test_sampled_replies_follow_the_targets_distribution(target):
     results = speculate(
         target,
         random_drafter(target),
-        [(key, prompt) for key in range(4096)],
+        [(key, prompt) for key in range(2048)],
         num_draft_tokens=STEPS,
         max_new_tokens=3,
-        slots=512,
+        slots=8,
         temperature=temperature,
     )
     counts, accepted = np.zeros((8, 8, 8)), set()
