@@ -101,20 +101,20 @@ def _gather(name: str, items: list[Any], stack: list[Any]) -> None:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Rebuilds nested containers around `function(leaf)`. What is shared is visited once."""
-    done: dict[int, Any] = {}
+    return _visit(function, tree, 0, {})
 
-    def visit(node: Any, depth: int) -> Any:
-        if isinstance(node, _KEYS):
-            return node
-        if depth > MAX_NESTING:
-            raise Refused(f"its containers nest more than {MAX_NESTING} deep")
-        if id(node) not in done:
-            if isinstance(node, dict):
-                done[id(node)] = {key: visit(value, depth + 1) for key, value in node.items()}
-            elif isinstance(node, (list, tuple)):
-                done[id(node)] = type(node)(visit(value, depth + 1) for value in node)
-            else:
-                done[id(node)] = function(node)
-        return done[id(node)]
 
-    return visit(tree, 0)
+def _visit(function: Callable[[Any], Any], node: Any, depth: int, done: dict[int, Any]) -> Any:
+    # As a recursive closure this would be a cycle, and keep every unpacked file until a garbage collection.
+    if isinstance(node, _KEYS):
+        return node
+    if depth > MAX_NESTING:
+        raise Refused(f"its containers nest more than {MAX_NESTING} deep")
+    if id(node) not in done:
+        if isinstance(node, dict):
+            done[id(node)] = {key: _visit(function, item, depth + 1, done) for key, item in node.items()}
+        elif isinstance(node, (list, tuple)):
+            done[id(node)] = type(node)(_visit(function, item, depth + 1, done) for item in node)
+        else:
+            done[id(node)] = function(node)
+    return done[id(node)]

@@ -14,7 +14,7 @@ from jaxdraft.data.example import BFLOAT16
 
 _LARGEST_CODE = 127
 _ENOUGH_TOKENS = 32  # to believe that a channel is quiet
-_BLOCK_VALUES = 1 << 17  # Working in blocks keeps the float32 temporaries in the processor's cache.
+_BLOCK_VALUES = 1 << 19  # Larger blocks leave the processor's cache; smaller ones contend for the GIL.
 
 
 class Quantized(NamedTuple):
@@ -76,9 +76,20 @@ def dequantize(stored: Quantized, scales: np.ndarray) -> Float[np.ndarray, "toke
         values = stored.codes[block].astype(np.float32)
         values *= steps[block]
         values *= scales
-        states[block] = values
+        states[block].view(np.uint16)[...] = _bfloat16_bits(values)
     np.put_along_axis(states, stored.outlier_channels, stored.outlier_values, -1)
     return states
+
+
+def _bfloat16_bits(values: np.ndarray) -> np.ndarray:
+    """Rounds finite float32 values to nearest even, as `astype` does, but several times as fast."""
+    bits = values.view(np.uint32)
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded
 
 
 def _blocks(tokens: int, values_per_token: int) -> list[slice]:

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import gzip
 import json
 import os
@@ -265,9 +266,15 @@ def test_a_cache_that_cannot_be_written_is_a_warning(cache, capsys):
     assert "JAXDRAFT_CACHE" in capsys.readouterr().err
 
 
-def test_memory_is_flat_at_ten_times_the_input(dump):
+@pytest.mark.parametrize("pack", [bytes, lambda data: gzip.compress(data, 0)])
+def test_memory_is_flat_at_ten_times_the_input(dump, pack, request):
+    gc.disable()  # Memory must be freed at once, and not when a collection happens to run.
+    request.addfinalizer(gc.enable)
+
     def peak(count):
         write_dump(dump / str(count), make_examples([64], hidden=512) * count)
+        for path in (dump / str(count)).iterdir():
+            path.write_bytes(pack(path.read_bytes()))
         tracemalloc.start()
         results = opened(dump / str(count)).read([(number, 0, 64) for number in range(count)])
         assert sum(isinstance(result, Example) for result in results) == count

@@ -51,10 +51,10 @@ def test_zero_tokens_and_dead_channels_stay_zero():
 
 
 def test_decoding_in_blocks_equals_the_plain_formula():
-    states = noise(200, 3, 576)
+    states = noise(400, 3, 576)
     scales = channel_scales(states)
     stored = quantize(states, scales)
     plain = (stored.codes * stored.steps.astype(np.float32) * scales).astype(BFLOAT16)
-    for token, state in np.ndindex(200, 3):
+    for token, state in np.ndindex(400, 3):
         plain[token, state, stored.outlier_channels[token, state]] = stored.outlier_values[token, state]
     np.testing.assert_array_equal(dequantize(stored, scales), plain)
