@@ -3,7 +3,8 @@ target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m
 
 data_path: demo-prompts
-max_samples: 1200
+max_samples: 1000
+generation_slots: 128
 max_new_tokens: 128
 prompts: demo-prompts-held-out
 

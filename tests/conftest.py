@@ -11,7 +11,8 @@ if "JAXDRAFT_TESTING" not in os.environ:
     os.environ |= {
         "JAXDRAFT_TESTING": "1",
         "XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
-        "JAX_COMPILATION_CACHE_DIR": cache,
+        "JAXDRAFT_CACHE": f"{cache}/indexes",
+        "JAX_COMPILATION_CACHE_DIR": f"{cache}/programs",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
     }
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -21,6 +22,9 @@ import hypothesis
 import pytest
 
 from jaxdraft.cli.main import main
+from jaxdraft.train.cuda_plugin import defer_cuda_plugin
+
+defer_cuda_plugin()
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, database=None

@@ -78,6 +78,10 @@ def _decode(settings: EvalSettings, prompts: list[Prompt], end_token_ids: Iterab
     drafts = []
     with console.progress("decoding", len(prompts)) as advance:
         for reply in replies:
+            if not len(reply.token_ids):
+                console.warn(
+                    f"prompt {reply.key + 1} is empty or fills the target's context, and has no reply"
+                )
             drafts.append(reply.drafts(reply.key))
             advance()
     categories = [prompt.category for prompt in prompts]

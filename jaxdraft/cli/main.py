@@ -10,11 +10,13 @@ from jaxdraft.config.declare import Settings
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.config.export import ExportSettings
 from jaxdraft.config.extract import ExtractSettings
-from jaxdraft.config.parse import Parser, parse
+from jaxdraft.config.parse import Parser, build_settings, read_values
 from jaxdraft.config.prepare import InspectSettings, PrepareSettings
 from jaxdraft.config.run import ReportSettings, RunSettings
+from jaxdraft.config.speculators import apply_flags, take_flags
 from jaxdraft.config.train import PlanSettings, TrainSettings
 from jaxdraft.errors import UserError
+from jaxdraft.train.cuda_plugin import defer_cuda_plugin
 
 COMMANDS: dict[str, type[Settings]] = {
     "run": RunSettings,
@@ -36,13 +38,23 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
     for name, kind in COMMANDS.items():
         commands.add_parser(name, help=kind.__doc__)
     command = parser.parse_args(arguments[:1]).command
-    return command, parse(COMMANDS[command], arguments[1:], f"jaxdraft {command}", COMMANDS.values())
+    kind, program = COMMANDS[command], f"jaxdraft {command}"
+    foreign, flags = (
+        take_flags(arguments[1:], program) if command in ("train", "plan") else ({}, arguments[1:])
+    )
+    if command == "plan" and "hidden_states_dtype" in foreign:  # Here it is the store's type.
+        flags = [*flags, "--hidden-states-dtype", foreign.pop("hidden_states_dtype")]
+    values = read_values(kind, flags, program, COMMANDS.values())
+    for note in apply_flags(foreign, values):
+        print(f"note: {note}", file=sys.stderr)
+    return command, build_settings(kind, values, program)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     # transformers would advise installing PyTorch, which jaxdraft does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    defer_cuda_plugin()
     try:
         command, settings = parse_command(sys.argv[1:] if arguments is None else arguments)
         importlib.import_module(f"jaxdraft.cli.{command}").main(settings)

@@ -45,7 +45,8 @@ class HeadSettings(Settings):
     norm_output: bool | None = setting(None, help="Feed the next step the normalised state. Default: on.")
     draft_vocab_size: int | None = setting(
         None,
-        help=f"How many of the commonest tokens the drafter can draft. Default: {DEFAULT_DRAFT_VOCAB_SIZE}.",
+        help="How many of the commonest tokens the drafter can draft. "
+        f"Default: a dump's own vocabulary, or else {DEFAULT_DRAFT_VOCAB_SIZE}.",
         minimum=1,
     )
     d2t_path: Path | None = setting(None, help="A draft vocabulary, as offsets from draft to target ids.")

@@ -53,19 +53,23 @@ def _syntax(field: dataclasses.Field) -> dict[str, Any]:
     return {"metavar": kind.__name__.upper()}
 
 
-def parse(kind: type[S], arguments: Sequence[str], program: str, others: Iterable[type[Settings]] = ()) -> S:
+def read_values(
+    kind: type[Settings], arguments: Sequence[str], program: str, others: Iterable[type[Settings]]
+) -> dict[str, Any]:
     """One file serves every command, so keys that belong to `others` are allowed in it."""
     namespace, unknown = build_parser(kind, program).parse_known_args(arguments)
     if unknown:
         name = unknown[0].split("=")[0]
         raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _fields([kind])))}")
-    values = vars(namespace)
-    if config := values.pop("config", None):
-        own = {field.name for field in dataclasses.fields(kind)}
-        stored = read_config(find_config(config), [*others, kind])
-        values = {key: value for key, value in stored.items() if key in own} | values
-    else:
-        values = kind.without_config(values) | values
+    flags = vars(namespace)
+    if (config := flags.pop("config", None)) is None:
+        return kind.without_config(flags) | flags
+    own = {field.name for field in dataclasses.fields(kind)}
+    stored = read_config(find_config(config), [*others, kind])
+    return {key: value for key, value in stored.items() if key in own} | flags
+
+
+def build_settings(kind: type[S], values: dict[str, Any], program: str) -> S:
     required = [field.name for field in dataclasses.fields(kind) if field.default is MISSING]
     if missing := [flag(name) for name in required if name not in values]:
         raise UserError(f"{program} needs {' and '.join(missing)}.")

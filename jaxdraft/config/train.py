@@ -44,6 +44,9 @@ class BatchSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class ProgressSettings(Settings):
     checkpoint_steps: int = setting(1000, help="Validate and save every so many steps.", minimum=1)
+    checkpoint_freq: float | None = setting(
+        None, help="Validate and save every so many epochs instead; it may be a fraction.", minimum=0
+    )
     keep_checkpoints: int = setting(3, help="Keep the latest so many, and the best.", minimum=1)
     log_freq: int = setting(1, help="Log every so many steps.", minimum=1)
     logger: tuple[Literal["tensorboard", "wandb"], ...] = setting(

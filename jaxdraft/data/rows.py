@@ -11,7 +11,7 @@ from jaxtyping import Int
 from jaxdraft.data.example import FeatureInfo, FeatureSet
 from jaxdraft.data.packing import RowPlan
 from jaxdraft.data.skips import Skips
-from jaxdraft.errors import BadSample
+from jaxdraft.errors import BadSample, UserError
 
 A = TypeVar("A")
 
@@ -66,11 +66,10 @@ class RowReader:
         used = 0
         for piece, example in enumerate(self.features.read([tuple(stretch) for stretch in stretches])):
             sample, start, stop = stretches[piece]
-            if not isinstance(example, BadSample) and not self._in_vocabulary(example.token_ids):
-                example = BadSample(f"it has token ids outside the target's {self.vocab_size:,}")
             if isinstance(example, BadSample):
                 self.skips.add(self.features.place(sample), example)
                 continue
+            self._check_ids(example.token_ids, sample)
             place = slice(used, used + stop - 1 - start)
             row.token_ids[place] = example.token_ids[1:]
             row.loss_mask[place] = example.loss_mask[1:]
@@ -83,8 +82,13 @@ class RowReader:
         self.skips.check(len(self.features.index.lengths))
         return row
 
-    def _in_vocabulary(self, token_ids: np.ndarray) -> bool:
-        return bool(token_ids.min() >= 0 and token_ids.max() < self.vocab_size)
+    def _check_ids(self, token_ids: np.ndarray, sample: int) -> None:
+        """Not a bad sample but another tokenizer's data, of which the other ids are wrong too."""
+        if len(outside := token_ids[(token_ids < 0) | (token_ids >= self.vocab_size)]):
+            raise UserError(
+                f"{self.features.place(sample)} has the token id {outside[0]}, outside the target's "
+                f"vocabulary of {self.vocab_size:,}. Give the --target that the data was made for."
+            )
 
     def stream(
         self, numbers: Int[np.ndarray, "rows"], lengths: Sequence[int] | np.ndarray, prefetch_bytes: float

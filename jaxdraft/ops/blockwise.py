@@ -14,7 +14,7 @@ from jaxdraft.ops.slices import add_at, take
 
 @dataclass(frozen=True)
 class Blockwise:
-    """Within a block, the heads that share a key head are folded into the queries: one product serves them."""
+    """The heads that share a key head are folded into a block's queries, so one product serves them."""
 
     query_block: int = 128
     key_block: int = 128

@@ -34,6 +34,8 @@ def start_devices(settings: HostSettings) -> Mesh:
 
 def _join(settings: HostSettings) -> None:
     address, count, number = settings.coordinator_address, settings.num_processes, settings.process_id
+    if count is None and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("Leave torchrun out: one process drives all of a host's cards.")
     if (address, count, number) == (None, None, None) or count == 1:
         if count is None and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
             jax.distributed.initialize(cluster_detection_method="slurm")

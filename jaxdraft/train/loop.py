@@ -69,7 +69,7 @@ class Loop:
                     del copy, sums
                 unfinished = Dispatched(number, rows, float(timetable.step_sizes[index]), waited, outcome)
 
-                due = number % settings.checkpoint_steps == 0 or number == timetable.last_step
+                due = number % self._steps_between_saves == 0 or number == timetable.last_step
                 stopping = interruption.requested(number)
                 if due or stopping or profiler.switches_after(number):
                     advance(status=monitor.finish(unfinished))
@@ -83,6 +83,12 @@ class Loop:
                     self.checkpoints.wait()
                     raise Interrupted(f"Stopped after step {number:,}. The same command resumes from there.")
             self.checkpoints.wait()
+
+    @property
+    def _steps_between_saves(self) -> int:
+        if self.settings.checkpoint_freq is None:
+            return self.settings.checkpoint_steps
+        return max(round(self.settings.checkpoint_freq * self.timetable.steps_per_epoch), 1)
 
     def _save(self, state: State, position: Position, monitor: Monitor | None) -> None:
         """Validates first, if there is a monitor to tell."""

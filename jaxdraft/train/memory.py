@@ -33,7 +33,7 @@ class Compiled:
 def choose_chunk_size(anchors: Int[np.ndarray, "rows"], platform: str) -> int:
     """The size at which these rows cost least. A row's last chunk is part padding, and every chunk costs a
     pass over the weights' gradients, which takes about as long as `overhead` anchors."""
-    unit, largest, overhead = (32, 768, 24) if platform == "cpu" else (128, 2048, 256)
+    unit, largest, overhead = (8, 768, 24) if platform == "cpu" else (128, 2048, 256)
     sizes = np.arange(unit, largest + 1, unit)
     counts = anchors[:: -(-len(anchors) // 10_000), None]
     return int(sizes[(-(-counts // sizes) * (sizes + overhead)).sum(0).argmin()])

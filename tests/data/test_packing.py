@@ -104,13 +104,19 @@ class WithBad(InMemory):
 
 def test_bad_samples_are_left_out_of_their_row_and_listed():
     features = WithBad(random_examples([10, 11, 12, 13]))
-    features.examples[2].token_ids[3] = 160
-    plan, skips = plan_rows(features.index, 64), Skips(0.5)
+    plan, skips = plan_rows(features.index, 64), Skips(0.25)
     row = RowReader(features, plan, 160, skips).read(0, 64)
-    assert (row.segment_ids > 0).tolist() == [True] * 21 + [False] * 43
-    assert skips.reasons == {"sample 1": "it is NaN", "sample 2": "it has token ids outside the target's 160"}
-    with pytest.raises(UserError, match="2 of 4 samples are unusable"):
-        RowReader(features, plan, 160, Skips(0.25)).read(0, 64)
+    assert (row.segment_ids > 0).tolist() == [True] * 32 + [False] * 32
+    assert skips.reasons == {"sample 1": "it is NaN"}
+    with pytest.raises(UserError, match="1 of 4 samples are unusable"):
+        RowReader(features, plan, 160, Skips(0.2)).read(0, 64)
+
+
+def test_a_token_id_outside_the_vocabulary_is_an_error():
+    features = InMemory(random_examples([10, 11, 12]))
+    features.examples[2].token_ids[3] = 160
+    with pytest.raises(UserError, match="sample 2 has the token id 160"):
+        RowReader(features, plan_rows(features.index, 64), 160, Skips(1)).read(0, 64)
 
 
 def test_a_stream_keeps_its_order_and_reads_no_further_ahead_than_its_bytes_allow():

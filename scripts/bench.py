@@ -1,0 +1,168 @@
+#!/usr/bin/env python
+"""Training speed through the real `train` command, beside speculators and this machine's matrix-product rate.
+
+    scripts/bench.py --peer-python PATH/TO/speculators/bin/python
+    scripts/bench.py --size kimi
+
+Features are random, since speed does not depend on their values. Each program runs in a process of its own,
+one after the other. Compare the ratios of one run; the rates vary from machine to machine.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxdraft import files, hub
+from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo
+from jaxdraft.data.store import StoreWriter
+from jaxdraft.train.cuda_plugin import defer_cuda_plugin
+
+SCRIPTS = Path(__file__).parent
+SMALL_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# speculators' default head, so that both sides do the same arithmetic.
+SMALL_FLAGS = (
+    "--draft-vocab-size 8192 --norm-before-fc --norm-before-residual --norm-output --optimizer adamw"
+)
+WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    sample: int
+    row: int
+    supervised: float  # the end of each sample
+
+
+WORKLOADS = {
+    "chat": Workload(256, 2048, 1),
+    "long": Workload(2048, 8192, 0.5),
+    "agent": Workload(2048, 8192, 0.25),
+}
+
+
+def matrix_rate() -> tuple[float, str, int]:
+    """One device's best FLOP/s on a large product in the training type, its name, and the device count."""
+    defer_cuda_plugin()
+    import jax
+
+    from jaxdraft.sharding import compute_dtype
+
+    size = 2048 if jax.default_backend() == "cpu" else 16384
+    matrix = jax.random.normal(jax.random.key(0), (size, size), compute_dtype("auto"))
+    product, seconds = jax.jit(lambda left, right: left @ right), []
+    for _ in range(12):
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds), jax.devices()[0].device_kind, jax.device_count()
+
+
+def write_kimi_sized_target(folder: Path) -> str:
+    """Random stand-ins for the three weights that training reads."""
+    config = files.read_json(files.CONFIGS / "targets" / "moonshotai--Kimi-K2.5.json")
+    vocab, hidden = config["text_config"]["vocab_size"], config["text_config"]["hidden_size"]
+    rows = (np.random.default_rng(0).standard_normal((4096, hidden), np.float32) / hidden**0.5).astype(
+        BFLOAT16
+    )
+    matrix, gain = np.resize(rows, (vocab, hidden)), np.ones(hidden, BFLOAT16)
+    files.write_json(folder / "config.json", config)
+    weights = {"model.embed_tokens.weight": matrix, "lm_head.weight": matrix, "model.norm.weight": gain}
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)
+
+
+def write_features(folder: Path, target: str, workload: Workload, samples: int) -> None:
+    config = hub.read_config(target)
+    config |= config.get("text_config", {})
+    layers, hidden, rng = config["num_hidden_layers"], config["hidden_size"], np.random.default_rng(0)
+    tokens = workload.sample + 1  # The shift costs one.
+    states = rng.standard_normal((tokens, 4, hidden), np.float32).astype(BFLOAT16)
+    mask = np.arange(tokens) > workload.sample * (1 - workload.supervised)
+    ids = rng.integers(config["vocab_size"], size=(samples, tokens))
+    examples = [Example(token_ids, mask, states[:, :3], states[:, 3]) for token_ids in ids]
+    info = FeatureInfo(target, (2, layers // 2, layers - 3), 3, hidden, False, BFLOAT16)
+    with StoreWriter(folder, info, "bfloat16") as writer:
+        for example in examples:
+            writer.add(example)
+        writer.finish(examples)
+
+
+def run(*command: Any) -> str:
+    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def time_jaxdraft(folder: Path, target: str, row: int, steps: int, flags: list[str]) -> dict[str, float]:
+    paths = ["--target", target, "--data-path", folder / "features", "--save-path", folder / "run"]
+    sizes = ["--total-seq-len", row, "--max-steps", WARM_UP_STEPS + steps, "--train-data-ratio", 1]
+    run(sys.executable, SCRIPTS / "train.py", *paths, *sizes, *flags)
+    lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+    keys = ("tokens_per_second", "useful_flops_per_second", "peak_memory_gib")
+    return {key: statistics.median(line[key] for line in lines[WARM_UP_STEPS:]) for key in keys}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peer-python", help="The Python of an environment that has speculators 0.9.")
+    parser.add_argument("--size", choices=["small", "kimi"], default="small", help="kimi needs a large GPU.")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=5, help="Timed steps; their median counts.")
+    parser.add_argument("--json", action="store_true")
+    options, more_flags = parser.parse_known_args()
+    kimi = options.size == "kimi"
+    if kimi and options.peer_python:
+        parser.error("the peer is timed at the small size only")
+
+    # In a child, so that this process never holds a card's memory.
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        rate, device, devices = child.submit(matrix_rate).result()
+    results: dict[str, dict[str, float]] = {}
+    peer_by_sample: dict[int, dict[str, float]] = {}
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        with tempfile.TemporaryDirectory() as temporary:
+            folder, row = Path(temporary), 4 * workload.row if kimi else workload.row
+            target = write_kimi_sized_target(folder / "target") if kimi else SMALL_TARGET
+            flags = ["--config", "kimi-k2.5", "--epochs", "1000"] if kimi else SMALL_FLAGS.split()
+            write_features(folder / "features", target, workload, devices * row // workload.sample)
+            result = time_jaxdraft(folder, target, row, options.steps, flags + more_flags)
+        result["share_of_matrix_rate"] = result["useful_flops_per_second"] / (rate * devices)
+        if options.peer_python:
+            # The peer's cost does not depend on the supervised share.
+            if workload.sample not in peer_by_sample:
+                steps = options.steps * max(1, 1024 // workload.sample)
+                printed = run(options.peer_python, SCRIPTS / "bench_peer.py", target, workload.sample, steps)
+                peer_by_sample[workload.sample] = json.loads(printed.splitlines()[-1])
+            result |= {f"peer_{key}": value for key, value in peer_by_sample[workload.sample].items()}
+            result["ratio"] = result["tokens_per_second"] / result["peer_tokens_per_second"]
+        results[name] = result
+
+    if options.json:
+        print(json.dumps({"device": device, "devices": devices, "matrix_flops": rate, "workloads": results}))
+        return
+    print(f"{devices} x {device}; a large matrix product runs at {rate / 1e9:,.0f} GFLOP/s on one")
+    for name, result in results.items():
+        line = "{tokens_per_second:8,.0f} tokens/s in {peak_memory_gib:.1f} GiB, "
+        line += "{share_of_matrix_rate:.0%} of that rate"
+        if options.peer_python:
+            line += "; speculators {peer_tokens_per_second:,.0f} in {peer_peak_memory_gib:.1f} GiB"
+            line += "; ratio {ratio:.2f}"
+        print(f"{name:6}{line.format(**result)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+#!/usr/bin/env python
+"""Times the input side: planning a run, and writing and reading a store of Kimi-K2.5's width."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from jaxdraft.config.train import RecipeSettings
+from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, SampleIndex
+from jaxdraft.data.packing import cut_pieces, pack
+from jaxdraft.data.rows import RowReader, row_bytes
+from jaxdraft.data.skips import Skips
+from jaxdraft.data.store import Storage, Store, StoreWriter
+from jaxdraft.train.timetable import Grouping, Position, cut_for_rows, plan_timetable, split_samples
+
+SAMPLES, TOKENS, ROWS = 4, 2048, 12
+INFO = FeatureInfo(None, (2, 30, 58), 3, 7168, False, BFLOAT16)
+
+
+def time_store(folder: Path, storage: Storage, examples: list[Example]) -> str:
+    length = SAMPLES * TOKENS
+    started = time.perf_counter()
+    with StoreWriter(folder, INFO, storage) as writer:
+        for example in examples:
+            writer.add(example)
+        writer.finish(examples)
+    written = length / (time.perf_counter() - started)
+
+    store = Store(folder)
+    pieces = cut_pieces(store.index, np.arange(SAMPLES), length, steps=3, overlap=2)
+    plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.default_rng(0))
+    reader = RowReader(store, plan, length, Skips(0))
+    rates = []
+    for _ in range(5):
+        started = time.perf_counter()
+        rows = sum(1 for _ in reader.stream(np.zeros(ROWS, int), [length] * ROWS, prefetch_bytes=4 * 2**30))
+        rates.append(rows * row_bytes(length, INFO) / (time.perf_counter() - started) / 1e9)
+    return (
+        f"{storage}: writes {written:,.0f} tokens/s, reads {statistics.median(rates):.1f} GB/s "
+        f"({min(rates):.1f} to {max(rates):.1f})"
+    )
+
+
+def time_planning(samples: int) -> float:
+    """The best of three, for lognormal lengths with a mean of 2,000 in rows of 8,192."""
+    lengths = np.random.default_rng(0).lognormal(np.log(2000) - 0.5, 1, samples).astype(int) + 4
+    index = SampleIndex(lengths, np.stack([np.arange(samples), lengths // 2, lengths], axis=1))
+    settings, seconds = RecipeSettings(target="any"), []
+    for _ in range(3):
+        started = time.perf_counter()
+        training = split_samples(index, 1, settings.seed).training
+        pieces = cut_for_rows(index, training, settings, windows=(None,))
+        timetable = plan_timetable(pieces, settings, Grouping.choose(settings, devices=8), Position())
+        seconds.append(time.perf_counter() - started)
+    print(f"planning {samples:,} samples: {min(seconds):.2f} s, fill {timetable.rows.fill:.2%}")
+    return min(seconds)
+
+
+def main() -> None:
+    print(f"ten times the samples: {time_planning(1_000_000) / time_planning(100_000):.1f} times the time")
+    states = np.random.default_rng(0).standard_normal((TOKENS, 4, 7168), np.float32).astype(BFLOAT16)
+    ids = np.arange(TOKENS)
+    examples = [Example(ids + i, ids >= TOKENS // 2, states[:, :3], states[:, 3]) for i in range(SAMPLES)]
+    storage: Storage
+    for storage in ("bfloat16", "int8"):
+        with tempfile.TemporaryDirectory() as folder:
+            print(time_store(Path(folder), storage, examples))
+
+
+if __name__ == "__main__":
+    main()
