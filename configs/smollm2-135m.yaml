@@ -3,14 +3,14 @@ target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m
 
 data_path: demo-prompts
-max_samples: 1000
+max_samples: 896
 generation_slots: 128
 max_new_tokens: 128
 prompts: demo-prompts-held-out
 
 draft_vocab_size: 4096
 total_seq_len: 1024
-epochs: 1
+epochs: 2
 train_data_ratio: 0.97
-lr: 2.0e-3
-checkpoint_steps: 50
+lr: 3.0e-3
+checkpoint_steps: 70

@@ -17,7 +17,7 @@ class Blockwise:
     """The heads that share a key head are folded into a block's queries, so one product serves them."""
 
     query_block: int = 128
-    key_block: int = 128
+    key_block: int = 256
 
     def forward(self, queries: Array, context: KeyValues, ranges: Ranges) -> Attended:
         def attend_block(inputs: tuple[Array, Ranges]) -> Attended:
@@ -63,7 +63,7 @@ class Blockwise:
                 d_context, d_block = state
                 start, (keys, values), visible = self._key_block(index, context, block_ranges)
                 scores = _dot("hqd,khd->hqk", block, keys)
-                weights = jnp.where(visible, jnp.exp(scores - log_sum_exp[..., None]), 0)
+                weights = jnp.exp(jnp.where(visible, scores - log_sum_exp[..., None], MASKED))
                 d_weights = _dot("hqd,khd->hqk", d_output, values)
                 d_scores = (weights * (d_weights - delta[..., None])).astype(keys.dtype)
                 d_keys = _dot("hqk,hqd->khd", d_scores, block)

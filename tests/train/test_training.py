@@ -29,6 +29,18 @@ def test_a_step_reports_the_loss_and_gradient_of_the_whole_batch(jaxdraft, tmp_p
     assert (line["step"], line["tokens"], line["supervised_tokens"]) == (1, 144, 53)
 
 
+@pytest.mark.parametrize("dump", sorted(path.name for path in (PARITY / "dumps").iterdir()))
+def test_each_peers_dump_trains(jaxdraft, tmp_path, dump):
+    jaxdraft(*command(PARITY / "dumps" / dump, tmp_path, "--epochs", 2))
+    first, second = steps(tmp_path, "loss")
+    assert second < first == pytest.approx(parity.expected("eagle3")["loss"], rel=1e-5)
+
+
+def test_layer_ids_that_nothing_records_are_required(jaxdraft, tmp_path):
+    paths = ["--data-path", PARITY / "dumps" / "speculators-0.9", "--save-path", tmp_path]
+    assert "Give --target-layer-ids" in jaxdraft("train", "--target", parity.TARGET, *paths, code=2).err
+
+
 def test_every_token_is_counted_once_an_epoch_and_the_loss_falls(reference, store):
     index = Store(store).index
     lines = steps(reference)

@@ -1,0 +1,48 @@
+import subprocess
+import sys
+
+import pytest
+
+from jaxdraft.config.train import HostSettings
+from jaxdraft.errors import UserError
+from jaxdraft.train import hosts, memory
+
+
+def test_a_hung_first_collective_ends_the_process_with_the_remedy():
+    script = (
+        "import time; from jaxdraft.train.hosts import check_collective as c; c(lambda: time.sleep(500), 0.1)"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=400)
+    assert ended.returncode == 2 and "NCCL_P2P_DISABLE=1" in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_wrong_first_collective_names_the_remedy():
+    with pytest.raises(UserError, match="NCCL_P2P_DISABLE=1"):
+        hosts.check_collective(lambda: False, 500)
+
+
+def test_under_srun_slurm_supplies_the_hosts(monkeypatch):
+    calls = []
+    monkeypatch.setattr("jax.distributed.initialize", lambda **options: calls.append(options))
+    for tasks in ("1", "2"):
+        monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
+        assert hosts.start_devices(HostSettings()).size == 4
+    assert calls == [{"cluster_detection_method": "slurm"}]
+
+
+def test_torchrun_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    with pytest.raises(UserError, match="Leave torchrun out"):
+        hosts.start_devices(HostSettings())
+
+
+def test_free_memory_leaves_out_what_a_server_holds(monkeypatch):
+    class Card:
+        def memory_stats(self):
+            return {"bytes_limit": 88, "pool_bytes": 10, "bytes_in_use": 1}
+
+    monkeypatch.setattr("jax.local_devices", lambda: [Card(), Card()])
+    for unclaimed, wanted in (([], 87), ([85, 85], 87), ([85, 5], 14)):
+        monkeypatch.setattr(memory.nvml, "free_bytes", lambda unclaimed=unclaimed: unclaimed)
+        assert memory.free_device_bytes() == wanted
