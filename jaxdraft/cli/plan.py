@@ -135,7 +135,7 @@ def _memory(
             step, settings.total_seq_len, info, budget, settings.chunk_size is None
         )
     fits, chunk_size = compiled.peak_bytes <= budget, compiled.step.unroll.chunk_size
-    figures = {
+    figures: dict[str, Any] = {
         "trained_parameters": step.trained_parameters,
         "checkpoint_bytes": memory.checkpoint_bytes(step, info),
         "chunk_size": chunk_size,

@@ -29,11 +29,13 @@ from jaxdraft.models.target import read_target_config
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.train.checkpoint import PIPELINE, TRAINING
 from jaxdraft.train.head import new_config
+from jaxdraft.train.memory import claim_most_of_each_card
 from jaxdraft.train.report import EVALUATION, write_report
 
 
 def main(settings: RunSettings) -> None:
     folder = settings.save_path
+    claim_most_of_each_card()
     _check_early(settings)
     with files.locked(folder):
         PIPELINE.claim(folder, {})
@@ -51,9 +53,11 @@ def main(settings: RunSettings) -> None:
         )
         (folder / EVALUATION).unlink(missing_ok=True)
         export(exporting)
+        report = write_report(folder / TRAINING, folder)
         if settings.prompts:
             export(exporting, _measure(settings))
-        print(f"Drafter: {folder / 'drafter'}\nReport: {write_report(folder / TRAINING, folder)}")
+            write_report(folder / TRAINING, folder)
+        print(f"Drafter: {folder / 'drafter'}\nReport: {report}")
 
 
 def _check_early(settings: RunSettings) -> None:

@@ -1,7 +1,6 @@
 """How a setting is declared: one dataclass field gives its flag, its YAML key, its help and its checks."""
 
 import dataclasses
-import functools
 import math
 import os
 import types
@@ -56,7 +55,6 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@functools.cache
 def without_none(kind: Any) -> Any:
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         return next(option for option in typing.get_args(kind) if option is not type(None))

@@ -99,7 +99,12 @@ class TargetConfig:
     def from_dict(cls, whole: dict[str, Any], name: str) -> "TargetConfig":
         source = f"{name}'s config.json"
         config = whole | (whole.get("text_config") or {})
-        eos = config.get("eos_token_id")
+        eos, hidden_size = config.get("eos_token_id"), size(config, "hidden_size", source)
+        # A target's layer is only the model for a drafter's, unless the built-in target runs it. So one that
+        # is all experts, or has a RoPE scaling that jaxdraft lacks, can still be drafted for.
+        config.setdefault("intermediate_size", 4 * hidden_size)
+        if (rope := _rope_values(config))["rope_type"] not in _ROPE_NEEDS:
+            config |= {"rope_parameters": {"rope_theta": rope["rope_theta"]}, "rope_scaling": None}
         return cls(
             name=name,
             model_type=config.get("model_type", ""),
@@ -171,15 +176,20 @@ def size(config: dict[str, Any], key: str, source: str) -> int:
     return value
 
 
-def read_rope(config: dict[str, Any], source: str) -> Rope:
-    """Reads either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
+def _rope_values(config: dict[str, Any]) -> dict[str, Any]:
+    """From either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
     given = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     given = given.get("full_attention") or given
     values = {key: value for key, value in given.items() if value is not None}
     values.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
     kind = values.get("rope_type") or values.get("type", "default")
     # On text, the three position axes of M-RoPE coincide, which makes it plain RoPE.
-    kind = {"mrope": "default", "deepseek_yarn": "yarn"}.get(kind, kind)
+    return values | {"rope_type": {"mrope": "default", "deepseek_yarn": "yarn"}.get(kind, kind)}
+
+
+def read_rope(config: dict[str, Any], source: str) -> Rope:
+    values = _rope_values(config)
+    kind = values["rope_type"]
     if kind not in _ROPE_NEEDS:
         raise UserError(f"{source} asks for {kind} RoPE. jaxdraft knows {', '.join(_ROPE_NEEDS)}.")
     if kind == "default":
@@ -189,7 +199,7 @@ def read_rope(config: dict[str, Any], source: str) -> Rope:
     if missing := [key for key in _ROPE_NEEDS[kind] if key not in values]:
         raise UserError(f"{source} asks for {kind} RoPE, but gives no {missing[0]}.")
     known = {field.name for field in dataclasses.fields(Rope)} & values.keys()
-    return Rope(**{key: values[key] for key in known} | {"rope_type": kind})
+    return Rope(**{key: values[key] for key in known})
 
 
 def read_windows(config: dict[str, Any], source: str) -> tuple[int | None, ...]:

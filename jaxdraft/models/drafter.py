@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ class Drafter(nnx.Module):
             self.fc_norm = nnx.List([rms_norm(config.target_hidden_size, layer, rngs) for _ in range(states)])
         self.fc = linear(states * config.target_hidden_size, layer.hidden_size, rngs)
         later = [DecoderLayer(layer, rngs) for _ in config.windows[1:]]
-        self.layers = nnx.List([FirstLayer(config, rngs), *later])
+        self.layers: nnx.List[Any] = nnx.List([FirstLayer(config, rngs), *later])
         self.norm = rms_norm(layer.hidden_size, layer, rngs)
         self.lm_head = linear(layer.hidden_size, config.draft_vocab_size, rngs)
         # The target's id of each draft token, in ascending order.

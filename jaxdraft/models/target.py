@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxdraft import files, hub
 from jaxdraft.errors import UserError
-from jaxdraft.models.architecture import LayerConfig, TargetConfig
+from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
 from jaxdraft.models.layers import DecoderLayer
 from jaxdraft.models.parts import Weights, rms_norm, weights_of, with_weights
 from jaxdraft.models.teacher import check_weight, read_target_ends
@@ -111,6 +111,10 @@ def _require_built_in(name: str) -> None:
         )
     if config.get("quantization_config"):
         raise UserError(f"{name} is quantized, which the built-in target cannot run. {_USE_A_SERVER}")
+    try:
+        read_rope(config, f"{name}'s config.json")
+    except UserError as error:
+        raise UserError(f"{error} {_USE_A_SERVER}") from None
     rope = config.get("rope_parameters") or {}
     for key, usual in (("hidden_act", "silu"), ("partial_rotary_factor", 1), ("rope_interleaved", False)):
         if (value := rope.get(key, config.get(key))) not in (None, usual):

@@ -1,6 +1,6 @@
 """Rows from the reader onto the devices. Each process reads only the rows of its own devices."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 
 import jax
@@ -14,7 +14,7 @@ from jaxdraft.sharding import AXIS
 
 def feed(
     reader: RowReader, rounds: Int[np.ndarray, "rounds devices"], mesh: Mesh, prefetch_gib: float
-) -> Iterator[Row[Array]]:
+) -> Generator[Row[Array], None, None]:
     """Yields each round's rows, end to end, split by device. Reading runs ahead; a copy to the devices
     starts only when asked for, so the caller decides how many rows they hold."""
     sharding = NamedSharding(mesh, PartitionSpec(AXIS))

@@ -80,7 +80,7 @@ def _rope(settings: HeadSettings, base: Rope) -> Rope:
 def check_pretrained(settings: HeadSettings, config: DrafterConfig) -> None:
     """A flag may repeat what the pretrained drafter has, but not contradict it."""
     layer = config.layer
-    facts = {
+    facts: dict[str, object] = {
         "draft_arch": "mla" if layer.latent else "qwen3" if layer.qk_norm else "llama",
         "num_layers": config.num_layers,
         "num_attention_heads": layer.num_heads,

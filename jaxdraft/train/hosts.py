@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxdraft.config.train import HostSettings
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import AXIS, device_mesh, place
+from jaxdraft.train.memory import claim_most_of_each_card
 
 _REMEDY = (
     "On hosts whose cards are joined by PCIe alone, peer-to-peer copies can hang: set NCCL_P2P_DISABLE=1 and "
@@ -21,9 +22,7 @@ _REMEDY = (
 
 def start_devices(settings: HostSettings) -> Mesh:
     """Call this before anything else touches a device."""
-    # JAX would keep to 75% of each card. NCCL and the CUDA context need some of the rest.
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    claim_most_of_each_card()
     if not jax.distributed.is_initialized():
         _join(settings)
     mesh = device_mesh()

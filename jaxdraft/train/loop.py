@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -101,7 +102,7 @@ class Loop:
         )
 
 
-def _next_rows(fed: Iterator[Row[Array]], last_round: Array | None) -> tuple[Row[Array], float]:
+def _next_rows(fed: Iterator[Row[Array]], last_round: Any) -> tuple[Row[Array], float]:
     """The next round's rows, and the seconds that they took if the devices ran dry meanwhile."""
     started = time.perf_counter()
     with jax.profiler.TraceAnnotation("wait for data"):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxdraft.train import nvml
 from jaxdraft.train.step import Programs, Step
 
 GIB = 2**30
-# The share of a card that `hosts.start_devices` lets JAX have.
+# The share of a card that JAX gets. NCCL and the CUDA context need some of the rest.
 USABLE_SHARE = 0.92
 _SMALLEST_CHUNK = 256
 
@@ -28,6 +29,12 @@ class Compiled:
     row_length: int
     peak_bytes: int  # on each device: state, inputs and temporaries, and the row being copied in
     state_bytes: int  # the part that is split over the devices
+
+
+def claim_most_of_each_card() -> None:
+    """Call this before JAX touches a card, or it keeps to 75%. The user's own setting wins."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
 
 
 def choose_chunk_size(anchors: Int[np.ndarray, "rows"], platform: str) -> int:
@@ -98,7 +105,7 @@ def free_device_bytes() -> float:
     if not all("bytes_limit" in pool for pool in pools):
         return math.inf
     # JAX's limit is a share of the whole card, even while a server holds most of it.
-    unclaimed = nvml.free_bytes() or [math.inf] * len(pools)
+    unclaimed: Sequence[float] = nvml.free_bytes() or [math.inf] * len(pools)
     return min(
         min(pool["bytes_limit"], pool.get("pool_bytes", 0) + free) - pool["bytes_in_use"]
         for pool, free in zip(pools, unclaimed, strict=True)

@@ -54,7 +54,7 @@ def _finite(value: Any) -> Any:
 
 
 def _scalars(record: Record) -> Record:
-    flat = {}
+    flat: Record = {}
     for key, value in record.items():
         flat |= (
             {f"{key}/{i}": item for i, item in enumerate(value)} if isinstance(value, list) else {key: value}

@@ -10,6 +10,7 @@ The host calls `accumulate` as often as the step has rows, so the batch can chan
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -139,7 +140,7 @@ class Step:
             updated = State(optax.apply_updates(state.weights, updates), optimizer)
             return optax.tree.where(jnp.isfinite(norm), updated, state), Outcome(totals, norm)
 
-    def start(self, weights: Weights) -> State:
+    def start(self, weights: Mapping[str, ArrayLike]) -> State:
         """The state before step 1, from the trained weights wherever they are."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state())
         placed = {name: place(weights[name], np.float32, shardings.weights[name]) for name in self.roles}
@@ -149,7 +150,7 @@ class Step:
 
     def abstract_state(self) -> State:
         shapes = weight_shapes(self.unroll.config)
-        weights = {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self.roles}
+        weights: Any = {name: jax.ShapeDtypeStruct(shapes[name], jnp.float32) for name in self.roles}
         state = State(weights, jax.eval_shape(self._transformation(0.0).init, weights))
         return jax.tree.map(lambda leaf: leaf.update(sharding=weight_sharding(leaf.shape, self.mesh)), state)
 

@@ -71,10 +71,10 @@ class Validation:
 
 
 class _Marks(NamedTuple):
-    segment_ids: Int[Array, "tokens"]
-    loss_mask: Bool[Array, "tokens"]
-    hits: Bool[Array, "tokens steps"]
-    agreement: Int[Array, "2"]  # reply tokens that are the teacher's best, and all that could be compared
+    segment_ids: Int[np.ndarray, "tokens"]
+    loss_mask: Bool[np.ndarray, "tokens"]
+    hits: Bool[np.ndarray, "tokens steps"]
+    agreement: Int[np.ndarray, "2"]  # reply tokens that are the teacher's best, and all that were compared
 
 
 def losses(totals: Totals, decay: float) -> tuple[float, list[float]]:
@@ -94,10 +94,8 @@ class Validator:
     head: Float[np.ndarray, "vocab target"]
 
     def __call__(self, weights: Weights, frozen: Frozen) -> Validation:
-        sums: Any = (
-            Totals(np.zeros(self.unroll.steps), np.zeros(self.unroll.steps, int), 0),
-            np.zeros(2, int),
-        )
+        sums: Any = (jax.device_get(self.unroll.no_totals()), np.zeros(2, int))
+        sums = jax.tree.map(lambda zeros: zeros.astype(np.float64 if zeros.dtype.kind == "f" else int), sums)
         drafts: list[Drafts] = []
         split: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for number, totals, marks in self._rows(weights, frozen):
@@ -163,8 +161,8 @@ class Validator:
                 row.loss_mask & jnp.roll(row.loss_mask, -1) & (jnp.diff(row.segment_ids, append=0) == 0)
             )
             agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
-            marks = _Marks(row.segment_ids, row.loss_mask, (drafted >= 0) & (drafted == wanted), agreement)
-            return jax.tree.map(lambda leaf: leaf[None], (totals, marks))
+            marks: Any = row.segment_ids, row.loss_mask, (drafted >= 0) & (drafted == wanted), agreement
+            return jax.tree.map(lambda leaf: leaf[None], (totals, _Marks(*marks)))
 
         whole, by_device = PartitionSpec(), PartitionSpec(AXIS)
         specs = (whole, whole, whole, by_device)

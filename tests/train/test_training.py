@@ -1,10 +1,12 @@
 import itertools
 import json
+import shutil
 import socket
 
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxdraft.data.store import Store
 from jaxdraft.interop.load import load_drafter
@@ -149,6 +151,26 @@ def test_a_warm_start_keeps_the_drafters_vocabulary(reference):
 def test_a_refusal_leaves_no_folder(jaxdraft, store, tmp_path, flags, message):
     assert message in jaxdraft(*command(store, tmp_path / "run", *flags), code=2).err
     assert not (tmp_path / "run").exists()
+
+
+def test_samples_with_nan_are_skipped_and_listed_up_to_a_share(jaxdraft, tmp_path):
+    dump = shutil.copytree(PARITY / "dumps" / "speculators-0.9", tmp_path / "dump")
+    path = dump / "hidden_states" / "hs_1.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"hidden_states": np.nan * tensors["hidden_states"]}, path)
+    printed = jaxdraft(*command(dump, tmp_path / "run", "--max-bad-share", 0.2)).err
+    assert "hs_1.safetensors: its hidden states hold NaN" in printed and "skipped 1 of 5 samples" in printed
+    (line,) = steps(tmp_path / "run")
+    assert line["supervised_tokens"] == 53 - parity.examples()[1].loss_mask[1:].sum() and line["loss"] > 0
+    assert "1 of 5 samples are unusable" in jaxdraft(*command(dump, tmp_path / "strict"), code=2).err
+
+
+def test_the_profiler_port_is_open_for_as_long_as_the_run(jaxdraft, store, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("jax.profiler.start_server", lambda port: calls.append(port) or object())
+    monkeypatch.setattr("jax.profiler.stop_server", lambda: calls.append(len(steps(tmp_path))))
+    jaxdraft(*command(store, tmp_path, "--max-steps", 2, "--profiler-port", 9999))
+    assert calls == [9999, 2]
 
 
 def test_data_without_a_supervised_token_is_an_error(jaxdraft, tmp_path):
