@@ -1,6 +1,7 @@
 """The shapes of targets and drafters, and how Hugging Face configs spell them."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -192,14 +193,17 @@ def read_rope(config: dict[str, Any], source: str) -> Rope:
     kind = values["rope_type"]
     if kind not in _ROPE_NEEDS:
         raise UserError(f"{source} asks for {kind} RoPE. jaxdraft knows {', '.join(_ROPE_NEEDS)}.")
+    names = {field.name for field in dataclasses.fields(Rope)}
+    for key in sorted(names & values.keys() - {"rope_type", "truncate"}):
+        if type(values[key]) not in (int, float) or not 0 <= values[key] < math.inf:
+            raise UserError(f"{source} must give {key} as a positive number, not {values[key]!r}.")
     if kind == "default":
         return Rope(float(values["rope_theta"]))
     if kind == "yarn" and "max_position_embeddings" in config:
         values.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if missing := [key for key in _ROPE_NEEDS[kind] if key not in values]:
         raise UserError(f"{source} asks for {kind} RoPE, but gives no {missing[0]}.")
-    known = {field.name for field in dataclasses.fields(Rope)} & values.keys()
-    return Rope(**{key: values[key] for key in known})
+    return Rope(**{key: values[key] for key in names & values.keys()})
 
 
 def read_windows(config: dict[str, Any], source: str) -> tuple[int | None, ...]:
