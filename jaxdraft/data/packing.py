@@ -56,7 +56,7 @@ class RowPlan:
         return self.pieces[self.order[self.bounds[number] : self.bounds[number + 1]]]
 
     def sums(self, per_piece: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(per_piece[self.order], self.bounds[:-1])
+        return np.add.reduceat(per_piece[self.order], self.bounds[:-1], dtype=np.int64)
 
     @property
     def tokens(self) -> Int[np.ndarray, "rows"]:
@@ -116,11 +116,12 @@ def cut_pieces(
         span = np.searchsorted(span_starts, token) - 1
         return totals[span] - np.maximum(span_stops[span] - token, 0), span
 
-    at_stop, last_span = before(stop)
-    targets = np.stack([at_stop - before(np.maximum(own, start + k))[0] for k in range(steps)], axis=1)
-    spans = last_span - before(own)[1] + (own > 0)
+    (at_own, first_span), (at_stop, last_span) = before(own), before(stop)
+    at_first = [at_own, *(before(np.maximum(own, start + k))[0] for k in range(1, steps))]
+    targets = np.stack([(at_stop - count).astype(np.int32) for count in at_first], axis=1)
+    spans = last_span - first_span + (own > 0)
     anchors = np.minimum(targets[:, 0] + (steps - 1) * spans, stop - start)
-    return Pieces(sample, start, own, stop, targets, anchors)
+    return Pieces(sample, start, own, stop, targets, anchors.astype(np.int32))
 
 
 def pack(
@@ -131,13 +132,14 @@ def pack(
     rng: np.random.Generator,
 ) -> RowPlan:
     """Best fit, longest first. Lengths are blurred for the sort, so that each epoch has other rows."""
-    sizes = pieces.stop - pieces.start
+    all_sizes = (pieces.stop - pieces.start).astype(np.int32)
     shuffled = rng.permutation(chosen)
     orders, counts = [], [np.zeros(1, np.int64)]
     for window in np.array_split(shuffled, -(-len(shuffled) // _WINDOW)):
-        window = window[np.argsort(-sizes[window] * rng.uniform(0.9, 1.1, len(window)), kind="stable")]
-        rows = _best_fit(sizes[window].tolist(), row_length, max_pieces)
-        orders.append(window[np.argsort(rows, kind="stable")])
+        sizes = all_sizes[window]
+        longest_first = np.argsort(-sizes * rng.uniform(0.9, 1.1, len(window)), kind="stable")
+        rows = _best_fit(sizes[longest_first].tolist(), row_length, max_pieces)
+        orders.append(window[longest_first[np.argsort(rows, kind="stable")]])
         counts.append(np.bincount(rows))
     bounds = np.cumsum(np.concatenate(counts))
     return RowPlan(pieces, np.concatenate(orders), bounds, np.full(len(bounds) - 1, row_length))
