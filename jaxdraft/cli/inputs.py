@@ -14,10 +14,11 @@ from jaxdraft.train.head import check_pretrained
 
 
 def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
-    if settings.from_pretrained is None:
+    source = settings.from_pretrained or settings.continue_from
+    if source is None:
         return None
-    drafter = open_drafter(settings.from_pretrained, settings.target, boundaries=settings.target_layer_ids)
-    check_pretrained(settings, drafter.config)
+    drafter = open_drafter(source, settings.target, boundaries=settings.target_layer_ids)
+    check_pretrained(settings, drafter.config, str(source))
     return drafter
 
 

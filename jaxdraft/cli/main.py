@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from jaxdraft.config.bst import BstSettings
 from jaxdraft.config.declare import Settings
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.config.export import ExportSettings
@@ -25,6 +26,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "inspect": InspectSettings,
     "plan": PlanSettings,
     "train": TrainSettings,
+    "bst": BstSettings,
     "export": ExportSettings,
     "eval": EvalSettings,
     "report": ReportSettings,

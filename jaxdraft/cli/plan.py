@@ -1,7 +1,7 @@
 """`jaxdraft plan`: rows, steps, disk and memory, from shapes and a length index alone."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from jaxdraft.train import gpus, memory
 from jaxdraft.train.assemble import build_step, head_shape
 from jaxdraft.train.flops import Flops
 from jaxdraft.train.head import new_config
+from jaxdraft.train.scaling import apply_rule
 from jaxdraft.train.summary import Summary
 from jaxdraft.train.timetable import Grouping, Position, cut_for_rows, plan_timetable, split_samples
 
@@ -54,6 +55,7 @@ def plan(settings: PlanSettings) -> tuple[dict[str, Any], list[str]]:
     if index is not None:
         split = split_samples(index, settings.train_data_ratio, settings.seed)
         pieces = cut_for_rows(index, split.training, settings, config.windows)
+        settings = apply_rule(settings, pieces)
         timetable = plan_timetable(pieces, settings, Grouping.choose(settings, settings.devices), Position())
         summary = Summary.of(index, split, timetable, settings.devices)
         summary.warn(settings)
@@ -125,6 +127,7 @@ def _memory(
     info: FeatureInfo,
     anchors: np.ndarray,
 ) -> tuple[dict[str, Any], str]:
+    settings = replace(settings, total_seq_len=settings.all_stages[-1].total_seq_len, stages=())
     gpu, mesh = gpus.GPUS[settings.gpu], device_mesh(gpus.absent_devices(settings.gpu, settings.devices))
     dtype, budget = compute_dtype(settings.dtype, "gpu"), memory.USABLE_SHARE * (gpu.memory or 0)
     kernel = plan_kernel(settings.attention, head_shape(config), dtype, gpu.shared_memory)

@@ -66,7 +66,7 @@ def _check_early(settings: RunSettings) -> None:
         raise UserError("`run` is one process. Use --stop-after extract, then `jaxdraft train` on each host.")
     parse_loss(settings.loss_fn)
     target = read_target_config(settings.target)
-    if not settings.from_pretrained:
+    if not (settings.from_pretrained or settings.continue_from):
         new_config(settings, target, (), 1)
 
 

@@ -77,7 +77,7 @@ def _draft_ids(
             raise UserError(f"{path} has {len(given):,} draft tokens, and --draft-vocab-size is {size:,}.")
     if pretrained:
         if given is not None and not np.array_equal(given, pretrained.weights[DRAFT_IDS]):
-            raise UserError(f"{path} is not the vocabulary of {settings.from_pretrained}. Leave it out.")
+            raise UserError(f"{path} is not the vocabulary of the pretrained drafter. Leave it out.")
         return pretrained.weights[DRAFT_IDS]
     if given is None:
         given = vocabulary.stored_draft_ids(settings.data_path, target.vocab_size, size)

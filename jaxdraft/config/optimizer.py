@@ -5,13 +5,37 @@ from typing import Literal
 
 from jaxdraft.config.declare import Settings, setting
 
+DEFAULT_LR = 1e-3
+# Scion's default step size is this over the number of steps, which is what the BST rule keeps fixed.
+SCION_TRAVEL = 1.8
+
+Norm = Literal["spectral", "sign", "colnorm", "rownorm", "biasrms"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(Settings):
-    optimizer: Literal["adamw", "muon"] = setting(
+class ScionSettings(Settings):
+    scion_momentum: float = setting(
+        0.1, help="The new gradient's weight in the average.", minimum=1e-6, maximum=1
+    )
+    scion_constrained: bool = setting(True, help="Keep each weight within its ball.")
+    scion_matrix_norm: Norm = setting("spectral", help="The norm of hidden matrices.")
+    scion_matrix_radius: float = setting(4.0, help="The radius of their ball.", minimum=0)
+    scion_output_norm: Norm = setting("sign", help="The norm of a trained lm_head.")
+    scion_output_radius: float = setting(30.0, help="The radius of its ball, about its start.", minimum=0)
+    scion_vector_norm: Literal["sign", "biasrms"] = setting("sign", help="The norm of gains and biases.")
+    scion_vector_radius: float = setting(0.5, help="The radius of their ball, about their start.", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(ScionSettings):
+    optimizer: Literal["adamw", "muon", "scion"] = setting(
         "muon", help="muon orthogonalises the updates of matrices, and leaves the rest to AdamW."
     )
-    lr: float = setting(1e-3, help="The peak step size.", minimum=0)
+    lr: float | None = setting(
+        None,
+        help=f"The peak step size. Default: {DEFAULT_LR}; for Scion, {SCION_TRAVEL} over the step count.",
+        minimum=0,
+    )
     weight_decay: float = setting(0.01, help="AdamW's weight decay. Gains are not decayed.", minimum=0)
     adam_beta1: float = setting(0.9, help="AdamW's momentum.", minimum=0, maximum=0.99999)
     adam_beta2: float = setting(0.999, help="AdamW's decay of squared gradients.", minimum=0, maximum=0.99999)
@@ -19,8 +43,10 @@ class OptimizerSettings(Settings):
     muon_momentum: float = setting(0.95, help="Muon's momentum.", minimum=0, maximum=0.99999)
     muon_weight_decay: float = setting(0.1, help="Muon's weight decay.", minimum=0)
     max_grad_norm: float = setting(1.0, help="Gradients are clipped to this norm; 0 is off.", minimum=0)
-    scheduler_type: Literal["linear", "cosine", "trapezoid", "none"] = setting(
-        "linear", help="How the step size falls to 0. trapezoid holds it until the last 28% of the run."
+    scheduler_type: Literal["linear", "cosine", "trapezoid", "none"] | None = setting(
+        None,
+        help="How the step size falls to 0; trapezoid holds it until the last 28% of the run. "
+        "Default: linear, and trapezoid for Scion.",
     )
     scheduler_warmup_steps: int | None = setting(
         None, help="Steps over which the step size rises. Default: by --scheduler-warmup-ratio.", minimum=0

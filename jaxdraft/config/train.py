@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from jaxdraft.config.bst import RatioSettings
 from jaxdraft.config.common import (
     BoundarySettings,
     InputSettings,
@@ -16,6 +17,7 @@ from jaxdraft.config.declare import Settings, setting
 from jaxdraft.config.extract import StorageSettings
 from jaxdraft.config.head import HeadSettings
 from jaxdraft.config.optimizer import OptimizerSettings
+from jaxdraft.config.stages import Stage, parse_stages
 from jaxdraft.config.step import StepSettings
 from jaxdraft.errors import UserError
 
@@ -34,11 +36,29 @@ class BatchSettings(Settings):
         help="Rows in a step, over all devices, unless --tokens-per-step is set. Default: one a device.",
         minimum=1,
     )
+    stages: tuple[str, ...] = setting(
+        (),
+        help="Changes after so many supervised tokens, each as TOKENS:KEY=VALUE,... The keys are "
+        "tokens_per_step, rows_per_step, total_seq_len and lr.",
+    )
     train_data_ratio: float = setting(
         0.9, help="The share of samples to train on. The rest is for validation.", minimum=0.001, maximum=1
     )
     noise_std: float = setting(0.0, help="Add uniform noise of up to this to auxiliary states.", minimum=0)
     online: bool = setting(False, help="Train on prepared data, and make features as rows are needed.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingSettings(RatioSettings):
+    bst_base: Path | None = setting(
+        None, help="A finished pilot run. The BST rule sets this run's batch and step size from it."
+    )
+    continue_from: Path | None = setting(
+        None, help="A finished run to go on with on new data, at the rule's settings for the joint budget."
+    )
+    estimate_steps: int | None = setting(
+        None, help="Log estimates of L, mu, rho and sigma² every so many steps; each costs nine.", minimum=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +105,7 @@ class RecipeSettings(
     HostSettings,
     ServerSettings,
     ProgressSettings,
+    ScalingSettings,
     OptimizerSettings,
     BatchSettings,
     StepSettings,
@@ -97,7 +118,17 @@ class RecipeSettings(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _ = self.profiled
+        _ = self.profiled, self.all_stages
+        if self.stages and self.scheduler_total_steps:
+            raise UserError("With --stages the schedule runs by tokens. Leave --scheduler-total-steps out.")
+        if self.continue_from and (self.from_pretrained or self.bst_base):
+            raise UserError(
+                "--continue-from takes the place of --from-pretrained and --bst-base. Leave them out."
+            )
+
+    @property
+    def all_stages(self) -> tuple[Stage, ...]:
+        return parse_stages(self.as_settings(Stage), self.stages)
 
 
 @dataclass(frozen=True, kw_only=True)

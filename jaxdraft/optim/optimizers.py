@@ -1,19 +1,18 @@
 """The optimizers, as Optax transformations over a flat dictionary of weights."""
 
 import math
-from collections.abc import Callable
 from typing import Literal
 
 import jax
 import optax
 from jax.typing import ArrayLike
 
-from jaxdraft.config.optimizer import OptimizerSettings
-from jaxdraft.optim.orthogonalize import Matrices
+from jaxdraft.config.optimizer import DEFAULT_LR, OptimizerSettings
+from jaxdraft.optim.orthogonalize import Matrices, Orthogonalize
+from jaxdraft.optim.scion import scion
 
 # A hidden layer's matrix, the output layer's, or a gain or bias.
 Role = Literal["matrix", "output", "vector"]
-Orthogonalize = Callable[[Matrices], Matrices]
 
 
 def muon(
@@ -22,9 +21,9 @@ def muon(
     """Updates are scaled to the RMS of AdamW's, so one step size suits both."""
 
     def scale(updates: Matrices, _: object) -> Matrices:
-        # Under `optax.partition`, the weights of other roles are empty nodes.
-        own = {name: update for name, update in updates.items() if isinstance(update, jax.Array)}
-        return updates | {name: 0.2 * math.sqrt(max(u.shape)) * u for name, u in orthogonalize(own).items()}
+        return jax.tree.map(
+            lambda update: 0.2 * math.sqrt(max(update.shape)) * update, orthogonalize(updates)
+        )
 
     return optax.chain(
         optax.trace(momentum, nesterov=True),
@@ -35,22 +34,35 @@ def muon(
 
 
 def build_optimizer(
-    settings: OptimizerSettings, roles: dict[str, Role], step_size: ArrayLike, orthogonalize: Orthogonalize
+    settings: OptimizerSettings,
+    roles: dict[str, Role],
+    step_size: ArrayLike,
+    orthogonalize: Orthogonalize,
+    warm_start: bool = False,
 ) -> optax.GradientTransformation:
     """`step_size` may be traced, so the schedule stays on the host and a change of it compiles nothing."""
 
-    def adamw(weight_decay: float) -> optax.GradientTransformation:
-        return optax.adamw(step_size, settings.adam_beta1, settings.adam_beta2, weight_decay=weight_decay)
+    def own_matrices(updates: Matrices) -> Matrices:
+        # Under `optax.partition`, the weights of other roles are empty nodes.
+        return updates | orthogonalize({name: u for name, u in updates.items() if isinstance(u, jax.Array)})
 
-    by_role = {
-        "matrix": adamw(settings.weight_decay),
-        "output": adamw(settings.weight_decay),
-        "vector": adamw(0),
-    }
-    if settings.optimizer == "muon":
-        ratio = 1.0 if settings.muon_lr is None or not settings.lr else settings.muon_lr / settings.lr
-        by_role["matrix"] = muon(
-            ratio * step_size, settings.muon_momentum, settings.muon_weight_decay, orthogonalize
-        )
+    def for_role(role: Role) -> optax.GradientTransformation:
+        if settings.optimizer == "scion":
+            return scion(
+                step_size,
+                getattr(settings, f"scion_{role}_norm"),
+                getattr(settings, f"scion_{role}_radius"),
+                momentum=settings.scion_momentum,
+                constrained=settings.scion_constrained,
+                centred=warm_start or role != "matrix",
+                orthogonalize=own_matrices,
+            )
+        if settings.optimizer == "muon" and role == "matrix":
+            peak = settings.lr or DEFAULT_LR
+            muon_step_size = (peak if settings.muon_lr is None else settings.muon_lr) / peak * step_size
+            return muon(muon_step_size, settings.muon_momentum, settings.muon_weight_decay, own_matrices)
+        decay = 0 if role == "vector" else settings.weight_decay
+        return optax.adamw(step_size, settings.adam_beta1, settings.adam_beta2, weight_decay=decay)
+
     clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
-    return optax.chain(clip, optax.partition({role: by_role[role] for role in roles.values()}, roles))
+    return optax.chain(clip, optax.partition({role: for_role(role) for role in roles.values()}, roles))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxdraft.sharding import AXIS, shard_axis, weight_spec
 
 Matrices = dict[str, Array]
+Orthogonalize = Callable[[Matrices], Matrices]
 
 
 @jax.named_scope("orthogonalize")

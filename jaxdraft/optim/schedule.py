@@ -3,13 +3,21 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft.config.optimizer import OptimizerSettings
+from jaxdraft.config.optimizer import DEFAULT_LR, SCION_TRAVEL, OptimizerSettings
 
 _TRAPEZOID_DECAY_SHARE = 0.28
 
 
-def schedule(settings: OptimizerSettings, steps: int) -> Float[np.ndarray, "steps"]:
-    """No step within the schedule gets 0, so none is wasted."""
+def default_peak(settings: OptimizerSettings, steps: int) -> float:
+    if settings.optimizer == "scion":
+        return min(SCION_TRAVEL / (settings.scheduler_total_steps or steps), 1.0)
+    return DEFAULT_LR
+
+
+def schedule(
+    settings: OptimizerSettings, steps: int, tokens: Float[np.ndarray, "steps"] | None = None
+) -> Float[np.ndarray, "steps"]:
+    """Given each step's `tokens`, it decays by tokens instead of steps. No step within it gets 0."""
     if settings.scheduler_type == "none":
         return np.ones(steps)
     horizon = settings.scheduler_total_steps or steps
@@ -17,10 +25,12 @@ def schedule(settings: OptimizerSettings, steps: int) -> Float[np.ndarray, "step
     if warmup is None:
         warmup = int(settings.scheduler_warmup_ratio * horizon)
     done = np.arange(steps)
-    progress = np.clip((done - warmup) / max(horizon - warmup, 1), 0, 1)
+    elapsed = done if tokens is None else (np.cumsum(tokens) - tokens) / tokens.sum() * steps
+    progress = np.clip((elapsed - warmup) / max(horizon - warmup, 1), 0, 1)
     decay = {
         "linear": 1 - progress,
         "cosine": (1 + np.cos(np.pi * progress)) / 2,
         "trapezoid": np.minimum((1 - progress) / _TRAPEZOID_DECAY_SHARE, 1),
     }
-    return np.minimum((done + 1) / (warmup + 1), 1) * decay[settings.scheduler_type]
+    kind = settings.scheduler_type or ("trapezoid" if settings.optimizer == "scion" else "linear")
+    return np.minimum((done + 1) / (warmup + 1), 1) * decay[kind]

@@ -20,6 +20,7 @@ from jaxdraft.ops.losses import parse_loss
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.train import gpus
 from jaxdraft.train.memory import choose_chunk_size
+from jaxdraft.train.scaling import is_warm_start
 from jaxdraft.train.step import Step
 from jaxdraft.train.timetable import cut_for_rows, pack_once
 from jaxdraft.train.unroll import Unroll
@@ -60,7 +61,7 @@ def build_step(
     unroll = build_unroll(settings, config, target, mesh, kernel, anchors)
     noisy = dataclasses.replace(unroll, noise_std=settings.noise_std)
     dtype = compute_dtype(settings.dtype, mesh.devices.flat[0].platform)
-    return Step(noisy, settings, settings.train_lm_head, mesh, dtype, settings.seed)
+    return Step(noisy, settings, settings.train_lm_head, mesh, dtype, settings.seed, is_warm_start(settings))
 
 
 def build_validator(

@@ -105,6 +105,19 @@ def read_trained(folder: Path, step: str = "last") -> Trained:
     return Trained(config, weights, target, saved.position.step, saved.validation)
 
 
+def read_last_state(folder: Path, abstract: State, frozen: Weights) -> State:
+    """Of another run, which is left as it is."""
+    return _read_state(_step_folders(training_folder(folder))[-1], abstract, frozen)
+
+
+def _read_state(path: Path, abstract: State, frozen: Weights) -> State:
+    """Laid out like the two abstract trees. The frozen weights are read only to see that they are whole."""
+    wanted = {"weights": frozen | abstract.weights, "optimizer": _flat(abstract.optimizer)}
+    stored = orbax.load_checkpointables(path, wanted)
+    optimizer = jax.tree.map_with_path(lambda keys, _: stored["optimizer"][_name(keys)], abstract.optimizer)
+    return State({name: stored["weights"][name] for name in abstract.weights}, optimizer)
+
+
 class Checkpoints:
     """Saves in the background, and keeps the latest few and the best."""
 
@@ -113,24 +126,17 @@ class Checkpoints:
         self._saving: Any = None
 
     def restore(self, abstract: State, frozen: Weights) -> tuple[State, Position] | None:
-        """The newest checkpoint that can be read, laid out like the two abstract trees."""
-        wanted = {"weights": frozen | abstract.weights, "optimizer": _flat(abstract.optimizer)}
+        """The newest checkpoint that can be read."""
         damaged = []
         for path in reversed(_step_folders(self._run)):
             try:
-                saved = _describe(path)
-                stored = orbax.load_checkpointables(path, wanted)
+                restored = _read_state(path, abstract, frozen), _describe(path).position
             except Exception as error:  # Orbax and TensorStore raise many kinds.
                 console.warn(f"the checkpoint {path} cannot be read: {_brief(error)}")
                 damaged.append(path)
                 continue
             self._set_aside(damaged)
-            optimizer = jax.tree.map_with_path(
-                lambda keys, _, flat=stored["optimizer"]: flat[_name(keys)], abstract.optimizer
-            )
-            return State(
-                {name: stored["weights"][name] for name in abstract.weights}, optimizer
-            ), saved.position
+            return restored
         if damaged:
             raise UserError(f"No checkpoint in {self._run} can be read. Choose another --save-path.")
         return None

@@ -77,7 +77,7 @@ def _rope(settings: HeadSettings, base: Rope) -> Rope:
     return read_rope({"rope_theta": theta, "rope_scaling": scaling}, "--rope-scaling")
 
 
-def check_pretrained(settings: HeadSettings, config: DrafterConfig) -> None:
+def check_pretrained(settings: HeadSettings, config: DrafterConfig, source: str) -> None:
     """A flag may repeat what the pretrained drafter has, but not contradict it."""
     layer = config.layer
     facts: dict[str, object] = {
@@ -100,7 +100,7 @@ def check_pretrained(settings: HeadSettings, config: DrafterConfig) -> None:
     for name, fact in facts.items():
         if given[name] not in (None, fact):
             raise UserError(
-                f"{flag(name)} is {given[name]}, but {settings.from_pretrained} has {fact}. "
+                f"{flag(name)} is {given[name]}, but {source} has {fact}. "
                 "A pretrained drafter keeps its shape: leave the setting out."
             )
 

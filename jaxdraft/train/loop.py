@@ -15,13 +15,13 @@ from jaxdraft.config.train import TrainSettings
 from jaxdraft.data.rows import Row, RowReader
 from jaxdraft.errors import Interrupted
 from jaxdraft.train.checkpoint import Checkpoints
+from jaxdraft.train.estimates import Estimator
 from jaxdraft.train.feed import feed
 from jaxdraft.train.interrupt import interruptible
-from jaxdraft.train.memory import Compiled
 from jaxdraft.train.metrics import Log
 from jaxdraft.train.monitor import Dispatched, Monitor
 from jaxdraft.train.profiler import Profiler
-from jaxdraft.train.step import State, step_weights
+from jaxdraft.train.step import Programs, State, Step, step_weights
 from jaxdraft.train.timetable import Position, Timetable, rounds
 from jaxdraft.train.unroll import Frozen
 from jaxdraft.train.validation import Validator
@@ -30,30 +30,35 @@ from jaxdraft.train.validation import Validator
 @dataclass(frozen=True)
 class Loop:
     settings: TrainSettings
-    compiled: Compiled
+    step: Step
+    programs: dict[int, Programs]  # by row length
     timetable: Timetable
     reader: RowReader
     frozen: Frozen
     validator: Validator | None
+    estimator: Estimator | None
     checkpoints: Checkpoints
 
     def run(self, state: State, log: Log) -> None:
-        settings, timetable, mesh = self.settings, self.timetable, self.compiled.step.mesh
-        begin, accumulate, apply = self.compiled.programs
+        settings, timetable, mesh = self.settings, self.timetable, self.step.mesh
         step_rows, targets = timetable.step_rows(), timetable.rows.targets
         all_rounds = np.concatenate([rounds(rows, mesh.size) for rows in step_rows])
-        monitor = Monitor(settings, self.compiled.step, timetable, self.reader, log)
+        monitor = Monitor(settings, self.step, timetable, self.reader, log)
         unfinished: Dispatched | None = None
         last_round: Array | None = None
         with (
             closing(feed(self.reader, all_rounds, mesh, settings.prefetch_gib)) as fed,
-            closing(Profiler(settings, self.compiled.programs)) as profiler,
+            closing(
+                Profiler(settings, [program for each in self.programs.values() for program in each])
+            ) as profiler,
             console.progress("training", timetable.last_step, timetable.start.step) as advance,
             interruptible() as interruption,
         ):
             for index, rows in enumerate(step_rows):
                 number, waited = timetable.start.step + index + 1, 0.0
                 weights = step_weights(targets[rows].sum(0), settings.ttt_step_loss_decay)
+                begin, accumulate, apply = self.programs[timetable.rows.lengths[rows[0]]]
+                before = self.estimator.snapshot(number, state.weights) if self.estimator else None
                 with profiler.step(number):
                     copy, sums = begin(state.weights)
                     for row_numbers in rounds(rows, mesh.size):
@@ -72,10 +77,12 @@ class Loop:
 
                 due = number % self._steps_between_saves == 0 or number == timetable.last_step
                 stopping = interruption.requested(number)
-                if due or stopping or profiler.switches_after(number):
+                if due or stopping or before or profiler.switches_after(number):
                     advance(status=monitor.finish(unfinished))
                     unfinished = None
                     profiler.switch_after(number)
+                    if self.estimator and before:
+                        log({"step": number} | self.estimator(before, state.weights, step_rows, index))
                     if due or stopping:
                         position = Position(number, int(timetable.step_ends[index]))
                         self._save(state, position, monitor if due else None)

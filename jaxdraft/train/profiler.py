@@ -2,15 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
+from jax.stages import Compiled
 
 from jaxdraft import console, files
 from jaxdraft.config.train import TrainSettings
-from jaxdraft.train.step import Programs
 
 PROFILE = "profile"
 SUMMARY = "summary.json"
@@ -27,7 +27,7 @@ _INSTRUCTION = re.compile(
 class Profiler:
     """The loop lets the devices finish before each switch, so a trace holds whole steps and nothing else."""
 
-    def __init__(self, settings: TrainSettings, programs: Programs) -> None:
+    def __init__(self, settings: TrainSettings, programs: Iterable[Compiled]) -> None:
         self._folder, self._steps, self._programs = settings.save_path / PROFILE, settings.profiled, programs
         self._tracing = False
         self._server = settings.profiler_port and jax.profiler.start_server(settings.profiler_port)
@@ -67,12 +67,12 @@ class Profiler:
             console.note(f"Where the devices' time went (the trace is in {self._folder}):{table}")
 
 
-def time_shares(trace: Path, programs: Programs) -> dict[str, float]:
+def time_shares(trace: Path, programs: Iterable[Compiled]) -> dict[str, float]:
     """Each named scope's share of the time in the step's operations, largest first. A trace names only
     instructions; the compiled programs say which scope each came from."""
     labels = {}
     for program in programs:
-        text = program.as_text()
+        text = program.as_text() or ""
         module = re.split(r"[ ,]", text, maxsplit=2)[1]
         for name, operation, scope in _INSTRUCTION.findall(text):
             if operation not in ("while", "call", "conditional"):  # Their bodies' events lie within theirs.

@@ -67,6 +67,7 @@ class Step:
     mesh: Mesh
     dtype: np.dtype
     seed: int = 0
+    warm_start: bool = False  # whether the matrices began as another drafter's
 
     @functools.cached_property
     def roles(self) -> dict[str, Role]:
@@ -118,7 +119,8 @@ class Step:
         sums = add_rows(sums, copy, frozen, rows, row_numbers, step_weights)
         return sums, sums.totals.targets[:, 0]
 
-    def apply(self, state: State, sums: Sums, step_size: ArrayLike) -> tuple[State, Outcome]:
+    @jax.named_scope("reduce")
+    def mean_gradients(self, sums: Sums) -> tuple[Weights, Totals]:
         def reduce(sums: Sums) -> tuple[Weights, Totals]:
             gradients, totals = _unstacked(sums)
             for name, axis in self._axes.items():
@@ -129,10 +131,12 @@ class Step:
                 )
             return gradients, jax.lax.psum(totals, AXIS)
 
-        with jax.named_scope("reduce"):
-            summed, totals = self._on_each_device(reduce, (_BY_DEVICE,), (self._specs, _WHOLE))(sums)
+        summed, totals = self._on_each_device(reduce, (_BY_DEVICE,), (self._specs, _WHOLE))(sums)
+        return jax.tree.map(lambda gradient: gradient / totals.targets[0], summed), totals
+
+    def apply(self, state: State, sums: Sums, step_size: ArrayLike) -> tuple[State, Outcome]:
+        gradients, totals = self.mean_gradients(sums)
         with jax.named_scope("optimizer"):
-            gradients = jax.tree.map(lambda gradient: gradient / totals.targets[0], summed)
             norm = optax.tree.norm(gradients)
             updates, optimizer = self._transformation(step_size).update(
                 gradients, state.optimizer, state.weights
@@ -192,8 +196,10 @@ class Step:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
     def _transformation(self, step_size: ArrayLike) -> optax.GradientTransformation:
-        shared_out = functools.partial(orthogonalize, dtype=self.dtype, mesh=self.mesh)
-        return build_optimizer(self.optimizer, self.roles, step_size, shared_out)
+        return build_optimizer(self.optimizer, self.roles, step_size, self.orthogonalize, self.warm_start)
+
+    def orthogonalize(self, matrices: Weights) -> Weights:
+        return orthogonalize(matrices, self.dtype, self.mesh)
 
     def _on_each_device(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
         return jax.shard_map(

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxdraft.config.stages import Stage
 from jaxdraft.config.step import StepSettings
 from jaxdraft.config.train import RecipeSettings
 from jaxdraft.data.example import SampleIndex
 from jaxdraft.data.packing import Pieces, RowPlan, cut_pieces, pack, shuffle_rows, supervised_samples
 from jaxdraft.data.rows import NO_ROW
 from jaxdraft.errors import UserError
-from jaxdraft.optim.schedule import schedule
+from jaxdraft.optim.bst import Budget
+from jaxdraft.optim.schedule import default_peak, schedule
 
 # Keeps the random streams of the split and of the epochs apart.
 _SPLIT, _EPOCH = 0, 1
@@ -54,6 +56,7 @@ class Timetable:
     start: Position
     step_ends: Int[np.ndarray, "remaining"]
     step_sizes: Float[np.ndarray, "remaining"]
+    budget: Budget  # all supervised tokens, and the mean batch and peak step size of the last stage
 
     @property
     def last_step(self) -> int:
@@ -111,40 +114,79 @@ def pack_once(pieces: Pieces, settings: StepSettings) -> RowPlan:
 def plan_timetable(
     pieces: Pieces, settings: RecipeSettings, grouping: Grouping, start: Position
 ) -> Timetable:
-    rows_per_step = settings.rows_per_step or grouping.devices
+    """Replays the run from its first row, so that a resumed run has the rows of an unbroken one."""
     epochs: list[RowPlan] = []
-    step_ends: list[int] = []
-    planned = 0
-    for epoch in (
-        range(settings.epochs or 1) if settings.epochs or not settings.max_steps else itertools.count()
-    ):
-        if settings.max_steps and epochs and start.step + len(step_ends) >= settings.max_steps:
-            break
-        rng = np.random.default_rng([settings.seed, _EPOCH, epoch])
-        rows = pack(pieces, np.arange(len(pieces)), settings.total_seq_len, settings.batch_size, rng)
-        epochs.append(shuffle_rows(rows, grouping.rows, rng))
-        first = max(start.row - planned, 0)
-        ends = _step_ends(epochs[-1].targets[:, 0], first, settings.tokens_per_step, rows_per_step)
-        step_ends += [planned + end for end in ends]
-        planned += len(rows)
-    if settings.max_steps:
-        del step_ends[max(settings.max_steps - start.step, 0) :]
-    step_sizes = settings.lr * schedule(settings, start.step + len(step_ends))[start.step :]
+    steps: list[_Step] = []
+    ahead, stages = 0, settings.all_stages
+    limit = settings.max_steps - start.step if settings.max_steps else math.inf
+    most_epochs = settings.epochs or (math.inf if settings.max_steps else 1)
+    while len(epochs) < most_epochs and (not epochs or ahead < limit):
+        rng = np.random.default_rng([settings.seed, _EPOCH, len(epochs)])
+        before = steps[-1] if steps else _Step(0, 0, stages[0])
+        rows, more = _plan_epoch(pieces, settings, stages, grouping, rng, before, start.row)
+        epochs.append(rows)
+        steps += more
+        ahead += sum(step.end > start.row for step in more)
     epoch_ends = np.cumsum([len(rows) for rows in epochs])
-    per_epoch = len(_step_ends(epochs[0].targets[:, 0], 0, settings.tokens_per_step, rows_per_step))
-    return Timetable(RowPlan.join(epochs), epoch_ends, per_epoch, start, np.array(step_ends, int), step_sizes)
+    per_epoch = sum(step.end <= epoch_ends[0] for step in steps)
+    past = len(steps) - ahead
+    steps = steps[: past + int(max(min(limit, ahead), 0))]
+    total, tokens = start.step + len(steps) - past, np.diff([0, *(step.trained for step in steps)])
+    peaks = np.array(
+        [default_peak(settings, total) if step.stage.lr is None else step.stage.lr for step in steps]
+    )
+    # A staged run resumes with the batches that it had, so its replayed steps are its real ones.
+    shares = schedule(settings, total, tokens if settings.stages and len(tokens) == total else None)
+    last_batch = round(tokens[[step.stage is steps[-1].stage for step in steps]].mean())
+    return Timetable(
+        RowPlan.join(epochs),
+        epoch_ends,
+        per_epoch,
+        start,
+        step_ends=np.array([step.end for step in steps[past:]], int),
+        step_sizes=peaks[past:] * shares[start.step :],
+        budget=Budget(steps[-1].trained, last_batch, float(peaks[-1])),
+    )
 
 
-def _step_ends(
-    supervised: np.ndarray, first: int, tokens_per_step: int | None, rows_per_step: int
-) -> list[int]:
-    """Steps end with the epoch. A step never lacks a supervised token: it takes more rows if it must."""
-    totals = np.concatenate([[0], np.cumsum(supervised)])
-    ends = []
-    while first < len(supervised):
-        end = int(totals.searchsorted(totals[first] + (tokens_per_step or 1)))
-        if not tokens_per_step:
-            end = max(end, first + rows_per_step)
-        first = len(supervised) if end >= len(supervised) or totals[end] == totals[-1] else end
-        ends.append(first)
-    return ends
+class _Step(NamedTuple):
+    end: int  # the row after its last, counted over all epochs
+    trained: int  # supervised tokens, up to and with this step
+    stage: Stage
+
+
+def _plan_epoch(
+    pieces: Pieces,
+    settings: RecipeSettings,
+    stages: tuple[Stage, ...],
+    grouping: Grouping,
+    rng: np.random.Generator,
+    before: _Step,
+    resumed_row: int,
+) -> tuple[RowPlan, list[_Step]]:
+    def packed(chosen: np.ndarray, length: int) -> RowPlan:
+        return shuffle_rows(pack(pieces, chosen, length, settings.batch_size, rng), grouping.rows, rng)
+
+    rows, steps, first, trained = packed(np.arange(len(pieces)), before.stage.total_seq_len), [], 0, 0
+    totals = _running_total(rows)
+    while first < len(rows):
+        stage = next(stage for stage in reversed(stages) if stage.start <= before.trained + trained)
+        if stage.total_seq_len != rows.lengths[first]:
+            rest = packed(rows.order[rows.bounds[first] :], stage.total_seq_len)
+            rows = RowPlan.join([rows.select(np.arange(first)), rest])
+            totals = _running_total(rows)
+        # A step never lacks a supervised token, and leaves no rows to its epoch that all do.
+        end = int(totals.searchsorted(trained + (stage.tokens_per_step or 1)))
+        if not stage.tokens_per_step:
+            end = max(end, first + (stage.rows_per_step or grouping.devices))
+        if end >= len(rows) or totals[end] == totals[-1]:
+            end = len(rows)
+        first = resumed_row - before.end if first < resumed_row - before.end < end else end
+        trained = int(totals[first])
+        steps.append(_Step(before.end + first, before.trained + trained, stage))
+    return rows, steps
+
+
+def _running_total(rows: RowPlan) -> Int[np.ndarray, "rows+1"]:
+    """The supervised tokens before each row, and after the last."""
+    return np.insert(rows.sums(np.ascontiguousarray(rows.pieces.targets[:, 0])).cumsum(), 0, 0)

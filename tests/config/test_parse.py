@@ -58,7 +58,7 @@ def test_a_config_may_hold_keys_of_other_commands_without_their_taking_effect(tm
         ("lr: .nan", "lr must be a number"),
         ("lr:", "lr must be a number, not None"),
         ("online: 'no'", "online must be true or false"),
-        ("optimizer: sgd", "optimizer must be one of adamw, muon"),
+        ("optimizer: sgd", "optimizer must be one of adamw, muon, scion"),
         ("- a", "must hold `key: value` lines"),
         ("a: [", "is not valid YAML"),
     ],

@@ -22,6 +22,7 @@ KL_CASES = [
     *("eagle3", "fc-norm-ttt7-decay", "llama3-rope", "qwen3"),
     *("sliding-window", "speculators-default", "two-layers", "yarn"),
 ]
+OTHER_LOSSES = [f"loss-{name}" for name in ("ce", "jsd", "lk-hybrid", "nla", "rkl", "tv")]
 # Small enough that every row has several chunks and blocks, and that none divides it.
 KERNEL, CHUNK, ROW = Blockwise(8, 16), 12, 82
 
@@ -54,11 +55,13 @@ def assert_close(found, wanted, tolerance=1e-5):
         assert np.linalg.norm(found[name] - value) <= tolerance * np.linalg.norm(value), name
 
 
-@pytest.mark.parametrize("case", KL_CASES)
+@pytest.mark.parametrize("case", KL_CASES + OTHER_LOSSES)
 def test_losses_and_gradients_match_speculators(case):
     expected = parity.expected(case)
     steps, supervised = expected["ttt_steps"], np.array(expected["supervised_per_step"])
-    unroll, weights, frozen = setup(*load_drafter(PARITY / case), steps, window_slides=False)
+    unroll, weights, frozen = setup(
+        *load_drafter(PARITY / case), steps, window_slides=False, loss=expected["loss_fn"]
+    )
     by_step = step_weights(supervised, expected["ttt_step_loss_decay"]) / np.float32(supervised[0])
     rows = parity.packed_rows(parity.examples(), ROW, steps)
 

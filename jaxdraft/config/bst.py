@@ -1,0 +1,33 @@
+"""Settings of the BST rule."""
+
+from dataclasses import dataclass
+
+from jaxdraft.config.common import ResultSettings
+from jaxdraft.config.declare import Settings, setting
+
+_SMALLEST_RATIO = 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class RatioSettings(Settings):
+    l_ratio: float = setting(1.0, help="The smoothness L over the base run's.", minimum=_SMALLEST_RATIO)
+    mu_ratio: float = setting(1.0, help="The slope mu over the base run's.", minimum=_SMALLEST_RATIO)
+    rho_ratio: float = setting(1.0, help="The norm ratio rho over the base run's.", minimum=_SMALLEST_RATIO)
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        return {"l_ratio": self.l_ratio, "mu_ratio": self.mu_ratio, "rho_ratio": self.rho_ratio}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BstSettings(RatioSettings, ResultSettings):
+    """Scale a tuned run's batch and step size to a larger budget of tokens."""
+
+    base_tokens: float = setting(help="Supervised tokens that the tuned run trained on.", minimum=1)
+    base_tokens_per_step: int = setting(help="Its batch, in supervised tokens.", minimum=1)
+    base_lr: float = setting(help="Its peak step size.", minimum=0)
+    tokens: float = setting(help="Supervised tokens that the new run will train on.", minimum=1)
+    multiple_of: int = setting(1, help="Round the batch to a multiple of this.", minimum=1)
+    optimizer: str = setting(
+        "scion", help="The runs' optimizer, for a warning if the rule does not cover it."
+    )

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxdraft.config.train import RecipeSettings
+from jaxdraft.data.example import SampleIndex
+from jaxdraft.errors import UserError
+from jaxdraft.train.timetable import Grouping, Position, cut_for_rows, plan_timetable, split_samples
+
+LENGTHS = np.random.default_rng(0).integers(5, 200, 120)
+# Long samples have pieces that are all prompt.
+INDEX = SampleIndex(LENGTHS, np.stack([np.arange(120), np.maximum(LENGTHS - 30, 1), LENGTHS], axis=1))
+STAGES = ("500:tokens_per_step=200,lr=0.5", "1500:total_seq_len=150", "4000:rows_per_step=3")
+
+
+def plan(start=None, **options):
+    settings = RecipeSettings(**{"target": "t", "total_seq_len": 64, "epochs": 2, "lr": 1.0} | options)
+    pieces = cut_for_rows(INDEX, np.arange(120), settings, (None,))
+    return plan_timetable(pieces, settings, Grouping.choose(settings, 2), start or Position())
+
+
+def pieces_by_step(timetable):
+    return [sorted(timetable.rows.select(rows).order.tolist()) for rows in timetable.step_rows()]
+
+
+@given(
+    st.sampled_from([{}, {"rows_per_step": 1}, {"tokens_per_step": 90}, {"stages": STAGES}]), st.floats(0, 1)
+)
+def test_each_piece_is_in_one_step_an_epoch_and_a_resumed_plan_is_the_rest_of_the_whole(options, share):
+    whole = plan(**options)
+    steps, count = pieces_by_step(whole), len(whole.rows.pieces)
+    placed = [piece for step in steps for piece in step]
+    assert sorted(placed[:count]) == sorted(placed[count:]) == list(range(count))
+    assert all(whole.rows.pieces.targets[step, 0].sum() > 0 for step in steps)
+
+    done = 1 + int(share * (whole.last_step - 1))
+    rest = plan(Position(done, int(whole.step_ends[done - 1])), **options)
+    assert pieces_by_step(rest) == steps[done:]
+    assert rest.step_sizes.tolist() == whole.step_sizes[done:].tolist() and rest.budget == whole.budget
+
+
+def test_stages_begin_with_the_first_step_past_their_token_count():
+    timetable, before = plan(stages=STAGES, scheduler_type="none"), 0
+    for rows, step_size, end in zip(
+        timetable.step_rows(), timetable.step_sizes, timetable.step_ends, strict=True
+    ):
+        tokens = timetable.rows.targets[rows, 0].sum()
+        assert step_size == (1 if before < 500 else 0.5)
+        assert set(timetable.rows.lengths[rows]) == {64 if before < 1500 else 150}
+        if 500 <= before < 4000 and end not in timetable.epoch_ends:
+            assert 200 <= tokens < 350
+        before += tokens
+    assert len(timetable.step_rows()[-2]) == 3 and before == timetable.budget.tokens
+
+
+def test_a_staged_schedule_decays_by_tokens():
+    timetable = plan(stages=("1000:tokens_per_step=400",), scheduler_warmup_steps=0)
+    tokens = np.array([timetable.rows.targets[rows, 0].sum() for rows in timetable.step_rows()])
+    np.testing.assert_allclose(timetable.step_sizes, 1 - (tokens.cumsum() - tokens) / tokens.sum())
+
+
+def test_scions_step_size_defaults_to_a_fixed_travel():
+    timetable = plan(optimizer="scion", lr=None, epochs=None, max_steps=900)
+    assert timetable.last_step == 900 and np.median(timetable.step_sizes) == pytest.approx(1.8 / 900)
+
+
+@pytest.mark.parametrize(
+    "stage", ["5", "5:batch=2", "x:lr=1", "5:lr=a", "5:lr=1,lr=2", "0:lr=1", "5:total_seq_len=8"]
+)
+def test_a_bad_stage_is_refused(stage):
+    with pytest.raises(UserError, match=f"--stages {stage}: "):
+        plan(stages=(stage,))
+
+
+def test_the_validation_split_is_seeded_and_apart():
+    first, again, other = (split_samples(INDEX, 0.9, seed) for seed in (1, 1, 2))
+    assert len(first.validation) == 12 and sorted(np.concatenate(first)) == list(range(120))
+    assert first.validation.tolist() == again.validation.tolist() != other.validation.tolist()
