@@ -4,6 +4,7 @@
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,14 @@ from jaxdraft.data.packing import cut_pieces, pack
 from jaxdraft.data.rows import RowReader, row_bytes
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store import Storage, Store, StoreWriter
-from jaxdraft.train.timetable import Grouping, Position, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.train.timetable import (
+    Grouping,
+    Position,
+    Timetable,
+    cut_for_rows,
+    plan_timetable,
+    split_samples,
+)
 
 SAMPLES, TOKENS, ROWS = 4, 2048, 12
 INFO = FeatureInfo(None, (2, 30, 58), 3, 7168, False, BFLOAT16)
@@ -45,18 +53,19 @@ def time_store(folder: Path, storage: Storage, examples: list[Example]) -> str:
 
 
 def time_planning(samples: int) -> float:
-    """The best of three, for lognormal lengths with a mean of 2,000 in rows of 8,192."""
+    """For lognormal lengths with a mean of 2,000 in rows of 8,192. The best of three passes, each of a
+    million samples in all, so that a short plan cannot slip between the machine's busy moments."""
     lengths = np.random.default_rng(0).lognormal(np.log(2000) - 0.5, 1, samples).astype(int) + 4
     index = SampleIndex(lengths, np.stack([np.arange(samples), lengths // 2, lengths], axis=1))
-    settings, seconds = RecipeSettings(target="any"), []
-    for _ in range(3):
-        started = time.perf_counter()
-        training = split_samples(index, 1, settings.seed).training
-        pieces = cut_for_rows(index, training, settings, windows=(None,))
-        timetable = plan_timetable(pieces, settings, Grouping.choose(settings, devices=8), Position())
-        seconds.append(time.perf_counter() - started)
-    print(f"planning {samples:,} samples: {min(seconds):.2f} s, fill {timetable.rows.fill:.2%}")
-    return min(seconds)
+    settings, repeats = RecipeSettings(target="any"), 1_000_000 // samples
+
+    def plan() -> Timetable:
+        pieces = cut_for_rows(index, split_samples(index, 1, settings.seed).training, settings, (None,))
+        return plan_timetable(pieces, settings, Grouping.choose(settings, devices=8), Position())
+
+    seconds = min(timeit.repeat(plan, number=repeats, repeat=3)) / repeats
+    print(f"planning {samples:,} samples: {seconds:.3f} s, fill {plan().rows.fill:.2%}")
+    return seconds
 
 
 def main() -> None:

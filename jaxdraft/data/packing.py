@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from jaxdraft.data.example import SampleIndex
 
-# Pieces are packed this many at a time, which keeps planning linear and costs at most a row's space each.
+# Planning takes this many at a time, which keeps it in the cache and costs at most a row's space each.
 _WINDOW = 16384
 
 
@@ -82,6 +82,8 @@ class RowPlan:
 
     @staticmethod
     def join(plans: Sequence["RowPlan"]) -> "RowPlan":
+        if len(plans) == 1:
+            return plans[0]
         sizes = np.concatenate([[0], *(np.diff(plan.bounds) for plan in plans)])
         order, lengths = (np.concatenate([getattr(p, name) for p in plans]) for name in ("order", "lengths"))
         return RowPlan(plans[0].pieces, order, np.cumsum(sizes), lengths)
@@ -95,7 +97,21 @@ def supervised_samples(index: SampleIndex) -> Int[np.ndarray, "chosen"]:
 def cut_pieces(
     index: SampleIndex, samples: Int[np.ndarray, "chosen"], row_length: int, steps: int, overlap: int
 ) -> Pieces:
-    """Cuts long samples from the end, where replies are, so that they get the most context."""
+    """Cuts long samples from the end, where replies are, so they get most context. `samples` ascend."""
+    parts, span_samples = [], np.ascontiguousarray(index.spans[:, 0])
+    for window in _windows(samples):
+        first, end = window[0], window[-1] + 1
+        spans = index.spans[slice(*span_samples.searchsorted([first, end]))] - [first, 0, 0]
+        part = _cut(SampleIndex(index.lengths[first:end], spans), window - first, row_length, steps, overlap)
+        parts.append(vars(part) | {"sample": part.sample + first})
+    return Pieces(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+
+def _windows(numbers: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(numbers, -(-len(numbers) // _WINDOW))
+
+
+def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, overlap: int) -> Pieces:
     lengths, stride = index.lengths[samples] - 1, row_length - overlap
     counts = 1 + np.maximum(0, -(-(lengths - row_length) // stride))
     sample = np.repeat(samples, counts)
@@ -133,9 +149,8 @@ def pack(
 ) -> RowPlan:
     """Best fit, longest first. Lengths are blurred for the sort, so that each epoch has other rows."""
     all_sizes = (pieces.stop - pieces.start).astype(np.int32)
-    shuffled = rng.permutation(chosen)
     orders, counts = [], [np.zeros(1, np.int64)]
-    for window in np.array_split(shuffled, -(-len(shuffled) // _WINDOW)):
+    for window in _windows(rng.permutation(chosen)):
         sizes = all_sizes[window]
         longest_first = np.argsort(-sizes * rng.uniform(0.9, 1.1, len(window)), kind="stable")
         rows = _best_fit(sizes[longest_first].tolist(), row_length, max_pieces)

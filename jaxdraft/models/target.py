@@ -25,7 +25,7 @@ _USE_A_SERVER = "Serve it with vLLM, and pass --vllm-endpoint."
 @dataclass(frozen=True, eq=False)
 class Target:
     """Weights on the default device. Callers compile one layer and call it for each, so that compiling
-    takes no longer for a deep target, and no weight is copied out of a stack."""
+    takes the same time at any depth, and no weight is copied out of a stack."""
 
     config: TargetConfig
     embedding: Float[Array, "vocab hidden"]

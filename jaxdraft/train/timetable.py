@@ -128,7 +128,7 @@ def plan_timetable(
         steps += more
         ahead += sum(step.end > start.row for step in more)
     epoch_ends = np.cumsum([len(rows) for rows in epochs])
-    per_epoch = sum(step.end <= epoch_ends[0] for step in steps)
+    per_epoch = sum(step.end <= len(epochs[0]) for step in steps)
     past = len(steps) - ahead
     steps = steps[: past + int(max(min(limit, ahead), 0))]
     total, tokens = start.step + len(steps) - past, np.diff([0, *(step.trained for step in steps)])

@@ -56,7 +56,7 @@ def test_a_config_may_hold_keys_of_other_commands_without_their_taking_effect(tm
         ("epochs: 1.5", "line 1: epochs must be a whole number, not 1.5"),
         ("epochs: yes", "epochs must be a whole number"),
         ("lr: .nan", "lr must be a number"),
-        ("lr:", "lr must be a number, not None"),
+        ("weight_decay:", "weight_decay must be a number, not None"),
         ("online: 'no'", "online must be true or false"),
         ("optimizer: sgd", "optimizer must be one of adamw, muon, scion"),
         ("- a", "must hold `key: value` lines"),

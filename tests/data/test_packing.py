@@ -75,6 +75,13 @@ def test_rows_are_98_percent_full_on_lognormal_lengths(samples, sigma, length):
     assert plan_rows(lognormal(samples, 2000, sigma), length).fill >= 0.98
 
 
+def test_pieces_do_not_depend_on_how_many_samples_are_cut_at_once(monkeypatch):
+    index, samples = lognormal(300, 2000, 1), np.arange(5, 300, 2)
+    whole = cut_pieces(index, samples, 1000, 3, 2)
+    monkeypatch.setattr("jaxdraft.data.packing._WINDOW", 7)
+    np.testing.assert_equal(vars(cut_pieces(index, samples, 1000, 3, 2)), vars(whole))
+
+
 def test_one_sample_a_row_fills_a_quarter_of_it():
     assert plan_rows(lognormal(2000, 2000, 1), 8192, max_pieces=1).fill == pytest.approx(0.24, abs=0.02)
 
