@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +64,8 @@ def _drafter(settings: EvalSettings) -> OpenedDrafter:
 
 def _decode(settings: EvalSettings, prompts: list[Prompt], end_token_ids: Iterable[int]) -> Result:
     drafter, target = _drafter(settings), load_target(settings.target, compute_dtype(settings.dtype))
-    ends = tuple(dict.fromkeys([*target.config.eos_token_ids, *end_token_ids]))
     replies = speculate(
-        replace(target, config=replace(target.config, eos_token_ids=ends)),
+        target.stopping_at(end_token_ids),
         build_drafter(drafter.config, dict(drafter.weights)),
         ((number, prompt.token_ids) for number, prompt in enumerate(prompts)),
         num_draft_tokens=settings.num_draft_tokens,

@@ -1,7 +1,6 @@
 """`jaxdraft prepare`: conversations to token ids and loss masks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -71,9 +70,8 @@ class _Writer:
                 on_refusal=on_refusal,
             )
         config = self._target.config
-        ends = tuple(dict.fromkeys([*config.eos_token_ids, *chat.end_token_ids]))
         return generation.generate(
-            replace(self._target, config=replace(config, eos_token_ids=ends)),
+            self._target.stopping_at(chat.end_token_ids),
             prompts,
             max_new_tokens=settings.max_new_tokens,
             slots=settings.generation_slots,

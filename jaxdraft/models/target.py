@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
@@ -31,6 +32,11 @@ class Target:
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Weights, ...]
     head: Weights  # the final norm's "scale", and the "kernel"
+
+    def stopping_at(self, token_ids: Iterable[int]) -> "Target":
+        """The same target with more end tokens, such as the one that ends a turn in its chat template."""
+        ends = tuple(dict.fromkeys([*self.config.eos_token_ids, *token_ids]))
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, eos_token_ids=ends))
 
     @property
     def dtype(self) -> np.dtype:
