@@ -1,1 +1,27 @@
-"""A JAX/Flax trainer for EAGLE-3 speculative-decoding drafters."""
+"""A JAX/Flax trainer for EAGLE-3 drafters. These names are its Python API; its submodules are internal."""
+
+from jaxdraft.api import (
+    evaluate_drafter,
+    export_drafter,
+    extract_features,
+    plan_training,
+    prepare_data,
+    run_pipeline,
+    scale_batch,
+    train_drafter,
+    write_report,
+)
+from jaxdraft.errors import UserError
+
+__all__ = [
+    "UserError",
+    "evaluate_drafter",
+    "export_drafter",
+    "extract_features",
+    "plan_training",
+    "prepare_data",
+    "run_pipeline",
+    "scale_batch",
+    "train_drafter",
+    "write_report",
+]

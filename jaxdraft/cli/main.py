@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from jaxdraft.config.bst import BstSettings
 from jaxdraft.config.declare import Settings
@@ -52,14 +53,18 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
     return command, build_settings(kind, values, program)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a command, and returns its exit code."""
+def load_command(command: str) -> ModuleType:
     # transformers would advise installing PyTorch, which jaxdraft does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     defer_cuda_plugin()
+    return importlib.import_module(f"jaxdraft.cli.{command}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code."""
     try:
         command, settings = parse_command(sys.argv[1:] if arguments is None else arguments)
-        importlib.import_module(f"jaxdraft.cli.{command}").main(settings)
+        load_command(command).main(settings)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:

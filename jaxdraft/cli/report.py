@@ -1,9 +1,15 @@
 """`jaxdraft report`."""
 
+from pathlib import Path
+
 from jaxdraft.config.run import ReportSettings
 from jaxdraft.train.checkpoint import training_folder
 from jaxdraft.train.report import write_report
 
 
 def main(settings: ReportSettings) -> None:
-    print(write_report(training_folder(settings.save_path), settings.save_path))
+    print(report(settings))
+
+
+def report(settings: ReportSettings) -> Path:
+    return write_report(training_folder(settings.save_path), settings.save_path)

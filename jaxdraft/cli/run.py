@@ -1,6 +1,7 @@
 """`jaxdraft run`: every stage in order. Each skips the work that it finds done."""
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -30,10 +31,19 @@ from jaxdraft.ops.losses import parse_loss
 from jaxdraft.train.checkpoint import PIPELINE, TRAINING
 from jaxdraft.train.head import new_config
 from jaxdraft.train.memory import claim_most_of_each_card
-from jaxdraft.train.report import EVALUATION, write_report
+from jaxdraft.train.report import DRAFTER, EVALUATION, REPORT, write_report
 
 
 def main(settings: RunSettings) -> None:
+    made = run(settings, print)
+    if settings.stop_after:
+        print(f"{made} is ready. Run the command again without --stop-after to go on.")
+    else:
+        print(f"Drafter: {made}\nReport: {settings.save_path / REPORT}")
+
+
+def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
+    """Returns the folder of the last stage. `show` gets the result of the evaluation."""
     folder = settings.save_path
     claim_most_of_each_card()
     _check_early(settings)
@@ -41,23 +51,21 @@ def main(settings: RunSettings) -> None:
         PIPELINE.claim(folder, {})
         data = _make_features(settings)
         if settings.stop_after in ("prepare", "extract"):
-            print(f"{data} is ready. Run the command again without --stop-after to go on.")
-            return
+            return data
         training = settings.as_settings(TrainSettings, data_path=data, save_path=folder / TRAINING)
         train(training, greedy=settings.regenerate and settings.temperature == 0)
         if settings.stop_after == "train":
-            print(f"{folder / TRAINING} is ready. Run the command again without --stop-after to go on.")
-            return
+            return training.save_path
         exporting = settings.as_settings(
-            ExportSettings, checkpoint=folder / TRAINING, save_path=folder / "drafter"
+            ExportSettings, checkpoint=training.save_path, save_path=folder / DRAFTER
         )
         (folder / EVALUATION).unlink(missing_ok=True)
         export(exporting)
-        report = write_report(folder / TRAINING, folder)
+        write_report(training.save_path, folder)
         if settings.prompts:
-            export(exporting, _measure(settings))
-            write_report(folder / TRAINING, folder)
-        print(f"Drafter: {folder / 'drafter'}\nReport: {report}")
+            export(exporting, _measure(settings, show))
+            write_report(training.save_path, folder)
+        return exporting.save_path
 
 
 def _check_early(settings: RunSettings) -> None:
@@ -104,8 +112,8 @@ def _pretrained_boundaries(settings: RunSettings) -> tuple[int, ...] | None:
     return pretrained.config.boundaries if pretrained else None
 
 
-def _measure(settings: RunSettings) -> Acceptance:
-    drafter = settings.save_path / "drafter"
+def _measure(settings: RunSettings, show: Callable[[str], None]) -> Acceptance:
+    drafter = settings.save_path / DRAFTER
     console.note(f"Decoding {settings.prompts} with {drafter}.")
     figures, text = evaluate(
         settings.as_settings(
@@ -118,7 +126,7 @@ def _measure(settings: RunSettings) -> Acceptance:
             split=None,
         )
     )
-    print(text)
+    show(text)
     files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})
     method = (
         f"Measured by speculative decoding of {figures['num_prompts']} prompts from "

@@ -62,11 +62,34 @@ def read_values(
         name = unknown[0].split("=")[0]
         raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _fields([kind])))}")
     flags = vars(namespace)
-    if (config := flags.pop("config", None)) is None:
-        return kind.without_config(flags) | flags
+    return _over_config(kind, flags.pop("config", None), flags, others)
+
+
+def read_keywords(
+    kind: type[Settings],
+    config: str | Path | None,
+    keywords: dict[str, Any],
+    others: Iterable[type[Settings]],
+) -> dict[str, Any]:
+    """Like `read_values`, for the keyword arguments of a Python call."""
+    fields, given = _fields([kind]), {}
+    for key, value in keywords.items():
+        if key not in fields:
+            raise UserError(f"There is no setting {key} for this job.{_suggestion(key, fields)}")
+        if fields[key].name in given:
+            raise UserError(f"{fields[key].name} is set twice. Keep one.")
+        given[fields[key].name] = value
+    return _over_config(kind, config, given, others)
+
+
+def _over_config(
+    kind: type[Settings], config: str | Path | None, given: dict[str, Any], others: Iterable[type[Settings]]
+) -> dict[str, Any]:
+    if config is None:
+        return kind.without_config(given) | given
     own = {field.name for field in dataclasses.fields(kind)}
-    stored = read_config(find_config(config), [*others, kind])
-    return {key: value for key, value in stored.items() if key in own} | flags
+    stored = read_config(find_config(str(config)), [*others, kind])
+    return {key: value for key, value in stored.items() if key in own} | given
 
 
 def build_settings(kind: type[S], values: dict[str, Any], program: str) -> S:

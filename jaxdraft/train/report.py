@@ -16,6 +16,8 @@ from jaxdraft.train.checkpoint import RUN
 from jaxdraft.train.metrics import Record, read_metrics
 from jaxdraft.train.profiler import PROFILE, SUMMARY
 
+REPORT = "report.html"
+DRAFTER = "drafter"
 SETTINGS = "config.yaml"
 EVALUATION = "evaluation.json"
 _MOST_POINTS = 300
@@ -62,8 +64,8 @@ def write_report(run: Path, folder: Path | None = None) -> Path:
         settings=yaml.safe_load((run / SETTINGS).read_text()) if (run / SETTINGS).exists() else {},
         versions=_optional(run / "versions.json") or {},
     )
-    files.write_text(folder / "report.html", page)
-    return folder / "report.html"
+    files.write_text(folder / REPORT, page)
+    return folder / REPORT
 
 
 def _optional(path: Path) -> dict[str, Any] | None:
@@ -94,7 +96,7 @@ def _ticks(highest: float, lowest: float) -> list[float]:
 
 
 def _serve_commands(target: str, run: Path, folder: Path, validation: dict[str, Any] | None) -> list[str]:
-    drafter = (folder / "drafter").absolute()
+    drafter = (folder / DRAFTER).absolute()
     tokens = validation["suggested_num_draft_tokens"] if validation else 3
     speculative = json.dumps({"method": "eagle3", "model": str(drafter), "num_speculative_tokens": tokens})
     export = ["jaxdraft", "export", "--checkpoint", str(run.absolute()), "--save-path", str(drafter)]
