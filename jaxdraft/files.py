@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,6 +53,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value
+
+
+def natural_order(path: Path | str) -> tuple[str, str]:
+    """A sort key that puts data_9 before data_10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), str(path)
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from jaxdraft import files
 from jaxdraft.errors import UserError
 
-_CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -26,12 +26,12 @@ def fetch(model: str | Path, filename: str) -> Path | None:
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
     if folder.exists():
-        raise UserError(f"{model} is a file. Name the model's folder, which holds {_CONFIG}.")
+        raise UserError(f"{model} is a file. Name the model's folder, which holds {CONFIG}.")
     return _download(str(model), filename)
 
 
 def read_config(model: str | Path) -> dict[str, Any]:
-    return files.read_json(_require(model, _CONFIG))
+    return files.read_json(_require(model, CONFIG))
 
 
 def tensor_names(model: str | Path) -> list[str]:
@@ -43,7 +43,7 @@ def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarra
     shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
     for name in names:
         if name not in shards:
-            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {_CONFIG}.")
+            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {CONFIG}.")
         wanted[shards[name]].append(name)
     tensors = {}
     for shard, held in wanted.items():
@@ -59,12 +59,12 @@ def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarra
 
 def _shard_of_each_tensor(model: str | Path) -> dict[str, str]:
     # transformers, too, prefers the single file where a folder has both.
-    if path := fetch(model, _WEIGHTS):
+    if path := fetch(model, WEIGHTS):
         with _opened(path) as file:
-            return dict.fromkeys(file.keys(), _WEIGHTS)
+            return dict.fromkeys(file.keys(), WEIGHTS)
     if not (index := fetch(model, _INDEX)):
         raise UserError(
-            f"{model} has neither {_WEIGHTS} nor {_INDEX}{_cache_remark(model)}. "
+            f"{model} has neither {WEIGHTS} nor {_INDEX}{_cache_remark(model)}. "
             "Weights in another format must be saved as safetensors first."
         )
     shards = files.read_json(index).get("weight_map")
@@ -115,7 +115,7 @@ def _download(model: str, filename: str) -> Path | None:
         ) from error
     except errors.LocalEntryNotFoundError as error:
         # Offline, a cached model stands for the whole model, as it does for transformers.
-        if isinstance(huggingface_hub.try_to_load_from_cache(model, _CONFIG), str):
+        if isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG), str):
             return None
         raise UserError(
             f"{model} is not a folder or in the local cache, and the Hugging Face hub cannot be reached. "

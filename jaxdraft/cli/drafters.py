@@ -7,10 +7,9 @@ from typing import Any
 
 from jaxdraft import files
 from jaxdraft.errors import UserError
+from jaxdraft.hub import CONFIG
 from jaxdraft.interop.card import Acceptance
 from jaxdraft.interop.load import load_drafter, target_of, warn_of_other_target
-from jaxdraft.interop.names import CONFIG
-from jaxdraft.interop.read_config import require_fit
 from jaxdraft.models.architecture import DrafterConfig, TargetConfig
 from jaxdraft.models.target import read_target_config
 
@@ -47,8 +46,7 @@ def _open_run(
     config, target_config = trained.config, trained.target
     if target is not None and target != target_config.name:
         target_config = read_target_config(target)
-        require_fit(config.target_hidden_size, config.vocab_size, target_config, str(folder))
-        target_config.boundaries(config.boundaries)
+        config.require_fit(target_config, str(folder))
         warn_of_other_target(folder, trained.target.name, target)
     if boundaries not in (None, config.boundaries):
         raise UserError(

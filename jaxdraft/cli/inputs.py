@@ -2,14 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from jaxdraft.cli.drafters import OpenedDrafter, open_drafter
 from jaxdraft.config.train import RecipeSettings
+from jaxdraft.data import vocabulary
 from jaxdraft.data.example import FeatureSet
 from jaxdraft.data.prepared import PREPARED
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import open_features
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.drafter import DRAFT_IDS
 from jaxdraft.train.head import check_pretrained
 
 
@@ -38,3 +42,22 @@ def boundaries_of(features: FeatureSet, target: TargetConfig, path: Path) -> tup
             "and serve badly. Give --target-layer-ids, as boundaries: i is the state after i layers."
         )
     return target.boundaries(features.info.boundaries)
+
+
+def given_draft_ids(
+    settings: RecipeSettings, target: TargetConfig, pretrained: OpenedDrafter | None, data: Path | None
+) -> np.ndarray | None:
+    """A pretrained drafter's own map, or the given one, or a dump's. None leaves it to a count."""
+    size = settings.draft_vocab_size and min(settings.draft_vocab_size, target.vocab_size)
+    given = None
+    if path := settings.d2t_path or settings.t2d_path:
+        given = vocabulary.read_draft_ids(settings.d2t_path, settings.t2d_path, target.vocab_size)
+        if size not in (None, len(given)):
+            raise UserError(f"{path} has {len(given):,} draft tokens, and --draft-vocab-size is {size:,}.")
+    if pretrained:
+        if given is not None and not np.array_equal(given, pretrained.weights[DRAFT_IDS]):
+            raise UserError(f"{path} is not the vocabulary of the pretrained drafter. Leave it out.")
+        return pretrained.weights[DRAFT_IDS]
+    if given is None and data:
+        return vocabulary.stored_draft_ids(data, target.vocab_size, size)
+    return given

@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from jaxdraft import console, files
-from jaxdraft.cli.inputs import boundaries_of, open_pretrained
+from jaxdraft.cli.inputs import boundaries_of, given_draft_ids, open_pretrained
 from jaxdraft.config.head import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.train import PlanSettings
-from jaxdraft.data import vocabulary
 from jaxdraft.data.example import FeatureInfo, SampleIndex
 from jaxdraft.data.prepared import PREPARED, open_prepared
 from jaxdraft.data.skips import Skips
@@ -60,8 +59,9 @@ def plan(settings: PlanSettings) -> tuple[dict[str, Any], list[str]]:
         summary = Summary.of(index, split, timetable, settings.devices)
         summary.warn(settings)
         anchors, supervised_share = timetable.first_epoch.anchors, summary.supervised_tokens / summary.tokens
-        supervised = int(np.diff(index.spans[:, 1:]).sum())
-        disk = store_bytes(info, int(index.lengths.sum()), supervised, settings.hidden_states_dtype)
+        disk = store_bytes(
+            info, int(index.lengths.sum()), index.supervised_tokens, settings.hidden_states_dtype
+        )
         figures |= asdict(summary) | {"disk_bytes": disk}
         lines += [
             summary.text(),
@@ -89,18 +89,15 @@ def _drafter_and_data(
 ) -> tuple[DrafterConfig, FeatureInfo, SampleIndex | None]:
     pretrained, path = open_pretrained(settings), settings.data_path
     chosen = pretrained.config.boundaries if pretrained else settings.target_layer_ids
-    draft_ids, index = None, None
     if path is None or PREPARED.holds(path):
         boundaries = target.boundaries(chosen)
         info, index = source_info(target, boundaries), open_prepared(path).index if path else None
     else:
         features = open_features(path, chosen, Skips(settings.max_bad_share))
         info, index, boundaries = features.info, features.index, boundaries_of(features, target, path)
-        draft_ids = vocabulary.stored_draft_ids(path, target.vocab_size, settings.draft_vocab_size)
+    draft_ids = given_draft_ids(settings, target, pretrained, path)
     if pretrained:
         return pretrained.config, info, index
-    if settings.d2t_path or settings.t2d_path:
-        draft_ids = vocabulary.read_draft_ids(settings.d2t_path, settings.t2d_path, target.vocab_size)
     size = settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE if draft_ids is None else len(draft_ids)
     return new_config(settings, target, boundaries, size), info, index
 

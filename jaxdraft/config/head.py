@@ -8,6 +8,8 @@ from jaxdraft.config.declare import Settings, setting
 
 DEFAULT_DRAFT_VOCAB_SIZE = 32000
 
+Init = Literal["guided", "uniform"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class HeadSettings(Settings):
@@ -52,3 +54,7 @@ class HeadSettings(Settings):
     d2t_path: Path | None = setting(None, help="A draft vocabulary, as offsets from draft to target ids.")
     t2d_path: Path | None = setting(None, help="A draft vocabulary, as a mask over the target's.")
     train_lm_head: bool = setting(False, help="Let the output layer learn. It starts as the target's.")
+    init: Init = setting(
+        "guided",
+        help="A new drafter's weights: guided starts it reading the newest token; uniform is PyTorch's.",
+    )

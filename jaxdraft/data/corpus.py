@@ -21,6 +21,7 @@ from jaxdraft.data.example import Sample
 from jaxdraft.data.json_records import Records
 from jaxdraft.data.records import read_records
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.files import natural_order
 
 Entry = tuple[str, Conversation | Sample | BadSample]
 """A place, and what is there."""
@@ -148,7 +149,7 @@ def _choose(
     visible = [file for file in listed if not re.search(r"(^|/)(\.|__)", file)]
     others = [file for file in visible if not _NOT_DATA.fullmatch(PurePosixPath(file).name.lower())]
     data = [file for file in others if file.lower().removesuffix(".gz").endswith(_ENDINGS)]
-    data.sort(key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), file), file))
+    data.sort(key=natural_order)
     if not data:
         raise UserError(f"{name} holds no file that ends in {', '.join(_ENDINGS)}, gzipped or not.")
     if passed := [file for file in others if file not in data and not file.lower().endswith(".md")]:

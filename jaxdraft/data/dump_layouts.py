@@ -98,7 +98,7 @@ class _TorchLayout:
         for path in _torch_paths(root):
             series[re.sub(r"\d+", "0", path.name.partition(".")[0])].append(path)
         found = (path for paths in series.values() if _any_sample(paths) for path in paths)
-        self.paths = sorted(found, key=_natural_order)
+        self.paths = sorted(found, key=files.natural_order)
         self.shared_paths: list[Path] = []
 
     def open(self, number: int) -> Record:
@@ -209,10 +209,6 @@ def _torch_paths(root: Path) -> Iterator[Path]:
         subfolders[:] = sorted(sub for sub in subfolders if not sub.startswith(".") and sub != "lost+found")
         copies = {f"{name}.gz" for name in names}  # `gzip --keep` leaves a sample twice
         yield from (folder / name for name in sorted(set(names) - copies) if _TORCH_FILE.fullmatch(name))
-
-
-def _natural_order(path: Path) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
 def _is_arrow_dump(path: Path) -> bool:

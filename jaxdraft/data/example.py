@@ -1,6 +1,6 @@
 """The records in which samples and their features travel, wherever they came from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxdraft.errors import BadSample
+from jaxdraft.errors import BadSample, UserError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
@@ -49,6 +49,27 @@ def _all_finite(states: np.ndarray) -> bool:
     return bool(states.view(np.int16).max() < 0x7F80 and states.view(np.uint16).max() < 0xFF80)
 
 
+def supervised_spans(mask: Bool[np.ndarray, "tokens"]) -> Int[np.ndarray, "spans 2"]:
+    """The start and stop of each stretch that the mask marks."""
+    return np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False)).reshape(-1, 2)
+
+
+def stray_id(token_ids: Int[np.ndarray, "tokens"], vocab_size: int) -> int | None:
+    """The first id outside the vocabulary. JAX would read it from an embedding without a word."""
+    return next(iter(token_ids[(token_ids < 0) | (token_ids >= vocab_size)].tolist()), None)
+
+
+def require_known_ids(
+    token_ids: Int[np.ndarray, "tokens"], vocab_size: int, place: Callable[[], str]
+) -> None:
+    """A stray id means not a bad sample but another tokenizer's data, whose other ids are wrong too."""
+    if (stray := stray_id(token_ids, vocab_size)) is not None:
+        raise UserError(
+            f"{place()} has the token id {stray}, outside the target's vocabulary of {vocab_size:,}. "
+            "Give the --target that the data was made for."
+        )
+
+
 @dataclass(frozen=True)
 class SampleIndex:
     """All that planning needs to know of a data set: each sample's length and supervised stretches."""
@@ -60,10 +81,13 @@ class SampleIndex:
     def from_masks(cls, masks: Iterable[Bool[np.ndarray, "tokens"]]) -> "SampleIndex":
         lengths, spans = [], [np.zeros((0, 3), np.int64)]
         for sample, mask in enumerate(masks):
-            edges = np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False))
             lengths.append(len(mask))
-            spans.append(np.insert(edges.reshape(-1, 2), 0, sample, axis=1))
+            spans.append(np.insert(supervised_spans(mask), 0, sample, axis=1))
         return cls(np.array(lengths, np.int64), np.concatenate(spans))
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.diff(self.spans[:, 1:]).sum())
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from jaxdraft.data.chat import Chat, open_chat
 from jaxdraft.data.conversation import Conversation
 from jaxdraft.data.corpus import Corpus, Entry, open_corpus
 from jaxdraft.data.example import Example, Sample
-from jaxdraft.data.prepared import PREPARED, Outcome, read_notes, shard_path, write_shard
+from jaxdraft.data.prepared import PREPARED, Outcome, read_notes, write_shard
 from jaxdraft.data.skips import Skips
+from jaxdraft.data.tensor_files import shard_path
 from jaxdraft.data.transcript import Transcript
 from jaxdraft.errors import BadSample, UserError
 

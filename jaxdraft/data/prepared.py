@@ -14,6 +14,7 @@ from safetensors.numpy import save
 
 from jaxdraft import files
 from jaxdraft.data.example import Sample, SampleIndex
+from jaxdraft.data.tensor_files import shard_path
 from jaxdraft.errors import UserError
 
 PREPARED = files.Format("prepared-data", 1)
@@ -29,10 +30,6 @@ class Outcome:
     skipped: str | None = None  # the reason
 
 
-def shard_path(folder: Path, number: int) -> Path:
-    return folder / f"shard-{number:06d}.safetensors"
-
-
 def write_shard(path: Path, outcomes: list[Outcome]) -> None:
     samples = [sample for outcome in outcomes for sample in outcome.samples]
     index = SampleIndex.from_masks(sample.loss_mask for sample in samples)
@@ -41,7 +38,7 @@ def write_shard(path: Path, outcomes: list[Outcome]) -> None:
         conversations=len(outcomes),
         samples=len(samples),
         tokens=int(index.lengths.sum()),
-        supervised_tokens=int(np.diff(index.spans[:, 1:]).sum()),
+        supervised_tokens=index.supervised_tokens,
     )
     notes = {
         "places": [outcome.place for outcome in outcomes for _ in outcome.samples],

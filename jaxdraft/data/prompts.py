@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -24,15 +23,14 @@ class Prompt:
 
 
 def read_prompts(
-    path: str | Path, tokenizer: Any, skips: Skips, subset: str | None = None, split: str | None = None
+    path: str | Path, chat: Chat, skips: Skips, subset: str | None = None, split: str | None = None
 ) -> Iterator[Prompt]:
-    """What precedes the first reply of each conversation. A `Chat` can stand for the tokenizer."""
-    chat, total = tokenizer if isinstance(tokenizer, Chat) else None, 0
+    """What precedes the first reply of each conversation."""
+    total = 0
     for place, entry in open_corpus(path, subset, split):
         total += 1
         try:
             if isinstance(entry, Conversation):
-                chat = chat or Chat(tokenizer)
                 ids = Transcript(chat, entry, regenerate=True).advance()
                 yield Prompt(np.array(ids, np.int32), entry.category)
             elif isinstance(entry, Sample) and not entry.loss_mask[0]:

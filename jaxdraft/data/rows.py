@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import grain
 import numpy as np
 from jaxtyping import Int
 
-from jaxdraft.data.example import FeatureInfo, FeatureSet
+from jaxdraft.data.example import FeatureInfo, FeatureSet, require_known_ids
 from jaxdraft.data.packing import RowPlan
 from jaxdraft.data.skips import Skips
-from jaxdraft.errors import BadSample, UserError
+from jaxdraft.errors import BadSample
 
 A = TypeVar("A")
 
@@ -69,7 +70,7 @@ class RowReader:
             if isinstance(example, BadSample):
                 self.skips.add(self.features.place(sample), example)
                 continue
-            self._check_ids(example.token_ids, sample)
+            require_known_ids(example.token_ids, self.vocab_size, partial(self.features.place, sample))
             place = slice(used, used + stop - 1 - start)
             row.token_ids[place] = example.token_ids[1:]
             row.loss_mask[place] = example.loss_mask[1:]
@@ -81,14 +82,6 @@ class RowReader:
             used = place.stop
         self.skips.check(len(self.features.index.lengths))
         return row
-
-    def _check_ids(self, token_ids: np.ndarray, sample: int) -> None:
-        """Not a bad sample but another tokenizer's data, of which the other ids are wrong too."""
-        if len(outside := token_ids[(token_ids < 0) | (token_ids >= self.vocab_size)]):
-            raise UserError(
-                f"{self.features.place(sample)} has the token id {outside[0]}, outside the target's "
-                f"vocabulary of {self.vocab_size:,}. Give the --target that the data was made for."
-            )
 
     def stream(
         self, numbers: Int[np.ndarray, "rows"], lengths: Sequence[int] | np.ndarray, prefetch_bytes: float

@@ -17,7 +17,7 @@ from jaxdraft import console, files
 from jaxdraft.data import quantize
 from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, Sample, SampleIndex
 from jaxdraft.data.shards import Entry, Shard, digest, write_shard
-from jaxdraft.data.tensor_files import DamagedFile, open_tensors, write_tensors
+from jaxdraft.data.tensor_files import DamagedFile, open_tensors, shard_path, write_tensors
 from jaxdraft.errors import BadSample, UserError
 
 STORE = files.Format("feature store", version=1)
@@ -52,10 +52,6 @@ def require_space(folder: Path, size: int) -> None:
             f"{console.format_bytes(free)} free. Choose another --save-path, store them as int8, "
             "use fewer samples, or train with --online."
         )
-
-
-def _shard_path(folder: Path, number: int) -> Path:
-    return folder / f"shard-{number:06d}.safetensors"
 
 
 class StoreWriter:
@@ -130,7 +126,7 @@ class StoreWriter:
         if not flat_places:
             raise UserError(f"No sample has features, so {self._folder} would be empty. Mend the data.")
         places = np.array(flat_places).reshape(-1, 2)
-        sizes = [(n, _shard_path(self._folder, n).stat().st_size) for n in np.unique(places[:, 0])]
+        sizes = [(n, shard_path(self._folder, n).stat().st_size) for n in np.unique(places[:, 0])]
         tables = {"lengths": index.lengths, "spans": index.spans, "places": places, "shards": np.array(sizes)}
         with self._writing():
             write_tensors(self._folder / _INDEX, {name: [table] for name, table in tables.items()})
@@ -152,7 +148,7 @@ class StoreWriter:
             return
         with self._writing():
             self._mark(complete=False)
-            write_shard(_shard_path(self._folder, self._next_shard), self._pending, self._storage == "int8")
+            write_shard(shard_path(self._folder, self._next_shard), self._pending, self._storage == "int8")
         self._pending, self._pending_bytes, self._next_shard = [], 0, self._next_shard + 1
 
     def _mark(self, **state: Any) -> None:
@@ -185,8 +181,8 @@ class Store:
         with self._reading():
             self.index, self._places, sizes = _read_index(folder / _INDEX)
             for number, size in sizes.tolist():
-                _check_size(_shard_path(folder, number), size)
-        self._shard = functools.lru_cache(_REMEMBERED_SHARDS)(lambda n: Shard(_shard_path(folder, n)))
+                _check_size(shard_path(folder, number), size)
+        self._shard = functools.lru_cache(_REMEMBERED_SHARDS)(lambda n: Shard(shard_path(folder, n)))
         (first,) = self.read([(0, 0, 1)])
         named = self.info.num_boundaries if self.info.boundaries is None else len(self.info.boundaries)
         found = first.aux_states.shape[1:], first.aux_states.dtype, self.info.num_boundaries

@@ -57,6 +57,10 @@ class StoredArray:
         return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06d}.safetensors"
+
+
 def read_bytes(path: Path, offset: int, count: int) -> memoryview:
     try:
         with path.open("rb", buffering=0) as file:

@@ -26,9 +26,8 @@ MAX_EXPANSION = 32  # Real states and weights shrink by less than half.
 _ALWAYS_UNPACKED = 64_000_000
 _MAX_DIMENSIONS = 16
 _GZIP_HEAD_BYTES = 1 << 20
-_LOCAL_HEADER = struct.Struct(
-    "<4s22xHH"
-)  # a zip member's signature, and the sizes of its name and extra field
+# A zip member's signature, and the sizes of its name and extra field.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 _STORAGE_TYPES = {
     "Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64",

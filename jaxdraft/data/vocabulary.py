@@ -2,13 +2,14 @@
 
 import tokenize
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxdraft.data import torch_files
-from jaxdraft.data.example import SampleSet
+from jaxdraft.data.example import SampleSet, require_known_ids
 from jaxdraft.data.tensor_files import DamagedFile, read_bytes
 from jaxdraft.errors import BadSample, UserError
 
@@ -25,12 +26,7 @@ def count_draft_ids(
             sample = samples.sample(number)
         except BadSample:
             continue  # Whoever reads its features reports it.
-        strays = sample.token_ids[(sample.token_ids < 0) | (sample.token_ids >= vocab_size)]
-        if len(strays):
-            raise UserError(
-                f"{samples.place(number)} has the token id {strays[0]}, and the target's vocabulary has "
-                f"{vocab_size:,} ids. Give the --target that the data was made for."
-            )
+        require_known_ids(sample.token_ids, vocab_size, partial(samples.place, number))
         np.add.at(counts, sample.token_ids[sample.loss_mask], 1)
     return _most_frequent(counts, draft_vocab_size)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxdraft.data.example import supervised_spans
 from jaxdraft.errors import UserError
 
 # The assumed cost of drafting and verifying one more token, as a share of one pass of the target.
@@ -45,9 +46,8 @@ def walk(
     hits: Bool[np.ndarray, "positions steps"],
     loss_mask: Bool[np.ndarray, "positions"],
     prompt: int = 0,
-    offset: int = 0,
 ) -> Drafts:
-    """Replays the engine over one shifted sample, or over a piece that starts `offset` tokens into it.
+    """Replays the engine over one shifted sample.
 
     Position t holds the token x[t+1], and `loss_mask[t]` says whether the target wrote it. `hits[t, k]` says
     that step k from position t gave the teacher's best token for the target at t+k.
@@ -56,11 +56,10 @@ def walk(
     ends the request, so that one never drafts. Features stop there too: steps beyond it count as misses.
     """
     runs = np.cumprod(hits, axis=1).sum(axis=1).tolist()
-    edges = np.flatnonzero(np.diff(np.asarray(loss_mask, bool), prepend=False, append=False))
     context_lengths, accepted = [], []
-    for position, stop in edges.reshape(-1, 2).tolist():
+    for position, stop in supervised_spans(loss_mask).tolist():
         while position < stop - 1:
-            context_lengths.append(offset + position + 2)
+            context_lengths.append(position + 2)
             accepted.append(min(runs[position], stop - position))
             position += accepted[-1] + 1
     return Drafts.of(prompt, context_lengths, accepted)

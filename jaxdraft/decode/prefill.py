@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.parts import Weights
 from jaxdraft.models.target import Target, build_layer
@@ -101,16 +100,6 @@ def _number_prefixes(sequences: Sequence[Sequence[int] | np.ndarray]) -> np.ndar
             number = known.setdefault((number, token), len(known))
             numbers.append(number)
     return np.array(numbers, np.int32)
-
-
-def check_token_ids(target: Target, token_ids: np.ndarray) -> None:
-    """JAX would read an id outside the embedding without a word."""
-    outside = token_ids[(token_ids < 0) | (token_ids >= target.config.vocab_size)]
-    if len(outside):
-        raise UserError(
-            f"The data holds the token id {outside[0]}, but {target.config.name} has only "
-            f"{target.config.vocab_size} tokens. Prepare the data with this target's tokenizer."
-        )
 
 
 def prefill(

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdraft.data.example import require_known_ids
 from jaxdraft.decode.cache import Cache, attend_cached, empty_cache, resized, write
-from jaxdraft.decode.prefill import Packed, check_token_ids, embed, in_rows, padded, prefill, rounded_size
+from jaxdraft.decode.prefill import Packed, embed, in_rows, padded, prefill, rounded_size
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.parts import Weights
 from jaxdraft.models.target import Target, build_layer, head_logits
@@ -129,7 +130,7 @@ class Slots:
     def _read_prompts(self) -> Iterator[Request]:
         for order, (key, prompt) in enumerate(self.prompts):
             token_ids = np.asarray(prompt, np.int64)
-            check_token_ids(self.target, token_ids)
+            require_known_ids(token_ids, self.target.config.vocab_size, lambda: "A prompt")
             stream = zlib.crc32(f"{key if isinstance(key, int) else order} {token_ids.tolist()}".encode())
             limit = min(len(token_ids) + self.max_new_tokens, self.target.config.max_positions)
             request = Request(key, stream, token_ids.tolist(), len(token_ids), limit)

@@ -21,8 +21,7 @@ from jaxdraft.decode.acceptance import Drafts
 from jaxdraft.decode.cache import Cache, attend_cached, write
 from jaxdraft.decode.prefill import Packed, in_rows, padded
 from jaxdraft.decode.slots import Prompts, Request, Slots
-from jaxdraft.errors import UserError
-from jaxdraft.models.architecture import DrafterConfig, TargetConfig
+from jaxdraft.models.architecture import DrafterConfig
 from jaxdraft.models.drafter import Drafter, StepOutput, build_drafter, cast
 from jaxdraft.models.parts import Weights, weights_of
 from jaxdraft.models.target import Target
@@ -62,7 +61,7 @@ def speculate(
 ) -> Iterator[Speculation]:
     """Takes prompts and yields replies as `generate` does. The drafter computes in the target's type."""
     config, weights = drafter.config, jax.device_put(cast(weights_of(drafter), target.dtype))
-    _require_fit(config, target.config)
+    config.require_fit(target.config, "The drafter")
     layers = (config.layer,) * config.num_layers
     batch = Slots(
         target, prompts, slots, max_new_tokens, temperature, seed, config.boundaries, num_draft_tokens, layers
@@ -83,19 +82,6 @@ def speculate(
             table = np.array(history.pop(request, []), int).reshape(-1, 2 + num_draft_tokens)
             yield Speculation(
                 request.key, request.reply, request.finished, table[:, 0], table[:, 1], table[:, 2:]
-            )
-
-
-def _require_fit(drafter: DrafterConfig, target: TargetConfig) -> None:
-    target.boundaries(drafter.boundaries)
-    for what, drafters, targets in (
-        ("hidden size", drafter.target_hidden_size, target.layer.hidden_size),
-        ("vocabulary size", drafter.vocab_size, target.vocab_size),
-    ):
-        if drafters != targets:
-            raise UserError(
-                f"The drafter is for a target with the {what} {drafters}, and {target.name} has {targets}. "
-                "Pass the --target that it was trained for."
             )
 
 

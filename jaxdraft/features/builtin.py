@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxdraft.data.example import Example, Sample
-from jaxdraft.decode.prefill import Packed, check_token_ids, in_rows, prefill
+from jaxdraft.data.example import Example, Sample, require_known_ids
+from jaxdraft.decode.prefill import Packed, in_rows, prefill
 from jaxdraft.models.target import Target
 
 
@@ -16,7 +16,7 @@ def compute_examples(
     """
     for row in in_rows(samples, lambda sample: len(sample.token_ids)):
         for sample in row:
-            check_token_ids(target, sample.token_ids)
+            require_known_ids(sample.token_ids, target.config.vocab_size, lambda: "A sample")
         packed = Packed.of([sample.token_ids for sample in row])
         states = prefill(target, packed, (*boundaries, target.config.num_layers))
         for number, sample in enumerate(row):

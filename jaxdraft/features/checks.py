@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxdraft import console
-from jaxdraft.data.example import FeatureInfo, FeatureSet
+from jaxdraft.data.example import FeatureInfo, FeatureSet, require_known_ids
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.features.server import same_model
 from jaxdraft.models.architecture import TargetConfig
@@ -112,12 +113,9 @@ def _draw_tokens(
     for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):
         if isinstance(example, BadSample):
             continue  # Training lists it when it gets there.
-        token_ids = features.sample(number).token_ids
-        if len(outside := token_ids[(token_ids < 0) | (token_ids >= config.vocab_size)]):
-            raise UserError(
-                f"{features.place(number)} has the token id {outside[0]}, and {config.name}'s vocabulary "
-                f"has {config.vocab_size:,} tokens. Name the model that made the features as --target."
-            )
+        require_known_ids(
+            features.sample(number).token_ids, config.vocab_size, partial(features.place, number)
+        )
         states.append(example.last_state[:-1].astype(np.float32))
         next_ids.append(example.token_ids[1:])
     return np.concatenate(states), np.concatenate(next_ids)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from jaxdraft import sharding
-from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, Sample
+from jaxdraft.data.example import BFLOAT16, Example, FeatureInfo, Sample, stray_id
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.features.builtin import compute_examples
 from jaxdraft.features.served import ServedStates, server_command
@@ -74,6 +74,6 @@ def unfit(sample: Sample, config: TargetConfig) -> BadSample | None:
         return BadSample(
             f"it has {len(token_ids):,} tokens, and the target reads 1 to {config.max_positions:,}"
         )
-    if len(outside := token_ids[(token_ids < 0) | (token_ids >= config.vocab_size)]):
-        return BadSample(f"its token id {outside[0]} is outside the vocabulary of {config.vocab_size:,}")
+    if (stray := stray_id(token_ids, config.vocab_size)) is not None:
+        return BadSample(f"its token id {stray} is outside the vocabulary of {config.vocab_size:,}")
     return None

@@ -42,9 +42,8 @@ def sglang_window_flag(config: DrafterConfig) -> str | None:
     window = config.windows[0]
     if window is None or len(set(config.windows)) > 1 or config.layer.latent:
         return None
-    return (
-        f"--speculative-draft-window-size {window - 1}"  # Its attention does not count the query's own key.
-    )
+    # Its attention does not count the query's own key.
+    return f"--speculative-draft-window-size {window - 1}"
 
 
 def _boundary_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault]:

@@ -16,9 +16,10 @@ from jax.typing import ArrayLike
 from jaxdraft import console, files
 from jaxdraft.data.vocabulary import maps_of
 from jaxdraft.errors import UserError
+from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.interop.card import CARD, Acceptance, draft_tokens, model_card
 from jaxdraft.interop.engines import serving_warnings
-from jaxdraft.interop.names import CONFIG, WEIGHTS, ExportFormat, is_transposed, later_norms, torch_names
+from jaxdraft.interop.names import ExportFormat, is_transposed, later_norms, torch_names
 from jaxdraft.interop.write_config import STAMP, drafter_config_json
 from jaxdraft.models.architecture import DrafterConfig, TargetConfig
 from jaxdraft.models.drafter import DRAFT_IDS, weight_shapes
@@ -85,9 +86,8 @@ def _tensors(
         stored: _converted(name, np.asarray(weights[name]), dtype)
         for name, stored in torch_names(config).items()
     }
-    if (
-        config.draft_vocab_size < config.vocab_size
-    ):  # Otherwise vLLM has no place for a map, and fails on one.
+    # With the whole vocabulary vLLM has no place for a map, and fails on one.
+    if config.draft_vocab_size < config.vocab_size:
         tensors["d2t"], tensors["t2d"] = maps_of(np.asarray(weights[DRAFT_IDS]), config.vocab_size)
     if format == "speculators":
         return tensors

@@ -9,7 +9,8 @@ from jaxdraft import console, hub
 from jaxdraft.data import torch_files
 from jaxdraft.data.vocabulary import draft_ids_from_maps
 from jaxdraft.errors import UserError
-from jaxdraft.interop.names import CONFIG, WEIGHTS, is_transposed, later_norms, torch_names, without_aliases
+from jaxdraft.hub import CONFIG, WEIGHTS
+from jaxdraft.interop.names import is_transposed, later_norms, torch_names, without_aliases
 from jaxdraft.interop.read_config import is_speculators, read_drafter_config, recorded_target
 from jaxdraft.interop.write_config import STAMP
 from jaxdraft.models.architecture import DrafterConfig, TargetConfig

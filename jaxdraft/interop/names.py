@@ -7,9 +7,6 @@ from jaxdraft.models.drafter import DRAFT_IDS, weight_shapes
 
 ExportFormat = Literal["hf", "speculators"]
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-
 _LEAVES = {"kernel": "weight", "scale": "weight", "embedding": "weight", "bias": "bias"}
 
 # Other spellings of a name's start that published drafters use, in the order that they are undone.

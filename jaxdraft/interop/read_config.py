@@ -60,7 +60,7 @@ def read_drafter_config(
     vocab_size = size(flat, "vocab_size", source)
     sizes = {"target_hidden_size": layer.hidden_size, "draft_vocab_size": vocab_size}
     sizes |= {key: size(flat, key, source) for key in sizes if flat.get(key) is not None}
-    require_fit(sizes["target_hidden_size"], vocab_size, target, source)
+    target.require_sizes(sizes["target_hidden_size"], vocab_size, source)
     return DrafterConfig(
         layer=layer,
         windows=_read_windows(flat, source),
@@ -70,15 +70,6 @@ def read_drafter_config(
         draft_vocab_size=sizes["draft_vocab_size"],
         **_read_flags(flat, nested, source),
     )
-
-
-def require_fit(hidden_size: int, vocab_size: int, target: TargetConfig, source: str) -> None:
-    if (hidden_size, vocab_size) != (target.layer.hidden_size, target.vocab_size):
-        raise UserError(
-            f"{source} is for a target of hidden size {hidden_size} and {vocab_size} tokens, but "
-            f"{target.name} has {target.layer.hidden_size} and {target.vocab_size}. "
-            "Give the drafter's own target as --target."
-        )
 
 
 def _require_objects(config: dict[str, Any], keys: tuple[str, ...], source: str) -> None:

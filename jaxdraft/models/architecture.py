@@ -88,7 +88,6 @@ class TargetConfig:
     windows: tuple[int | None, ...]  # one a layer
     vocab_size: int
     max_positions: int
-    tied_embeddings: bool
     bos_token_id: int | None
     eos_token_ids: tuple[int, ...]
 
@@ -114,7 +113,6 @@ class TargetConfig:
             windows=read_windows(config, source),
             vocab_size=size(config, "vocab_size", source),
             max_positions=size(config, "max_position_embeddings", source),
-            tied_embeddings=bool(config.get("tie_word_embeddings")),
             bos_token_id=config.get("bos_token_id"),
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
         )
@@ -122,6 +120,14 @@ class TargetConfig:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TargetConfig":
         return cls(**_restored(stored))
+
+    def require_sizes(self, hidden_size: int, vocab_size: int, drafter: str) -> None:
+        if (hidden_size, vocab_size) != (self.layer.hidden_size, self.vocab_size):
+            raise UserError(
+                f"{drafter} is for a target of hidden size {hidden_size} and {vocab_size} tokens, but "
+                f"{self.name} has {self.layer.hidden_size} and {self.vocab_size}. "
+                "Give the drafter's own target as --target."
+            )
 
     def boundaries(self, chosen: tuple[int, ...] | None = None) -> tuple[int, ...]:
         """Checks the chosen boundaries, or gives the default ones."""
@@ -156,6 +162,10 @@ class DrafterConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    def require_fit(self, target: TargetConfig, name: str) -> None:
+        target.require_sizes(self.target_hidden_size, self.vocab_size, name)
+        target.boundaries(self.boundaries)
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "DrafterConfig":

@@ -1,19 +1,15 @@
-"""The drafter that a run starts from: its shape, and its first weights."""
+"""The drafter that a run starts from: its shape, and the weights that stay as they are."""
 
 import json
 
-import jax
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Int
 
 from jaxdraft.config.declare import flag
 from jaxdraft.config.head import HeadSettings
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import DrafterConfig, LayerConfig, TargetConfig, read_rope
-from jaxdraft.models.drafter import DRAFT_IDS, EMBEDDING, LM_HEAD, Drafter
-from jaxdraft.models.parts import weights_of
+from jaxdraft.models.drafter import DRAFT_IDS
 from jaxdraft.models.teacher import TargetEnds
 from jaxdraft.ops.rope import Rope
 from jaxdraft.sharding import replicate
@@ -103,19 +99,6 @@ def check_pretrained(settings: HeadSettings, config: DrafterConfig, source: str)
                 f"{flag(name)} is {given[name]}, but {source} has {fact}. "
                 "A pretrained drafter keeps its shape: leave the setting out."
             )
-
-
-def new_weights(
-    config: DrafterConfig, ends: TargetEnds, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int
-) -> HostWeights:
-    """Random, but for the embedding and the output layer, which are the target's."""
-    copied = {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T, DRAFT_IDS: draft_ids}
-
-    def random() -> dict[str, jax.Array]:
-        weights = weights_of(Drafter(config, nnx.Rngs(seed)))
-        return {name: weight for name, weight in weights.items() if name not in copied}
-
-    return jax.device_get(jax.jit(random)()) | copied
 
 
 def freeze(

@@ -100,9 +100,8 @@ class Unroll:
             d_chunk, d_hidden, d_layers = pull_back((jnp.ones(()), gradients.context.layers))
             d_fused = gradients.context.fused.at[chunk.anchors].set(d_hidden.astype(jnp.float32), mode="drop")
             with jax.named_scope("accumulate"):
-                return Gradients(add(gradients.weights, d_chunk), Context(d_fused, d_layers)), add(
-                    totals, sums
-                )
+                gradients = Gradients(add(gradients.weights, d_chunk), Context(d_fused, d_layers))
+                return gradients, add(totals, sums)
 
         with jax.named_scope("anchors"):
             start = Gradients(d_weights, zeros_like(context)), self.no_totals()

@@ -119,9 +119,7 @@ def test_prompts_are_first_turns(tmp_path):
     path = write_lines(
         tmp_path / "a.jsonl", [{"turns": ["Q", "R"], "category": "c"}, {}, dialogue("Q", "A"), tokenized]
     )
-    found = [
-        (prompt.token_ids.tolist(), prompt.category) for prompt in read_prompts(path, chat.tokenizer, skips)
-    ]
+    found = [(prompt.token_ids.tolist(), prompt.category) for prompt in read_prompts(path, chat, skips)]
     ids = chat.encode("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n")
     assert found == [(ids, "c"), (ids, None), ([5, 6], None)]
     assert list(skips.reasons) == [f"{path}, line 2"]
@@ -130,6 +128,6 @@ def test_prompts_are_first_turns(tmp_path):
 def test_mt_bench_is_read_and_shares_no_prompt_with_the_demo():
     if not (path := ROOT.parent / "shared" / "conversations" / "mt-bench.jsonl").exists():
         pytest.skip("needs the public excerpts")
-    categories = Counter(p.category for p in read_prompts(path, chat_for("chatml").tokenizer, Skips(0)))
+    categories = Counter(p.category for p in read_prompts(path, chat_for("chatml"), Skips(0)))
     assert list(categories.values()) == [10] * 8
     assert not set(prompts(path)) & {*prompts(demo.TRAINING), *prompts(demo.HELD_OUT)}

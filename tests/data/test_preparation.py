@@ -11,7 +11,8 @@ from jaxdraft import files
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.data import preparation
 from jaxdraft.data.preparation import prepare_data
-from jaxdraft.data.prepared import open_prepared, shard_path
+from jaxdraft.data.prepared import open_prepared
+from jaxdraft.data.tensor_files import shard_path
 from jaxdraft.errors import BadSample, UserError
 from tests.chats import dialogue, replies, write_lines
 from tests.paths import DATA

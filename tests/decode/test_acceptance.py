@@ -16,7 +16,6 @@ def test_drafts_start_where_the_engine_would_and_count_whole_runs():
     assert drafts.context_length.tolist() == [4, 6, 7, 13]
     assert drafts.accepted.tolist() == [1, 0, 3, 2]
     assert drafts.prompt.tolist() == [7] * 4
-    assert walk(hits, mask, offset=100).context_length[0] == 104
     assert len(walk(hits, np.zeros(13, bool))) == 0
 
 

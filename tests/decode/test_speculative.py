@@ -174,7 +174,7 @@ def test_a_float32_drafter_serves_a_bfloat16_target(target):
     ("changes", "message"),
     [
         ({"target_hidden_size": 16}, "hidden size 16"),
-        ({"vocab_size": 9}, "vocabulary size 9"),
+        ({"vocab_size": 9}, "and 9 tokens"),
         ({"boundaries": (1, 2, 4)}, "has 3 layers"),
     ],
 )

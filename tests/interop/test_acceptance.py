@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxdraft.data.chat import load_tokenizer
+from jaxdraft.data.chat import Chat, load_tokenizer
 from jaxdraft.data.prompts import read_prompts
 from jaxdraft.data.skips import Skips
 from tests.interop.test_peers import QUIET_ON_A_CPU
@@ -49,7 +49,7 @@ def compare(label, checkpoint, format, new_tokens, folder):
     flags = ["--target", TARGET, "--drafter", drafter, "--prompts", PROMPTS, "--max-new-tokens", new_tokens]
     ours = json.loads(jaxdraft("eval", *flags, "--generation-slots", 80, "--json"))
 
-    prompts = read_prompts(PROMPTS, load_tokenizer(TARGET, False), Skips(0))
+    prompts = read_prompts(PROMPTS, Chat(load_tokenizer(TARGET, False)), Skips(0))
     (folder / "prompts.json").write_text(json.dumps([prompt.token_ids.tolist() for prompt in prompts]))
     script = Path(__file__).with_name("acceptance_in_vllm.py")
     printed = run(VLLM, script, TARGET, drafter, folder / "prompts.json", new_tokens, **QUIET_ON_A_CPU)

@@ -12,7 +12,7 @@ from jaxdraft.models.drafter import DRAFT_IDS, EMBEDDING, cast
 from jaxdraft.models.teacher import read_target_ends
 from jaxdraft.ops.blockwise import Blockwise
 from jaxdraft.ops.losses import parse_loss
-from jaxdraft.train.head import new_weights
+from jaxdraft.train.initialize import new_weights
 from jaxdraft.train.step import step_weights
 from jaxdraft.train.unroll import Frozen, Unroll
 from tests import parity
@@ -96,7 +96,7 @@ def test_an_mla_head_matches_the_dense_unroll():
     config, weights = load_drafter(PARITY / "yarn")
     layer = dataclasses.replace(config.layer, num_kv_heads=4, latent=LatentConfig(24, 12, 8, 4, 10))
     config = dataclasses.replace(config, layer=layer, fc_norm=True)
-    weights = new_weights(config, read_target_ends(str(parity.TARGET)), weights[DRAFT_IDS], seed=0)
+    weights = new_weights(config, read_target_ends(str(parity.TARGET)), weights[DRAFT_IDS], 0, "uniform")
     against_dense(config, weights, parity.random_examples([40]), 2)
 
 
