@@ -18,6 +18,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import DrafterConfig, TargetConfig
 from jaxdraft.models.parts import Weights
 from jaxdraft.sharding import barrier
+from jaxdraft.train.checksums import Checksums, checksums, verify
 from jaxdraft.train.step import State
 from jaxdraft.train.timetable import Position
 
@@ -33,6 +34,7 @@ class Saved:
     path: Path
     position: Position
     validation: dict[str, Any] | None
+    checksums: dict[str, Checksums]  # of the weights, and of the optimizer
 
     @property
     def score(self) -> tuple[float, float]:
@@ -61,7 +63,7 @@ def _step_folders(run: Path) -> list[Path]:
 
 def _describe(path: Path) -> Saved:
     notes = files.read_json(path / "_CHECKPOINT_METADATA")["custom_metadata"]
-    return Saved(path, Position(notes["step"], notes["row"]), notes["validation"])
+    return Saved(path, Position(notes["step"], notes["row"]), notes["validation"], notes["checksums"])
 
 
 def _best(paths: list[Path]) -> Saved | None:
@@ -96,24 +98,29 @@ def read_trained(folder: Path, step: str = "last") -> Trained:
             name: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for name, leaf in stored.items()
         }
         weights: Any = orbax.load(saved.path, on_host, checkpointable_name="weights")
+        verify(weights, saved.checksums["weights"])
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise UserError(f"{named[step]} is damaged: {_brief(error)}. Choose another --step.") from error
-    config, target = (
-        DrafterConfig.from_stored(manifest["drafter"]),
-        TargetConfig.from_stored(manifest["target"]),
-    )
+    config = DrafterConfig.from_stored(manifest["drafter"])
+    target = TargetConfig.from_stored(manifest["target"])
     return Trained(config, weights, target, saved.position.step, saved.validation)
 
 
 def read_last_state(folder: Path, abstract: State, frozen: Weights) -> State:
     """Of another run, which is left as it is."""
-    return _read_state(_step_folders(training_folder(folder))[-1], abstract, frozen)
+    path = _step_folders(training_folder(folder))[-1]
+    try:
+        return _read_state(path, abstract, frozen)
+    except Exception as error:
+        raise UserError(f"{path} is damaged: {_brief(error)}. Run its command again to mend it.") from error
 
 
 def _read_state(path: Path, abstract: State, frozen: Weights) -> State:
     """Laid out like the two abstract trees. The frozen weights are read only to see that they are whole."""
     wanted = {"weights": frozen | abstract.weights, "optimizer": _flat(abstract.optimizer)}
-    stored = orbax.load_checkpointables(path, wanted)
+    stored: Any = orbax.load_checkpointables(path, wanted)
+    for part, recorded in _describe(path).checksums.items():
+        verify(stored[part], recorded)
     optimizer = jax.tree.map_with_path(lambda keys, _: stored["optimizer"][_name(keys)], abstract.optimizer)
     return State({name: stored["weights"][name] for name in abstract.weights}, optimizer)
 
@@ -147,7 +154,8 @@ class Checkpoints:
         self.wait()
         contents: Any = {"weights": frozen | state.weights, "optimizer": _flat(state.optimizer)}
         path = self._run.resolve() / _CHECKPOINTS / str(position.step)
-        notes: Any = position._asdict() | {"validation": validation}
+        sums = {part: checksums(arrays) for part, arrays in contents.items()}
+        notes: Any = position._asdict() | {"validation": validation, "checksums": sums}
         self._saving = self._guarded(orbax.save_checkpointables_async, path, contents, custom_metadata=notes)
 
     def wait(self) -> None:
@@ -157,16 +165,19 @@ class Checkpoints:
         saving, self._saving = self._saving, None
         self._guarded(saving.result)
         if jax.process_index() == 0:
-            paths = _step_folders(self._run)
-            best = _best(paths)
-            for path in paths[: -self._keep]:
-                if best is None or path != best.path:
-                    # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
-                    path.rename(path.with_suffix(".removed"))
-            for path in (self._run / _CHECKPOINTS).glob("*"):
-                if path.suffix in (".removed", ".orbax-checkpoint-tmp"):
-                    shutil.rmtree(path)
+            self.prune()
         barrier("checkpoints pruned")
+
+    def prune(self) -> None:
+        paths = _step_folders(self._run)
+        best = _best(paths)
+        for path in paths[: -self._keep]:
+            if best is None or path != best.path:
+                # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
+                path.rename(path.with_suffix(".removed"))
+        for path in (self._run / _CHECKPOINTS).glob("*"):
+            if path.suffix in (".removed", ".orbax-checkpoint-tmp"):
+                shutil.rmtree(path)
 
     def _guarded(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         try:

@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import importlib.metadata
 import platform
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -97,6 +98,9 @@ class Session:
             self.skips.report(len(self.features.index.lengths))
         else:
             console.note(f"{folder} is trained already. A larger --epochs or --max-steps goes on.")
+            if leader and not (folder / BUDGET).exists():  # It was killed after its last checkpoint.
+                checkpoints.prune()
+                write_report(folder)
         if leader and not (folder / BUDGET).exists():
             record_budget(settings, timetable)
 
@@ -155,15 +159,19 @@ class Session:
         }
 
     def _open_records(self, stack: ExitStack, start: Position) -> Log:
-        folder, versions = (
-            self.settings.save_path,
-            {name: importlib.metadata.version(name) for name in _PACKAGES},
-        )
+        folder = self.settings.save_path
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
         (folder / BUDGET).unlink(missing_ok=True)
         files.write_json(folder / "versions.json", versions | {"python": platform.python_version()})
         files.write_text(folder / SETTINGS, yaml.safe_dump(self.settings.plain()))
-        stack.callback(write_report, folder)
+        stack.callback(_try_report, folder)
         return stack.enter_context(open_log(self.settings, start.step))
+
+
+def _try_report(folder: Path) -> None:
+    """On a full disk, this must not hide the error that stopped the run."""
+    with suppress(OSError):
+        write_report(folder)
 
 
 def _digest(*arrays: np.ndarray) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.data.rows import RowReader
+from jaxdraft.errors import UserError
 from jaxdraft.train.checkpoint import read_trained
 from tests.training import assert_same_run, command, steps
 
@@ -36,12 +37,22 @@ sys.exit(main({arguments}))
     assert_same_run(tmp_path, reference)
 
 
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(jaxdraft, store, reference, tmp_path):
+def flipped(content):
+    """One wrong bit, as a failing disk or a bad copy leaves it."""
+    damaged = np.frombuffer(content, np.uint8).copy()
+    damaged[len(damaged) // 2] ^= 1
+    return damaged.tobytes()
+
+
+@pytest.mark.parametrize("damage", [lambda content: content[:100], flipped], ids=["cut", "flipped"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(jaxdraft, store, reference, tmp_path, damage):
     arguments = command(store, tmp_path, "--epochs", 2, "--checkpoint-steps", 3)
     jaxdraft(*arguments)
-    files = [path for path in (tmp_path / "checkpoints" / "8").rglob("*") if path.is_file()]
+    files = [path for path in (tmp_path / "checkpoints" / "8" / "weights").rglob("*") if path.is_file()]
     largest = max(files, key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
+    largest.write_bytes(damage(largest.read_bytes()))
+    with pytest.raises(UserError, match="checkpoints/8 is damaged"):
+        read_trained(tmp_path)
     printed = jaxdraft(*arguments).err
     assert "checkpoints/8 cannot be read" in printed and "Resuming after step 6" in printed
     assert_same_run(tmp_path, reference)

@@ -1,9 +1,11 @@
 import shutil
 
+import numpy as np
 import pytest
 
 from jaxdraft import files
 from tests import training
+from tests.paths import DATA
 from tests.training import assert_same_run, command, steps
 
 
@@ -20,6 +22,14 @@ def test_a_resumed_run_equals_an_unbroken_one(jaxdraft, store, reference, tmp_pa
     assert_same_run(tmp_path, reference)
     assert "trained already" in jaxdraft(*command(store, tmp_path, "--epochs", 2)).err
     assert_same_run(tmp_path, reference)
+
+
+def test_300_steps_equal_257_and_then_43(jaxdraft, store, tmp_path):
+    flags = ["--scheduler-total-steps", 300, "--scheduler-type", "cosine", "--max-steps"]
+    jaxdraft(*command(store, tmp_path / "whole", *flags, 300))
+    jaxdraft(*command(store, tmp_path / "parts", *flags, 257))
+    assert "Resuming after step 257 of 300" in jaxdraft(*command(store, tmp_path / "parts", *flags, 300)).err
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
 def test_a_run_resumes_on_another_number_of_devices_with_the_batch_it_began_with(
@@ -59,6 +69,16 @@ def test_other_data_is_refused(jaxdraft, reference, tmp_path):
         training.uneven_store(tmp_path / "other", seed=1),
     )
     assert "the data set was 25 samples" in jaxdraft(*command(other, run), code=2).err
+
+
+def test_another_draft_vocabulary_is_refused(jaxdraft, tmp_path, monkeypatch):
+    monkeypatch.chdir(DATA)
+    run = shutil.copytree("formats/run-1-muon", tmp_path / "run")
+    np.save(tmp_path / "d2t.npy", np.full(16, 100))
+    flags = ["--config", run / "config.yaml", "--save-path", run, "--d2t-path", tmp_path / "d2t.npy"]
+    assert "the draft vocabulary was #" in jaxdraft("train", *flags, code=2).err
+    for name in ("train", "plan"):
+        assert "has 16 draft tokens" in jaxdraft(name, *flags, "--draft-vocab-size", 17, code=2).err
 
 
 def test_a_folder_that_is_in_use_or_not_ours_is_refused(jaxdraft, store, reference, tmp_path):
