@@ -3,14 +3,17 @@ target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m
 
 data_path: demo-prompts
-max_samples: 896
+max_samples: 1152
 generation_slots: 128
 max_new_tokens: 128
 prompts: demo-prompts-held-out
 
 draft_vocab_size: 4096
 total_seq_len: 1024
+# So small a drafter gains nothing from a third step, and the time buys more data. See docs/study.md.
+ttt_steps: 2
+ttt_step_loss_decay: 0.5
 epochs: 2
-train_data_ratio: 0.97
+train_data_ratio: 0.98
 lr: 3.0e-3
-checkpoint_steps: 70
+checkpoint_steps: 120

@@ -7,7 +7,7 @@ from jaxdraft.config.declare import Settings, setting
 
 DEFAULT_LR = 1e-3
 # Scion's default step size is this over the number of steps, which is what the BST rule keeps fixed.
-SCION_TRAVEL = 1.8
+SCION_TRAVEL = 0.9
 
 Norm = Literal["spectral", "sign", "colnorm", "rownorm", "biasrms"]
 
@@ -19,7 +19,7 @@ class ScionSettings(Settings):
     )
     scion_constrained: bool = setting(True, help="Keep each weight within its ball.")
     scion_matrix_norm: Norm = setting("spectral", help="The norm of hidden matrices.")
-    scion_matrix_radius: float = setting(4.0, help="The radius of their ball.", minimum=0)
+    scion_matrix_radius: float = setting(2.0, help="The radius of their ball.", minimum=0)
     scion_output_norm: Norm = setting("sign", help="The norm of a trained lm_head.")
     scion_output_radius: float = setting(30.0, help="The radius of its ball, about its start.", minimum=0)
     scion_vector_norm: Literal["sign", "biasrms"] = setting("sign", help="The norm of gains and biases.")

@@ -62,7 +62,7 @@ def test_a_staged_schedule_decays_by_tokens():
 
 def test_scions_step_size_defaults_to_a_fixed_travel():
     timetable = plan(optimizer="scion", lr=None, epochs=None, max_steps=900)
-    assert timetable.last_step == 900 and np.median(timetable.step_sizes) == pytest.approx(1.8 / 900)
+    assert timetable.last_step == 900 and np.median(timetable.step_sizes) == pytest.approx(0.9 / 900)
 
 
 @pytest.mark.parametrize(
