@@ -75,7 +75,7 @@ def _estimating(runs: Runs, base: Result) -> Settings:
     return {"estimate_steps": base["steps"] // (runs.config["estimates_a_run"] + 1) + 1}
 
 
-def _transfer(runs: Runs, name: str, base: Result, ratios: dict[str, float]) -> Part:
+def _transfer(runs: Runs, name: str, base: Result, ratios: Settings) -> Part:
     settings = base["settings"]
     unchanged = runs.run(f"{name}/unchanged", settings, "large")
     rule = jaxdraft.scale_batch(

@@ -76,6 +76,6 @@ def _varying(results: dict[str, Result], settings: dict[str, Any], key: str) -> 
 def _curve(axes: Any, points: dict[float, Result], metric: str, label: str, **style: Any) -> None:
     places = sorted(points)
     axes.semilogx(places, [points[place][metric] for place in places], "o-", label=label, **style)
-    axes.xaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 3)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
