@@ -4,6 +4,8 @@ A checkpoint is whole by itself: `weights` holds all of the drafter's, frozen on
 optimizer's state. Both are flat dictionaries, so they do not depend on Flax's or Optax's inner types.
 """
 
+import logging
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +29,9 @@ _CHECKPOINTS = "checkpoints"
 # The folder of `jaxdraft run`, and the training run within it.
 PIPELINE = files.Format("pipeline", 1)
 TRAINING = "training"
+
+# Each of Orbax's threads logs a failed write with a traceback. `wait` gets the same error, and explains it.
+logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run() raised" not in str(record.msg))
 
 
 @dataclass(frozen=True)
@@ -209,4 +214,6 @@ def _name(keys: jax.tree_util.KeyPath) -> str:
 
 
 def _brief(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+    """TensorStore puts the cause after a long path, and a list of `[key='value']` after the cause."""
+    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    return re.sub(r" \[[\w ]+='.*", "", line).rstrip(".")

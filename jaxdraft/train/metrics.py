@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,9 +39,17 @@ def open_log(settings: TrainSettings, step: int) -> Iterator[Log]:
         mirrors = [stack.enter_context(_LOGGERS[name](settings, step)) for name in set(settings.logger)]
 
         def log(record: Record) -> None:
-            file.write(json.dumps({key: _finite(value) for key, value in record.items()}) + "\n")
-            for mirror in mirrors:
-                mirror(_scalars(record))
+            try:
+                file.write(json.dumps({key: _finite(value) for key, value in record.items()}) + "\n")
+                for mirror in mirrors:
+                    mirror(_scalars(record))
+            except OSError as error:
+                with suppress(OSError):  # Closing tries the failed write again.
+                    stack.close()
+                raise UserError(
+                    f"The metrics could not be written to {run}: {error.strerror or error}. "
+                    "Checkpoints are whole; the same command resumes from the last."
+                ) from error
 
         yield log
         os.fsync(file.fileno())
@@ -64,15 +73,25 @@ def _scalars(record: Record) -> Record:
 
 @contextmanager
 def _tensorboard(settings: TrainSettings, step: int) -> Iterator[Log]:
-    from tensorboardX import SummaryWriter
+    """Not `SummaryWriter`: its thread dies of a failed write, and the run then waits for it for ever."""
+    from tensorboardX import RecordWriter
+    from tensorboardX.proto.event_pb2 import Event
 
     folder = settings.save_path / "tensorboard" / (settings.run_name or "")
-    with SummaryWriter(str(folder), purge_step=step + 1) as writer:
+    folder.mkdir(parents=True, exist_ok=True)
+    with closing(RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))) as writer:
+
+        def write(**content: Any) -> None:
+            writer.write(Event(wall_time=time.time(), **content).SerializeToString())
+            writer.flush()
 
         def log(scalars: Record) -> None:
-            for key in scalars.keys() - {"step"}:
-                writer.add_scalar(key, scalars[key], scalars["step"])
+            values = [{"tag": key, "simple_value": scalars[key]} for key in scalars if key != "step"]
+            write(step=scalars["step"], summary={"value": values})
 
+        write(file_version="brain.Event:2")
+        # TensorBoard then forgets what earlier files say of this step and later ones.
+        write(step=step + 1, session_log={"status": "START"})
         yield log
 
 

@@ -1,4 +1,5 @@
 import errno
+import resource
 import shutil
 import signal
 import subprocess
@@ -6,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from orbax.checkpoint import v1 as orbax
 
 from jaxdraft.data.rows import RowReader
 from jaxdraft.errors import UserError
@@ -67,6 +69,26 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(
     run = shutil.copytree(reference, tmp_path / "run")
     monkeypatch.setattr("jaxdraft.train.checkpoint.orbax.save_checkpointables_async", full)
     assert "No space left on device" in jaxdraft(*command(store, run, "--epochs", 3), code=2).err
+    assert read_trained(run).step == 8
+
+
+def test_a_write_that_fails_in_the_background_gives_one_message_with_its_cause(
+    jaxdraft, store, reference, tmp_path, monkeypatch, caplog
+):
+    save, limits = orbax.save_checkpointables_async, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def cramped(*arguments, **keywords):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        return save(*arguments, **keywords)
+
+    run = shutil.copytree(reference, tmp_path / "run")
+    monkeypatch.setattr(orbax, "save_checkpointables_async", cramped)
+    try:
+        printed = jaxdraft(*command(store, run, "--epochs", 3), code=2).err
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large. Earlier checkpoints are whole" in printed
+    assert "Traceback" not in printed + caplog.text
     assert read_trained(run).step == 8
 
 

@@ -1,0 +1,51 @@
+import resource
+import struct
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+from jaxdraft.cli.main import parse_command
+from jaxdraft.errors import UserError
+from jaxdraft.train.metrics import open_log, read_metrics
+
+
+def settings(folder, *flags):
+    return parse_command(["train", "--target", "T", "--data-path", "D", "--save-path", str(folder), *flags])[
+        1
+    ]
+
+
+def events(path):
+    """A record is its length, that length's checksum, the event, and the event's checksum."""
+    content = path.read_bytes()
+    while content:
+        (length,) = struct.unpack_from("<Q", content)
+        yield Event.FromString(content[12 : 12 + length])
+        content = content[16 + length :]
+
+
+def test_tensorboard_gets_each_line_at_once_and_drops_the_steps_that_were_lost(tmp_path):
+    with open_log(settings(tmp_path, "--logger", "tensorboard"), 4) as log:
+        log({"step": 5, "loss": 1.5, "loss_per_step": [1.0, 0.5], "note": "text"})
+        _, start, line = events(*(tmp_path / "tensorboard").iterdir())
+    assert (start.step, start.session_log.status) == (5, SessionLog.START)
+    scalars = {value.tag: value.simple_value for value in line.summary.value}
+    assert (line.step, scalars) == (5, {"loss": 1.5, "loss_per_step/0": 1.0, "loss_per_step/1": 0.5})
+
+
+@pytest.mark.parametrize("flags", [[], ["--logger", "tensorboard"]], ids=["plain", "tensorboard"])
+def test_a_failed_write_stops_the_run_and_leaves_a_log_that_can_go_on(tmp_path, flags):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with (
+            pytest.raises(UserError, match=r"metrics could not be written to .*: File too large"),
+            open_log(settings(tmp_path, *flags), 0) as log,
+        ):
+            for step in range(1, 1000):
+                log({"step": step, "loss": 1.5})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with open_log(settings(tmp_path, *flags), 100) as log:
+        log({"step": 101, "loss": 1.0})
+    assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 102))
