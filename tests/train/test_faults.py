@@ -1,9 +1,9 @@
 import errno
-import resource
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -73,20 +73,18 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(
 
 
 def test_a_write_that_fails_in_the_background_gives_one_message_with_its_cause(
-    jaxdraft, store, reference, tmp_path, monkeypatch, caplog
+    jaxdraft, store, reference, tmp_path, monkeypatch, caplog, small_files
 ):
-    save, limits = orbax.save_checkpointables_async, resource.getrlimit(resource.RLIMIT_FSIZE)
+    save, stack = orbax.save_checkpointables_async, ExitStack()
 
     def cramped(*arguments, **keywords):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        stack.enter_context(small_files())
         return save(*arguments, **keywords)
 
     run = shutil.copytree(reference, tmp_path / "run")
     monkeypatch.setattr(orbax, "save_checkpointables_async", cramped)
-    try:
+    with stack:
         printed = jaxdraft(*command(store, run, "--epochs", 3), code=2).err
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "File too large. Earlier checkpoints are whole" in printed
     assert "Traceback" not in printed + caplog.text
     assert read_trained(run).step == 8

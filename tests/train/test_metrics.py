@@ -1,4 +1,3 @@
-import resource
 import struct
 
 import pytest
@@ -10,9 +9,8 @@ from jaxdraft.train.metrics import open_log, read_metrics
 
 
 def settings(folder, *flags):
-    return parse_command(["train", "--target", "T", "--data-path", "D", "--save-path", str(folder), *flags])[
-        1
-    ]
+    _, parsed = parse_command(["train", "--target=T", "--data-path=D", f"--save-path={folder}", *flags])
+    return parsed
 
 
 def events(path):
@@ -34,18 +32,14 @@ def test_tensorboard_gets_each_line_at_once_and_drops_the_steps_that_were_lost(t
 
 
 @pytest.mark.parametrize("flags", [[], ["--logger", "tensorboard"]], ids=["plain", "tensorboard"])
-def test_a_failed_write_stops_the_run_and_leaves_a_log_that_can_go_on(tmp_path, flags):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
-    try:
-        with (
-            pytest.raises(UserError, match=r"metrics could not be written to .*: File too large"),
-            open_log(settings(tmp_path, *flags), 0) as log,
-        ):
-            for step in range(1, 1000):
-                log({"step": step, "loss": 1.5})
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+def test_a_failed_write_stops_the_run_and_leaves_a_log_that_can_go_on(tmp_path, flags, small_files):
+    with (
+        small_files(),
+        pytest.raises(UserError, match=r"metrics could not be written to .*: File too large"),
+        open_log(settings(tmp_path, *flags), 0) as log,
+    ):
+        for step in range(1, 1000):
+            log({"step": step, "loss": 1.5})
     with open_log(settings(tmp_path, *flags), 100) as log:
         log({"step": 101, "loss": 1.0})
     assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 102))
