@@ -5,12 +5,12 @@ from typing import Any, Self
 
 from jaxdraft.config.common import (
     BoundarySettings,
-    GenerationSettings,
     ResultSettings,
     ServerSettings,
 )
 from jaxdraft.config.declare import Settings, flag, setting
 from jaxdraft.config.prepare import ConversationSettings
+from jaxdraft.config.sampling import GenerationSettings
 from jaxdraft.config.step import StepSettings
 from jaxdraft.errors import UserError
 

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from jaxdraft.config.common import (
     TARGET_ALIASES,
     TARGET_HELP,
-    GenerationSettings,
     InputSettings,
     OutputSettings,
     ResultSettings,
@@ -17,6 +16,7 @@ from jaxdraft.config.common import (
 )
 from jaxdraft.config.declare import setting
 from jaxdraft.config.mix import require_distinct
+from jaxdraft.config.sampling import GenerationSettings
 from jaxdraft.errors import UserError
 
 

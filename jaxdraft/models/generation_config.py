@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from jaxdraft import console, files, hub
-from jaxdraft.config.common import GenerationSettings
 from jaxdraft.config.declare import checked
-from jaxdraft.config.sampling import PENALTIES, TRUNCATIONS
+from jaxdraft.config.sampling import PENALTIES, TRUNCATIONS, GenerationSettings
 from jaxdraft.errors import UserError
 
 Generating = TypeVar("Generating", bound=GenerationSettings)

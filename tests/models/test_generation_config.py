@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from jaxdraft.config.common import GenerationSettings
-from jaxdraft.config.sampling import GREEDY, Sampling
+from jaxdraft.config.sampling import GREEDY, GenerationSettings, Sampling
 from jaxdraft.errors import UserError
 from jaxdraft.models.generation_config import with_generation_config
 
