@@ -22,11 +22,16 @@ class TurnSettings(Settings):
         "extraction, starts it when it needs it, and stops it before training.",
     )
     server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
+    one_pass: bool = setting(
+        False,
+        help="Take the hidden states while the server writes the replies, and not in a second pass. "
+        "`jaxdraft plan` says which is faster.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if vars(self).get("online") and (self.max_store_gib or self.server_command):
+        if vars(self).get("online") and (self.max_store_gib or self.server_command or self.one_pass):
             raise UserError(
                 "--online stores no features, and needs its server all through training. Leave it out to use "
-                "--max-store-gib or --server-command."
+                "--max-store-gib, --server-command or --one-pass."
             )

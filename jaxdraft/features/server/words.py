@@ -1,5 +1,6 @@
 """The user's command for a server, as words. No shell runs it, so what would need one is refused."""
 
+import itertools
 import os
 import re
 import shlex
@@ -26,6 +27,12 @@ def command_words(command: str) -> list[str]:
         raise UserError("--server-command names no program. It is a command such as 'vllm serve TARGET'.")
     home = os.environ.get("HOME", "~")
     return [re.sub(r"^([A-Za-z_]\w*=)?~(?=/|$)", lambda found: (found[1] or "") + home, w) for w in words]
+
+
+def split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The variables that a command sets, and its program with the arguments."""
+    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
+    return dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
 
 
 def _still_special(quoted: re.Match[str]) -> str:
