@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 import numpy as np
 
+from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, restored_fields
 from jaxdraft.models.parts import Weights
 
@@ -50,6 +51,10 @@ class DrafterConfig:
     def require_fit(self, target: TargetConfig, name: str) -> None:
         target.require_sizes(self.target_hidden_size, self.vocab_size, name)
         target.boundaries(self.boundaries)
+
+    def require_exportable(self, format: str) -> None:
+        if format == "speculators" and self.layer.latent:
+            raise UserError("The speculators format has no MLA head. Use --format hf.")
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:

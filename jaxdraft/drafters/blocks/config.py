@@ -52,6 +52,10 @@ class BlockConfig(DrafterConfig):
             "Confidence head": "yes" if self.confidence_head else "none",
         }
 
+    def require_exportable(self, format: str) -> None:
+        if format == "speculators" and (None, True) in zip(self.windows, self.causal, strict=True):
+            raise UserError("The speculators format has no causal layer without a window. Use --format hf.")
+
 
 @dataclass(frozen=True)
 class DFlashConfig(BlockConfig):

@@ -5,13 +5,13 @@ from typing import Any
 from jaxdraft.drafters.blocks.config import BlockConfig, DSparkConfig
 from jaxdraft.drafters.serving import ExportFormat
 from jaxdraft.drafters.write_json import layer_json, shared_json, speculators_json
-from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 
 
 def drafter_config_json(
     config: BlockConfig, target: TargetConfig, format: ExportFormat, dtype: str
 ) -> dict[str, Any]:
+    config.require_exportable(format)
     # Without layer_types, SGLang does not read is_causal.
     layer = {"model_type": "qwen3", "layer_types": ["full_attention"] * config.num_layers}
     layer |= layer_json(config, target)
@@ -48,10 +48,6 @@ def _flat(
 
 
 def _for_speculators(config: BlockConfig, target: TargetConfig, layer: dict[str, Any]) -> dict[str, Any]:
-    if any(causal and not window for causal, window in zip(config.causal, config.windows, strict=True)):
-        raise UserError(
-            "The speculators format has no causal layer without a window. Export with --format hf."
-        )
     both_ways = not any(config.causal)
     if both_ways:  # For DSpark, vLLM reads this key and not the flag.
         layer = layer | {"is_causal": False}

@@ -6,13 +6,13 @@ from jaxdraft.drafters.eagle3.config import NORM_FLAGS, Eagle3Config
 from jaxdraft.drafters.eagle3.layer_ids import LAYER_IDS, sglang_ids
 from jaxdraft.drafters.serving import ExportFormat
 from jaxdraft.drafters.write_json import layer_json, shared_json, speculators_json
-from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig
 
 
 def drafter_config_json(
     config: Eagle3Config, target: TargetConfig, format: ExportFormat, dtype: str, num_draft_tokens: int
 ) -> dict[str, Any]:
+    config.require_exportable(format)
     flags = {flag: getattr(config, flag) for flag in NORM_FLAGS}
     shared = {LAYER_IDS: list(config.boundaries)} | flags | shared_json(config, target, dtype)
     architecture, model_type = _kind(config.layer)
@@ -21,8 +21,6 @@ def drafter_config_json(
         for_sglang = {LAYER_IDS: sglang_ids(config.boundaries, target), "use_aux_hidden_state": True}
         rest = {"eagle_config": for_sglang, "torch_dtype": dtype}
         return {"architectures": [architecture]} | layer | shared | rest
-    if config.layer.latent:
-        raise UserError("The speculators format has no MLA head. Export with --format hf.")
     return (
         {"architectures": ["Eagle3DraftModel"]}
         | speculators_json(config, target, layer, num_draft_tokens)
