@@ -2,6 +2,7 @@
 
 Messages quote users' text, which must neither steer the terminal nor start a line of its own. So every
 control character is shown as an escape, and a message that is meant to span lines is made of `Lines`.
+They quote settings too, so standard error gets no credentials.
 """
 
 import re
@@ -13,6 +14,8 @@ from typing import Protocol, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from jaxdraft.credentials import redact
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 # Controls but the tab, Unicode's line breaks and changes of direction, and surrogates, which UTF-8 lacks.
@@ -44,7 +47,7 @@ def result(text: str | Path) -> None:
 
 
 def note(message: str) -> None:
-    _console.print(printable(message))
+    _console.print(redact(printable(message)))
 
 
 def log(message: str) -> None:
@@ -53,15 +56,15 @@ def log(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    _console.print(f"warning: {printable(message)}", style="yellow")
+    _console.print(f"warning: {redact(printable(message))}", style="yellow")
 
 
 def message_of(error: BaseException) -> str:
     """Unlike `str`, it keeps `Lines` what they are."""
     match error.args:
         case [Lines() as lines]:
-            return lines
-    return printable(str(error))
+            return Lines(*redact(lines).split("\n"))
+    return redact(printable(str(error)))
 
 
 @contextmanager

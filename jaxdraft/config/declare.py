@@ -9,6 +9,7 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from jaxdraft.credentials import redact
 from jaxdraft.errors import UserError
 
 S = TypeVar("S", bound="Settings")
@@ -59,7 +60,7 @@ class Settings:
         return kind(**{name: getattr(self, name) for name in shared} | changes)
 
     def plain(self) -> dict[str, Any]:
-        """The settings as JSON or YAML can hold them. A single input is written as one."""
+        """The settings as they are recorded, in JSON or YAML: with no credentials, and one input as one."""
         values = {name: _plain(value) for name, value in vars(self).items()}
         if isinstance(paths := values.get("data_path"), list) and len(paths) == 1:
             values["data_path"] = paths[0]
@@ -81,7 +82,7 @@ def _plain(value: Any) -> Any:
         return "custom"
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
-    return str(value) if isinstance(value, Path) else value
+    return redact(str(value)) if isinstance(value, str | Path) else value
 
 
 def checked(field: dataclasses.Field, value: Any, label: str) -> Any:

@@ -1,5 +1,6 @@
 """`metrics.jsonl`, and the loggers that mirror it."""
 
+import importlib.util
 import json
 import math
 import os
@@ -109,17 +110,25 @@ def _tensorboard(run: Path, name: str | None, step: int) -> Iterator[Log]:
         yield log
 
 
+def require_loggers(loggers: Iterable[str]) -> None:
+    if "wandb" in loggers and not importlib.util.find_spec("wandb"):
+        raise UserError("--logger wandb needs an extra: pip install 'jaxdraft[wandb]'.")
+
+
 @contextmanager
 def _wandb(run: Path, name: str | None, step: int) -> Iterator[Log]:
-    try:
-        import wandb
-    except ImportError:
-        raise UserError("--logger wandb needs an extra: pip install 'jaxdraft[wandb]'.") from None
+    require_loggers(["wandb"])
+    import wandb
+
     name = name or run.resolve().name
     settings = yaml.safe_load((run / SETTINGS).read_text())
     project = os.environ.get("WANDB_PROJECT", "jaxdraft")
+    # W&B would add the command line, git's remote address and the console, any of which can hold a secret.
+    private = wandb.Settings(x_disable_meta=True, disable_git=True, console="off")
     # A resumed run repeats steps, which one W&B run cannot. Each start is a run, in one group.
-    with wandb.init(project=project, group=name, name=name, dir=run, config=settings) as mirror:
+    with wandb.init(
+        project=project, group=name, name=name, dir=run, config=settings, settings=private
+    ) as mirror:
         mirror.define_metric("*", step_metric="step")
         yield mirror.log
 
