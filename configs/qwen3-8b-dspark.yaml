@@ -7,7 +7,7 @@ speculator_type: dspark
 num_layers: 5
 block_size: 8
 
-max_new_tokens: 2048
+max_new_tokens: 8192
 total_seq_len: 16384
 max_anchors: 1024
 optimizer: muon

@@ -4,7 +4,7 @@ target: Qwen/Qwen3-8B
 target_layer_ids: [2, 18, 33]
 draft_vocab_size: 32000
 
-max_new_tokens: 2048
+max_new_tokens: 8192
 total_seq_len: 16384
 optimizer: muon
 lr: 1.0e-3

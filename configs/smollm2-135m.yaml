@@ -1,4 +1,4 @@
-# A small demonstration, sized for two CPU cores. It is what `jaxdraft run` does by default.
+# A small demonstration, sized for two CPU cores. It is what scripts/quickstart runs.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m
 

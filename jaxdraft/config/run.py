@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from jaxdraft.config.declare import Settings, setting
 from jaxdraft.config.export import FormatSettings
 from jaxdraft.config.extract import StorageSettings
-from jaxdraft.config.parse import find_config, read_config
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.config.train import RecipeSettings
 from jaxdraft.config.turns import TurnSettings
-
-_DEMONSTRATION = "smollm2-135m"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +24,6 @@ class RunSettings(TurnSettings, FormatSettings, RecipeSettings, StorageSettings,
     stop_after: Literal["prepare", "extract", "train"] | None = setting(
         None, help="Stop after this stage, such as to shut down a server that holds the cards."
     )
-
-    @classmethod
-    def without_config(cls, flags: dict[str, Any]) -> dict[str, Any]:
-        """The demonstration, unless both its target and its data are replaced."""
-        if "target" in flags and "data_path" in flags:
-            return {}
-        values = read_config(find_config(_DEMONSTRATION), [cls])
-        if "data_path" in flags:
-            del values["max_samples"]  # It would cut the user's data short.
-        return values
 
 
 @dataclass(frozen=True, kw_only=True)

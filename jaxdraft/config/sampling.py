@@ -1,19 +1,24 @@
 """How the target chooses its tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from jaxdraft.config.declare import Settings, flag, setting
+from jaxdraft.config.declare import Settings, setting
 from jaxdraft.errors import UserError
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """In the order that vLLM applies them. Each default changes nothing, and a temperature of 0 is greedy."""
+    """vLLM applies the penalties first, and then the rest in this order. Each default changes nothing, and
+    a temperature of 0 is greedy."""
 
     temperature: float = 0.0
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
 
     @property
     def greedy(self) -> bool:
@@ -21,25 +26,38 @@ class Sampling:
 
     @property
     def truncations(self) -> dict[str, float]:
-        """Those that are in use."""
-        return {name: value for name in TRUNCATIONS if (value := vars(self)[name]) != vars(GREEDY)[name]}
+        return self._in_use(TRUNCATIONS)
+
+    @property
+    def penalties(self) -> dict[str, float]:
+        return self._in_use(PENALTIES)
+
+    def without_penalties(self) -> "Sampling":
+        return replace(self, **PENALTIES)  # type: ignore[arg-type]
 
     def text(self) -> str:
-        used = {"temperature": self.temperature} | self.truncations
+        used = {"temperature": self.temperature} | self.truncations | self.penalties
         return ", ".join(f"{name.replace('_', '-')} {value:g}" for name, value in used.items())
+
+    def _in_use(self, names: Iterable[str]) -> dict[str, float]:
+        return {name: value for name in names if (value := vars(self)[name]) != vars(GREEDY)[name]}
 
 
 GREEDY = Sampling()
 TRUNCATIONS = ("min_p", "top_k", "top_p")
-# vLLM takes these from generation_config.json too. jaxdraft always samples at these values, which do nothing.
-PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+PENALTIES = {name: value for name, value in vars(GREEDY).items() if name.endswith("_penalty")}
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings(Settings):
-    max_new_tokens: int = setting(512, help="The longest reply that the target writes.", minimum=1)
+    max_new_tokens: int = setting(
+        8192, help="The longest reply, reasoning included. The target's context ends one too.", minimum=1
+    )
     temperature: float | None = setting(
-        None, help="The sampling temperature. Default: 0, which is greedy.", minimum=0
+        None,
+        help="The sampling temperature; 0 is greedy. Default: that of the target's generation_config.json, "
+        "or else 0.",
+        minimum=0,
     )
     min_p: float | None = setting(
         None, help="Cut tokens less likely than this share of the likeliest.", minimum=0, maximum=1
@@ -48,10 +66,19 @@ class GenerationSettings(Settings):
     top_p: float | None = setting(
         None, help="Keep the fewest tokens whose probabilities add up to this.", minimum=0, maximum=1
     )
+    repetition_penalty: float | None = setting(
+        None, help="Scale down the logits of tokens in the prompt or the reply; 1 does nothing.", minimum=0
+    )
+    presence_penalty: float | None = setting(
+        None, help="Subtract this from the logit of a token that the reply has.", minimum=-2, maximum=2
+    )
+    frequency_penalty: float | None = setting(
+        None, help="Subtract this for each time that the reply has the token.", minimum=-2, maximum=2
+    )
     generation_config: str | None = setting(
         None,
-        help="Take the temperature, min-p, top-k and top-p that no flag gives from a generation_config.json: "
-        "auto for the target's own, or a file or its folder.",
+        help="The generation_config.json that gives the sampling where no flag does: a file, its folder, or "
+        "auto for the target's own. A file that is named here means a temperature of 1 if it gives none.",
     )
     generation_slots: int = setting(64, help="Replies that the built-in target writes at once.", minimum=1)
 
@@ -59,14 +86,12 @@ class GenerationSettings(Settings):
         super().__post_init__()
         if self.top_p == 0:
             raise UserError("--top-p must be above 0. For the likeliest token alone, give --temperature 0.")
-        cuts = " and ".join(map(flag, self._truncating(1.0).truncations))
-        if cuts and self.temperature is None and self.generation_config is None:
-            raise UserError(f"{cuts} would do nothing to greedy decoding. Give --temperature too.")
+        if self.repetition_penalty == 0:
+            raise UserError("--repetition-penalty must be above 0. For no penalty, give 1.")
 
     @property
     def sampling(self) -> Sampling:
+        """What these settings say. `with_generation_config` adds what the target does."""
         assert self.generation_config is None, "`with_generation_config` reads it first"
-        return self._truncating(self.temperature) if self.temperature else GREEDY
-
-    def _truncating(self, temperature: float) -> Sampling:
-        return Sampling(temperature, self.min_p or 0.0, max(self.top_k or 0, 0), self.top_p or 1.0)
+        given = {name: value for name in vars(GREEDY) if (value := vars(self)[name]) is not None}
+        return Sampling(**given | {"top_k": max(self.top_k or 0, 0)}) if self.temperature else GREEDY

@@ -1,12 +1,15 @@
-"""Taking the sampling from a model's generation_config.json, as a vLLM server does."""
+"""Taking the sampling from a model's generation_config.json, as a vLLM server does.
+
+Each value that a request leaves out is the file's, and `do_sample` plays no part.
+"""
 
 import dataclasses
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxdraft import console, files, hub
-from jaxdraft.config.declare import checked
-from jaxdraft.config.sampling import PENALTIES, TRUNCATIONS, GenerationSettings
+from jaxdraft.config.declare import checked, flag
+from jaxdraft.config.sampling import GREEDY, GenerationSettings
 from jaxdraft.errors import UserError
 
 Generating = TypeVar("Generating", bound=GenerationSettings)
@@ -16,29 +19,45 @@ _FIELDS = {field.name: field for field in dataclasses.fields(GenerationSettings)
 
 
 def with_generation_config(settings: Generating, target: str) -> Generating:
-    """The settings with the file's values wherever no flag gave one. They then name no file."""
-    if settings.generation_config is None:
-        return settings
-    path = _find(settings.generation_config, target)
-    stored = {name: value for name, value in files.read_json(path).items() if value is not None}
-    taken = {
-        name: checked(_FIELDS[name], value, f"{path}: {name}")
-        for name, value in ({"temperature": 1.0} | stored).items()
-        if name in ("temperature", *TRUNCATIONS) and getattr(settings, name) is None
-    }
-    if taken.get("top_p") == 0:
-        raise UserError(f"{path}: top_p must be above 0.")
-    settings = dataclasses.replace(settings, generation_config=None, **taken)
-    console.note(f"Sampling with {settings.sampling.text()}.")
-    if stored.get("do_sample") is False and taken.get("temperature"):
-        console.warn(f"{path} has do_sample false, which vLLM ignores too; --temperature 0 is greedy")
-    for name, neutral in PENALTIES.items():
-        if stored.get(name, neutral) != neutral:
-            console.warn(f"{path} has {name} {stored[name]}, which vLLM applies and jaxdraft does not")
-    return settings
+    """The settings with the file's values wherever no flag gave one. A second call changes nothing."""
+    missing = [name for name in vars(GREEDY) if getattr(settings, name) is None]
+    named = settings.generation_config
+    if settings.temperature == 0 or not missing:
+        return dataclasses.replace(settings, generation_config=None)
+    path = _named_file(named, target) if named else _own_file(target)
+    taken = ({"temperature": 1.0} if named else {}) | (_read(path, missing) if path else {})
+    values = {name: (vars(GREEDY) | taken)[name] for name in missing}
+    resolved = dataclasses.replace(settings, generation_config=None, **values)
+    flagged = dataclasses.replace(settings, generation_config=None, temperature=1).sampling
+    if resolved.sampling.greedy and (
+        idle := " and ".join(map(flag, flagged.truncations | flagged.penalties))
+    ):
+        raise UserError(f"{idle} would do nothing to greedy decoding. Give --temperature too.")
+    if taken and not resolved.sampling.greedy:
+        console.note(f"Sampling with {resolved.sampling.text()}, by the flags and {_NAME}.")
+    return resolved
 
 
-def _find(given: str, target: str) -> Path:
+def _read(path: Path, names: list[str]) -> dict[str, Any]:
+    stored = files.read_json(path)
+    taken = {name: checked(_FIELDS[name], stored.get(name), f"{path}: {name}") for name in names}
+    for name in ("top_p", "repetition_penalty"):
+        if taken.get(name) == 0:
+            raise UserError(f"{path}: {name} must be above 0.")
+    return {name: value for name, value in taken.items() if value is not None}
+
+
+def _own_file(target: str) -> Path | None:
+    """Input that is tokenized already can be prepared with the whole target out of reach."""
+    try:
+        if not Path(target).expanduser().is_dir():
+            hub.read_config(target)
+    except UserError:
+        return None
+    return hub.fetch(target, _NAME)
+
+
+def _named_file(given: str, target: str) -> Path:
     if given == "auto":
         if path := hub.fetch(target, _NAME):
             return path

@@ -11,11 +11,13 @@ STORED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "mi
 
 @pytest.fixture
 def read(tmp_path):
-    def read(stored, generation_config="auto", encoding="utf-8", **flags):
+    def read(stored, generation_config=None, encoding="utf-8", **flags):
         if stored is not None:
             (tmp_path / "generation_config.json").write_text(json.dumps(stored), encoding)
         settings = GenerationSettings(generation_config=generation_config, **flags)
-        return with_generation_config(settings, str(tmp_path)).sampling
+        resolved = with_generation_config(settings, str(tmp_path))
+        assert with_generation_config(resolved, str(tmp_path)) == resolved
+        return resolved.sampling
 
     return read
 
@@ -27,8 +29,14 @@ def read(tmp_path):
         (STORED, {"encoding": "utf-8-sig"}, Sampling(0.6, top_k=20, top_p=0.95)),
         (STORED, {"top_k": -1, "top_p": 1, "min_p": 0.1}, Sampling(0.6, min_p=0.1)),
         (STORED, {"temperature": 0}, GREEDY),
-        (STORED, {"generation_config": None}, GREEDY),
-        ({"eos_token_id": 2}, {}, Sampling(1.0)),
+        (STORED, {"temperature": 1.5}, Sampling(1.5, top_k=20, top_p=0.95)),
+        ({"temperature": 0.7, "do_sample": False}, {}, Sampling(0.7)),
+        ({"temperature": 0.7, "repetition_penalty": 1.05}, {}, Sampling(0.7, repetition_penalty=1.05)),
+        ({"temperature": 0.7, "presence_penalty": 1.5}, {"presence_penalty": 0}, Sampling(0.7)),
+        ({"temperature": 0.7, "repetition_penalty": 1.05}, {"temperature": 0}, GREEDY),
+        ({"top_k": 20}, {}, GREEDY),
+        (None, {"top_k": -1}, GREEDY),
+        ({"eos_token_id": 2}, {"generation_config": "auto"}, Sampling(1.0)),
     ],
 )
 def test_a_flag_beats_the_file(read, capsys, stored, flags, expected):
@@ -42,22 +50,21 @@ def test_another_file_or_its_folder(read, tmp_path):
     assert read(STORED, path) == read(STORED, path.parent) == Sampling(0.3)
 
 
-def test_what_is_not_applied_is_named(read, capsys):
-    assert read({"do_sample": False, "repetition_penalty": 1.05, "presence_penalty": 0}) == Sampling(1.0)
-    printed = capsys.readouterr().err
-    assert "do_sample" in printed and "repetition_penalty 1.05" in printed and "presence" not in printed
+def test_a_target_out_of_reach_gives_no_sampling():
+    assert with_generation_config(GenerationSettings(), "not a/hub name").sampling == GREEDY
 
 
 @pytest.mark.parametrize(
     ("stored", "flags", "message"),
     [
-        (None, {}, "has no generation_config.json"),
+        (None, {"generation_config": "auto"}, "has no generation_config.json"),
         (STORED, {"generation_config": "absent.json"}, "there is no absent.json"),
         ({"top_p": 95}, {}, r"generation_config\.json: top_p must be at most 1"),
         ({"top_p": 0}, {}, r"generation_config\.json: top_p must be above 0"),
         ({"top_k": "many"}, {}, "top_k must be a whole number"),
         (STORED, {"top_p": 0}, "--top-p must be above 0"),
-        (STORED, {"generation_config": None, "top_k": 5}, "--top-k would do nothing.*--temperature"),
+        ({"top_p": 0.9}, {"top_k": 5}, "^--top-k would do nothing.*--temperature"),
+        (STORED, {"repetition_penalty": 0}, "--repetition-penalty must be above 0"),
     ],
 )
 def test_bad_values_are_named(read, stored, flags, message):
