@@ -6,8 +6,11 @@ from typing import Literal
 
 from jaxdraft.config.common import ResultSettings
 from jaxdraft.config.declare import Settings, setting
+from jaxdraft.config.export import FormatSettings
 from jaxdraft.config.extract import StorageSettings
+from jaxdraft.config.sampling import GenerationSettings
 from jaxdraft.config.train import RecipeSettings
+from jaxdraft.config.turns import TurnSettings
 from jaxdraft.errors import UserError
 
 
@@ -33,7 +36,7 @@ class ForecastSettings(Settings):
         None, help="The free space for the job's folder. Default: enough.", minimum=1e-6
     )
     max_store_gib: float | None = setting(
-        None, help="Plan for turns of this size. Default: the most that --disk-gib allows.", minimum=1e-6
+        None, help="Plan for rotations of this size. Default: the most that --disk-gib allows.", minimum=1e-9
     )
     disk_gbps: float | None = setting(
         None, help="How many GB a second the features' disk reads. Default: enough.", minimum=0.001
@@ -51,8 +54,16 @@ class ForecastSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanSettings(ForecastSettings, RecipeSettings, StorageSettings, ResultSettings):
-    """Say what a job will take: rows, steps, disk, memory, turns and hours."""
+class PlanSettings(
+    ForecastSettings,
+    TurnSettings,
+    FormatSettings,
+    GenerationSettings,
+    RecipeSettings,
+    StorageSettings,
+    ResultSettings,
+):
+    """Say what a job will take: rows, steps, disk, memory, rotations and hours."""
 
     data_path: tuple[Path, ...] | None = setting(
         None, help="Features or prepared data, if there are any yet: one input or more.", adds=True
@@ -60,6 +71,7 @@ class PlanSettings(ForecastSettings, RecipeSettings, StorageSettings, ResultSett
     save_path: Path | None = setting(
         None, help="If this folder holds a run, plan for resuming it. Nothing is written."
     )
+    prompts: str | None = setting(None, help="The held-out prompts that `run` will end with, to check them.")
     gpu: Literal["rtx-pro-6000", "h100", "h200", "b200", "a100", "l40s", "rtx-5090"] = setting(
         "rtx-pro-6000", help="The card to compile the step for."
     )
