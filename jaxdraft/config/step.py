@@ -56,7 +56,8 @@ class ShortcutSettings(Settings):
     ttt_keep: float | None = setting(
         None,
         help="The share of positions that go on from one draft step to the next in training, first those "
-        f"where an engine would still be drafting. 1 trains on all. Default: {DEFAULT_TTT_KEEP}.",
+        "where an engine would still be drafting. It grows by itself when those do not fit. 1 trains on all. "
+        f"Default: {DEFAULT_TTT_KEEP}.",
         minimum=0.001,
         maximum=1,
     )

@@ -86,7 +86,7 @@ class Keeper:
         if sign := runaway_weight(state.weights):
             raise Diverged(sign, position.step)
         self.saved_step = position.step
-        return self.history.save(state, self.frozen, position, self.notes)
+        return self.history.save(state, self.frozen, position, self.notes | self.monitor.pruning.notes())
 
     def _rescue(self, state: State) -> None:
         """The steps after the last that changed the weights are left for the resumed run to try again."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Array
 
-from jaxdraft import timing
+from jaxdraft import console, timing
 from jaxdraft.data.rows import Row
 from jaxdraft.data.timetable import PlannedStep, Position, Timetable
 from jaxdraft.devices.profiler import Profiler
@@ -46,6 +46,7 @@ class Loop:
             keeper.guarding(lambda: state if interruption.in_unison else None) if keeper else nullcontext(),
         ):
             for index, step in enumerate(steps):
+                self._widen(step.number)
                 before = estimator and estimator.snapshot(step.number, state.weights)
                 state = self._take(step, state, monitor.timed(fed), interruption)
                 last, stopping = step is steps[-1], interruption.requested()
@@ -61,6 +62,13 @@ class Loop:
                             keeper.keep(state, position, due, last or stopping, interruption)
                 if stopping and step.number != self.timetable.last_step:
                     interruption.check(step.number)
+
+    def _widen(self, number: int) -> None:
+        keep = self.monitor.pruning.keep_at(number)
+        if self.stepper.is_narrower_than(keep):
+            with self.monitor.paused():
+                console.log(f"step {number:,}: live drafts did not fit, so --ttt-keep widens to {keep:g}")
+                self.stepper.widen(keep)
 
     def _take(
         self, step: PlannedStep, state: State, fed: Iterator[Row[Array]], interruption: Interruption

@@ -21,7 +21,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.runs.divergence import LossWatch
 from jaxdraft.runs.metrics import Log, Record
 from jaxdraft.train.memory import GIB
-from jaxdraft.train.shortcuts import PruningWatch
+from jaxdraft.train.pruning import Pruning
 from jaxdraft.train.step import Outcome
 from jaxdraft.train.stepper import Stepper
 from jaxdraft.train.validation import Validation
@@ -32,11 +32,18 @@ _SAMPLES_NAMED = 20
 
 
 class Monitor:
-    def __init__(self, stepper: Stepper, timetable: Timetable, log: Log, log_freq: int = 1) -> None:
+    def __init__(
+        self,
+        stepper: Stepper,
+        timetable: Timetable,
+        log: Log,
+        log_freq: int = 1,
+        pruning: Pruning | None = None,
+    ) -> None:
         self._stepper, self._timetable, self.log, self._log_freq = stepper, timetable, log, log_freq
         gpu = gpus.recognise(jax.local_devices()[0])
         self._peak_flops = gpu.peak_flops * stepper.step.mesh.size if gpu else None
-        self._pruning, self._bad_steps = PruningWatch(stepper.step.objective.keep), 0
+        self.pruning, self._bad_steps = pruning or Pruning(stepper.step.objective.keep), 0
         self.losses = LossWatch(stepper.step.objective.config.draft_vocab_size)
         self.trained = timetable.start  # after the last finished step that changed the weights
         self._last_round: Any = None
@@ -90,6 +97,7 @@ class Monitor:
         if not skipped:
             self.trained = Position(step.number, step.end)
             self.losses.see(record["loss_per_step"][0], step.number - 1)
+            self.pruning.see(step.number, outcome.totals)
         if skipped or step.number % self._log_freq == 0 or step.number == self._timetable.last_step:
             self.log(record | ({"skipped": True} if skipped else {}))
         self._bad_steps = self._bad_steps + 1 if skipped else 0
@@ -108,7 +116,7 @@ class Monitor:
             "epoch": int(np.searchsorted(self._timetable.epoch_ends, step.rows[0], side="right")) + 1,
             **figures,
             "loss": figures["loss"] if figures["supervised_tokens"] else math.nan,
-            **self._pruning(outcome.totals),
+            **self.pruning.figures(step.number, outcome.totals),
             "gradient_norm": float(outcome.gradient_norm),
             "lr": None if isinstance(taken.optimizer.optimizer, Custom) else step.step_size,
             "rows": len(step.rows),

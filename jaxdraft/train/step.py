@@ -11,7 +11,7 @@ The host calls `accumulate` as often as the step has rows, so the batch can chan
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -81,6 +81,13 @@ class Step:
     @property
     def trained_parameters(self) -> int:
         return sum(math.prod(self._weight_shapes[name]) for name in self.roles)
+
+    @property
+    def prunes(self) -> bool:
+        return self.objective.keep < 1 and self.objective.steps > 1
+
+    def keeping(self, keep: float) -> "Step":
+        return replace(self, objective=replace(self.objective, keep=keep))
 
     @jax.named_scope("gather")
     def begin(self, weights: Weights) -> tuple[Operands, Sums]:

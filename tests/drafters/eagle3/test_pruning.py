@@ -10,7 +10,6 @@ from jaxdraft.drafters.eagle3.module import build_drafter
 from jaxdraft.drafters.eagle3.pruning import step_sizes
 from jaxdraft.interop.load import load_drafter
 from jaxdraft.runs.metrics import read_metrics
-from jaxdraft.train.shortcuts import PruningWatch
 from tests.support import parity, training
 from tests.support.paths import DATA, PARITY
 from tests.support.unrolls import CHUNK, ROW, assert_close, run_for_totals, setup
@@ -94,18 +93,6 @@ def test_step_sizes_fall_by_the_share_and_suit_a_card():
     assert step_sizes(8192, 3, 1) == [8192] * 3
     assert step_sizes(8192, 3, 0.7) == [8192, 5760, 4096]
     assert step_sizes(10, 5, 0.3) == [10, 3, 1, 1, 1]
-
-
-def test_a_keep_that_is_too_low_is_said_once(capsys):
-    unroll, *_ = setup(*load_drafter(PARITY / "eagle3"), 2)
-    totals, watch = jax.device_get(unroll.no_totals())._replace(live=np.array([0, 80])), PruningWatch(0.5)
-    assert watch(totals._replace(live_dropped=np.array([0, 8])))["live_dropped_share"] == 0.1
-    watch(totals._replace(live_dropped=np.array([0, 8])))
-    assert not capsys.readouterr().err
-    for _ in range(9):
-        watch(totals._replace(live_dropped=np.array([0, 40])))
-    said = capsys.readouterr().err
-    assert said.count("--ttt-keep 0.5 is too low") == 1 and "--ttt-keep 0.7" in said
 
 
 def without(arguments, flag):
