@@ -1,5 +1,6 @@
 """Finds the passwords, keys and tokens in a text, so that no file, message or tracker gets them."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -42,5 +43,10 @@ def secrets_in(text: str) -> set[str]:
 
 
 def _of_the_environment() -> set[str]:
-    named = (value.strip() for name, value in os.environ.items() if re.search(rf"{_NAME}$", name))
+    named = (os.environ.get(name, "").strip() for name in filter(_names_a_secret, os.environ))
     return {value for value in named if len(value) >= _SHORTEST_KEY}
+
+
+@functools.cache
+def _names_a_secret(name: str) -> bool:
+    return bool(re.search(rf"{_NAME}$", name))

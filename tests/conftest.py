@@ -17,7 +17,7 @@ if "JAXDRAFT_TESTING" not in os.environ:
         "XLA_FLAGS": "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0",
         "JAXDRAFT_CACHE": f"{cache}/indexes",
         "JAX_COMPILATION_CACHE_DIR": f"{cache}/programs",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -47,6 +47,7 @@ defer_cuda_plugin()
 
 import jax
 
+from jaxdraft.train.memory import _programs
 from tests.support import training
 
 hypothesis.settings.register_profile(
@@ -55,12 +56,25 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="Run the slow tests too.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A slow test also runs if it is asked for: by its file, its name or its mark."""
+    asked = config.option.keyword or config.option.markexpr or any(".py" in each for each in config.args)
+    if not (config.option.all or asked):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 @pytest.fixture(autouse=True)
 def _few_compiled_programs():
     """Each compiled program holds many memory maps. Linux allows a process 65,530, and then XLA aborts."""
     yield
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        _programs.cache_clear()
         jax.clear_caches()
         gc.collect()
 

@@ -15,9 +15,12 @@ from jaxdraft.errors import UserError
 S = TypeVar("S", bound="Settings")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Custom:
-    """A Python object in place of a setting's text: a loss function, or an Optax transformation."""
+    """A Python object in place of a setting's text: a loss function, or an Optax transformation.
+
+    No two are equal, so that each job traces its own: the variables that it reads may have changed.
+    """
 
     value: Any
 

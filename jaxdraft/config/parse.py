@@ -124,8 +124,9 @@ def _from_python(field: dataclasses.Field, value: Any) -> Any:
             return json.dumps(value)
         except (TypeError, ValueError) as error:
             raise UserError(f"{field.name} must hold only what JSON can: {error}.") from None
-    wanted = {"loss_fn": "__call__", "optimizer": "init"}.get(field.name)
-    return Custom(value) if Custom in typing.get_args(field.type) and hasattr(value, str(wanted)) else value
+    if field.name == "loss_fn" and callable(value):
+        return Custom(functools.partial(value))  # Like `Custom`, it equals no earlier one.
+    return Custom(value) if field.name == "optimizer" and hasattr(value, "init") else value
 
 
 def _over_config(

@@ -1,6 +1,7 @@
 """The memory of a step, from compiling it, and a chunk size that is quick and fits."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,9 +42,22 @@ def choose_chunk_size(anchors: Int[np.ndarray, "rows"], platform: str, width: in
     return int(sizes[(-(-counts // sizes) * (sizes * width + overhead)).sum(0).argmin()])
 
 
-def compile_step(step: Step, row_length: int, info: FeatureInfo) -> Compiled:
+@functools.lru_cache(32)
+def _programs(step: Step, row_length: int, info: FeatureInfo) -> Programs:
+    """Tracing takes seconds even where JAX has the compiled program, so a process does it once."""
     platform = step.mesh.devices.flat[0].platform
-    programs = Programs(*(compile_for(platform, lowered) for lowered in step.lower(row_length, info)))
+    return Programs(*(compile_for(platform, lowered) for lowered in step.lower(row_length, info)))
+
+
+def compile_step(step: Step, row_length: int, info: FeatureInfo) -> Compiled:
+    # The programs take the learning rate as an argument, and know the features only by their layout.
+    optimizer = (
+        dataclasses.replace(step.optimizer, lr=None) if step.optimizer.muon_lr is None else step.optimizer
+    )
+    layout = FeatureInfo(
+        None, None, info.num_boundaries, info.hidden_size, info.last_state_normed, info.dtype
+    )
+    programs = _programs(dataclasses.replace(step, optimizer=optimizer), row_length, layout)
     begin, accumulate, apply = (program.memory_analysis() for program in programs)
     state, frozen = _bytes(step.abstract_state()), _bytes(step.abstract_frozen(info))
     row = row_bytes(row_length, info)
@@ -73,6 +87,17 @@ def require_room_to_validate(program: Any, compiled: Compiled, info: FeatureInfo
 
 
 def compile_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float, shrink: bool) -> Compiled:
+    """Pruning can widen to the exact step, so that one must fit too, in the same chunks."""
+    if not step.prunes or budget == math.inf:
+        return _halve_to_fit(step, row_length, info, budget, shrink)
+    exact = _halve_to_fit(step.keeping(1), row_length, info, budget, shrink)
+    pruned = compile_step(exact.step.keeping(step.objective.keep), row_length, info)
+    peak = max(pruned.peak_bytes, exact.peak_bytes)
+    # A step that prunes little gathers what the exact one slices, and may need more.
+    return dataclasses.replace(pruned, peak_bytes=peak) if peak <= budget else exact
+
+
+def _halve_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float, shrink: bool) -> Compiled:
     """Halves the chunk until the step fits, for as long as that can still help."""
     compiled = compile_step(step, row_length, info)
     while (

@@ -15,6 +15,7 @@ class Chunked:
 @dataclasses.dataclass(frozen=True)
 class Step:
     objective: Chunked
+    prunes: bool = False
 
 
 @pytest.mark.parametrize(
