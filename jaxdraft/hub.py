@@ -1,14 +1,19 @@
-"""A model's files, from a folder or the Hugging Face hub. Only what is asked for is downloaded."""
+"""A model's files, from a folder or the Hugging Face hub. Only what is asked for is downloaded.
+
+A model is known by its weights, so a copy is the same model, and two folders of one name may be two.
+"""
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
-import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 type, which safetensors looks up by name)
+import ml_dtypes
 import numpy as np
 from huggingface_hub import errors
 from safetensors import SafetensorError, safe_open
@@ -18,7 +23,11 @@ from jaxdraft.errors import UserError
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+FINGERPRINT = "target_fingerprint"  # the key under which folders record it
 _INDEX = "model.safetensors.index.json"
+# An expert's name has a second number. They are left out, as Kimi has 69,000 such matrices.
+_FINGERPRINTED = re.compile(r"(?!.*\.\d+\..*\.\d+\.).*\.weight")
+_NO_NETWORK = (type(None), errors.OfflineModeIsEnabled, httpx2.ConnectError, httpx2.ConnectTimeout)
 
 
 def fetch(model: str | Path, filename: str) -> Path | None:
@@ -48,17 +57,20 @@ def is_at_hand(model: str) -> bool:
     return _holds_a_model(Path(model))
 
 
-def locate(recorded: str, holder: Path) -> str:
+def locate(recorded: str, holder: Path, known_as: str = "") -> str:
     """The full name of the model that the folder `holder` records, although their project may have moved.
 
     A relative name, or the end of a path that is gone, is looked for in each folder above `holder`.
+    `known_as` is the fingerprint that was recorded with the name.
     """
     path, holder = Path(recorded), holder.resolve()
     if path.is_absolute() and _holds_a_model(path):
         return recorded
     ends = [Path(*path.parts[n:]) for n in range(1, len(path.parts))] if path.is_absolute() else [path]
     for folder in (above / end for end in ends for above in holder.parents):
-        if folder != holder and _holds_a_model(folder):
+        if folder == holder or not _holds_a_model(folder):
+            continue
+        if not known_as or _agree(known_as, fingerprint(folder)):
             return full_name(folder)
     return recorded if path.is_absolute() else full_name(recorded)
 
@@ -70,12 +82,74 @@ def _holds_a_model(folder: Path) -> bool:
         return False
 
 
-def same_model(one: str, other: str) -> bool:
-    """Whether two hub names or folders look like the same model's."""
+def fingerprint(model: str | Path) -> str:
+    """A digest of each kind of weight, such as all `q_proj`. It downloads nothing, and may be empty.
+
+    Kinds that are quantized or not at hand are left out, so compare two with `same_model`, and not with `==`.
+    """
+    rows: dict[str, bytes] = {}
+    kinds, shards = defaultdict(list), defaultdict(list)
+    with suppress(UserError, OSError, ValueError, RuntimeError):  # A recorded name may be any text.
+        folder = _folder_at_hand(str(model))
+        for name, shard in sorted(_shard_of_each_tensor(folder).items()) if folder else ():
+            if _FINGERPRINTED.fullmatch(name):
+                kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
+                shards[Path(folder or "", shard)].append(name)
+    for path, names in shards.items():
+        with suppress(UserError), _opened(path) as file:
+            rows |= {name: row for name in names if (row := _middle_row(file, name))}
+    return " ".join(
+        f"{zlib.crc32(kind.encode()):08x}:{zlib.crc32(b''.join(rows[name] for name in names)):08x}"
+        for kind, names in kinds.items()
+        if all(name in rows for name in names)
+    )
+
+
+def _folder_at_hand(model: str) -> Path | None:
+    if not is_hub_name(model):
+        return Path(model).expanduser() if Path(model).expanduser().is_dir() else None
+    config = huggingface_hub.try_to_load_from_cache(model, CONFIG)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _middle_row(file: Any, name: str) -> bytes:
+    """Rounded so that a copy in another float type has the same."""
+    tensor = file.get_slice(name)
+    shape, in_a_layer = tensor.get_shape(), re.search(r"\.\d+\.", name)
+    # Quantizers fold their scales into the layers' norms.
+    if tensor.get_dtype() not in ("F32", "F16", "BF16") or len(shape) not in (2, 2 if in_a_layer else 1):
+        return b""
+    row = tensor[:] if len(shape) == 1 else tensor[shape[0] // 2 : shape[0] // 2 + 1]
+    with np.errstate(over="ignore"):
+        return row.astype(ml_dtypes.bfloat16).astype("<f2").tobytes()
+
+
+def same_weights(one: str, other: str, known_as: str = "", other_known_as: str = "") -> bool | None:
+    """None if they cannot be compared. A recorded fingerprint stands for what its name held at the time."""
+    return _agree(known_as or fingerprint(one), other_known_as or fingerprint(other))
+
+
+def same_model(one: str, other: str, known_as: str = "", other_known_as: str = "") -> bool:
+    """As `same_weights`, with the names to decide where the weights cannot."""
+    if (same := same_weights(one, other, known_as, other_known_as)) is not None:
+        return same
     try:
         return Path(one).expanduser().samefile(Path(other).expanduser())
     except (OSError, ValueError, RuntimeError):
         return _short_name(one) == _short_name(other)
+
+
+def _agree(one: str, other: str) -> bool | None:
+    ours, theirs = (dict(part.partition(":")[::2] for part in each.split()) for each in (one, other))
+    common = ours.keys() & theirs.keys()
+    return all(ours[kind] == theirs[kind] for kind in common) if common else None
+
+
+def other_model(recorded: str, given: str) -> str:
+    """Words for a message that follow "was made for"."""
+    if full_name(given) == recorded:
+        return f"other weights than {given} has now"
+    return f"{recorded}, and {given} is another model"
 
 
 def _short_name(model: str) -> str:
@@ -168,6 +242,13 @@ def _download(model: str, filename: str) -> Path | None:
             "Check the name; if the model is private, run `hf auth login`."
         ) from error
     except errors.LocalEntryNotFoundError as error:
+        if huggingface_hub.try_to_load_from_cache(model, filename) is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        if not isinstance(error.__cause__, _NO_NETWORK):
+            raise UserError(
+                f"The Hugging Face hub did not say whether {model} has {filename}: {error.__cause__}. Try "
+                "again, or set HF_HUB_OFFLINE=1 if the whole model is in the local cache."
+            ) from error
         # Offline, a cached model stands for the whole model, as it does for transformers.
         if isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG), str):
             return None

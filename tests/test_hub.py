@@ -99,3 +99,49 @@ def test_damaged_weights_are_named(tmp_path):
     index.write_text("{}")
     with pytest.raises(UserError, match="weight_map"):
         hub.tensor_names(name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_a_copy_is_the_same_model_under_any_name_in_any_shards_and_type(tmp_path, dtype):
+    tensors = random_tensors(dtype=ml_dtypes.bfloat16)
+    original = write_model(tmp_path / "original", CONFIG, tensors)
+    copy = write_model(tmp_path / "copy", CONFIG, {n: t.astype(dtype) for n, t in tensors.items()}, 3)
+    assert hub.same_weights(original, copy) and hub.same_model(copy, original)
+
+
+@pytest.mark.parametrize("changed", [NORM, "lm_head.weight", "model.layers.3.self_attn.v_proj.weight"])
+def test_a_light_fine_tune_in_a_folder_of_the_same_name_is_another_model(tmp_path, changed):
+    tensors = random_tensors()
+    one = write_model(tmp_path / "a" / "final", CONFIG, tensors)
+    other = write_model(tmp_path / "b" / "final", CONFIG, tensors | {changed: tensors[changed] * 1.002})
+    assert not hub.same_model(one, other)
+
+
+def test_a_quantized_copy_is_the_same_model_and_only_what_is_at_hand_counts(tmp_path):
+    tensors = random_tensors()
+    original = write_model(tmp_path / "original", CONFIG, tensors, 5)
+    layers = {n: t.astype(np.int8) if t.ndim == 2 else 2 * t for n, t in tensors.items() if "layers" in n}
+    assert hub.same_weights(original, write_model(tmp_path / "small", CONFIG, tensors | layers))
+    other, whole = write_target(tmp_path / "other", seed=1), hub.fingerprint(original)
+    for number in range(4):
+        (tmp_path / "original" / f"model-{number}.safetensors").unlink()
+    assert hub.same_weights("gone", original, whole) and hub.same_weights(other, original) is False
+
+
+def test_a_record_outlives_its_folder_and_names_decide_only_without_weights(tmp_path):
+    name = write_target(tmp_path / "final")
+    recorded = hub.fingerprint(name)
+    write_target(tmp_path / "final", seed=1)
+    assert not hub.same_model(name, name, recorded)
+    assert hub.same_weights("owner/final", name) is None and hub.same_model("owner/final", name)
+    assert not hub.same_model("owner/other", name) and not hub.same_model("\0" + "x" * 5000, name)
+
+
+def test_the_search_for_a_moved_model_finds_no_other(tmp_path):
+    original = write_target(tmp_path / "old" / "a" / "final")
+    recorded, holder = hub.fingerprint(original), tmp_path / "new" / "b" / "run"
+    (tmp_path / "old").rename(tmp_path / "new")
+    write_target(tmp_path / "new" / "b" / "final", seed=1)
+    assert hub.locate(original, holder, recorded) == str(tmp_path / "new" / "a" / "final")
+    (tmp_path / "new" / "a").rename(tmp_path / "new" / "c")
+    assert hub.locate(original, holder, recorded) == original
