@@ -18,6 +18,14 @@ from jaxdraft.data.example import SampleIndex
 _WINDOW = 16384
 
 
+def seeded(*seed: int) -> np.random.RandomState:
+    """For draws that a resume repeats. NumPy freezes these two classes' streams, but not `Generator`'s.
+
+    Its permutations and uniform numbers are those of NumPy 2.6's `default_rng`, which stored runs used.
+    """
+    return np.random.RandomState(np.random.PCG64(seed))
+
+
 @dataclass(frozen=True)
 class Pieces:
     """Stretches of samples, each short enough for a row.
@@ -145,7 +153,7 @@ def pack(
     chosen: Int[np.ndarray, "chosen"],
     row_length: int,
     max_pieces: int | None,
-    rng: np.random.Generator,
+    rng: np.random.RandomState,
 ) -> RowPlan:
     """Best fit, longest first. Lengths are blurred for the sort, so that each epoch has other rows."""
     all_sizes = (pieces.stop - pieces.start).astype(np.int32)
@@ -185,7 +193,7 @@ def _best_fit(sizes: list[int], row_length: int, max_pieces: int | None) -> Int[
     return np.array(rows)
 
 
-def shuffle_rows(plan: RowPlan, group: int, rng: np.random.Generator) -> RowPlan:
+def shuffle_rows(plan: RowPlan, group: int, rng: np.random.RandomState) -> RowPlan:
     """Shuffles groups of rows with similar anchor counts, because a step's devices wait for the slowest."""
     anchors = plan.anchors
     rows = rng.permutation(len(plan))

@@ -12,7 +12,7 @@ from jaxdraft.config.stages import Stage
 from jaxdraft.config.step import RowSettings
 from jaxdraft.config.train import TimetableSettings
 from jaxdraft.data.example import SampleIndex
-from jaxdraft.data.packing import Pieces, RowPlan, cut_pieces, pack, shuffle_rows, supervised_samples
+from jaxdraft.data.packing import Pieces, RowPlan, cut_pieces, pack, seeded, shuffle_rows, supervised_samples
 from jaxdraft.data.rows import NO_ROW
 from jaxdraft.errors import UserError
 from jaxdraft.optim.bst import Budget
@@ -67,7 +67,7 @@ class Repeats(NamedTuple):
     owners: Int[np.ndarray, "samples"]
     weights: Float[np.ndarray, "inputs"]
 
-    def draw(self, pieces: Pieces, rng: np.random.Generator) -> Int[np.ndarray, "chosen"]:
+    def draw(self, pieces: Pieces, rng: np.random.RandomState) -> Int[np.ndarray, "chosen"]:
         """An epoch's pieces. A weight's fraction takes whole samples, and at least one of an input."""
         times, samples = self.weights.astype(int)[self.owners], np.unique(pieces.sample)
         for number, weight in enumerate(self.weights.tolist()):
@@ -135,7 +135,7 @@ def split_samples(
 ) -> Split:
     """A sample longer than `most_tokens` is held out only if it is the first. The ratio is of `among`."""
     among = usable_samples(index) if among is None else among
-    samples = np.random.default_rng([seed, _SPLIT]).permutation(among)
+    samples = seeded(seed, _SPLIT).permutation(among)
     count = int(min(len(samples) * (1 - train_ratio) + 1e-6, most_samples))
     held_out = samples[:count]
     fitting = np.searchsorted(index.lengths[held_out].cumsum(), most_tokens, side="right")
@@ -176,11 +176,11 @@ def plan_timetable(
     limit = settings.max_steps - start.step if settings.max_steps else math.inf
     most_epochs = settings.epochs or (math.inf if settings.max_steps else 1)
     while len(epochs) < most_epochs and (not epochs or ahead < limit or steps[-1].end < start.row):
-        rng = np.random.default_rng([seed, _EPOCH, len(epochs)])
+        rng = seeded(seed, _EPOCH, len(epochs))
         before = steps[-1] if steps else _Step(0, 0, stages[0])
         chosen = np.arange(len(pieces))
         if repeats:
-            chosen = repeats.draw(pieces, np.random.default_rng([seed, _DRAW, len(epochs)]))
+            chosen = repeats.draw(pieces, seeded(seed, _DRAW, len(epochs)))
         rows, more = _plan_epoch(pieces, chosen, settings, stages, grouping, rng, before, start.row)
         epochs.append(rows)
         steps += more
@@ -219,7 +219,7 @@ def _plan_epoch(
     settings: TimetableSettings,
     stages: tuple[Stage, ...],
     grouping: Grouping,
-    rng: np.random.Generator,
+    rng: np.random.RandomState,
     before: _Step,
     resumed_row: int,
 ) -> tuple[RowPlan, list[_Step]]:

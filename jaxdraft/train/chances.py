@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.config.sampling import Sampling
+from jaxdraft.data.packing import seeded
 from jaxdraft.data.rows import Row
 from jaxdraft.decode.sampling import truncated
 from jaxdraft.drafters.objective import Frozen, Objective
@@ -40,7 +41,7 @@ class Chances(NamedTuple):
 
     def drawn(self, seed: int, sample: int) -> Bool[np.ndarray, "tokens steps"]:
         """A sample's hits with new draws. Every drafter meets the same luck at a place."""
-        luck = np.random.default_rng([seed, sample]).random(len(self.token_ids))
+        luck = seeded(seed, sample).random(len(self.token_ids))
         return self._ahead(luck, 1) < self.of_drafted
 
     def _ahead(self, values: np.ndarray, beyond: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from jaxdraft import console
 from jaxdraft.config.sampling import GREEDY, Sampling
 from jaxdraft.config.step import RowSettings, StepSettings
 from jaxdraft.data.example import FeatureSet
-from jaxdraft.data.packing import pack
+from jaxdraft.data.packing import pack, seeded
 from jaxdraft.data.rows import NO_ROW, Row, RowReader, row_layout
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.timetable import cut_for_rows, rounds
@@ -122,7 +122,7 @@ def validation_rows(
 ) -> RowReader:
     """The same rows each time."""
     deep = settings.as_settings(RowSettings, ttt_steps=_depth(settings))
-    pieces, random = cut_for_rows(features.index, samples, deep, config.reach), np.random.default_rng(0)
+    pieces, random = cut_for_rows(features.index, samples, deep, config.reach), seeded(0)
     rows = pack(pieces, np.arange(len(pieces)), deep.total_seq_len, deep.batch_size, random)
     return RowReader(features, rows, config.vocab_size, skips)
 
