@@ -6,7 +6,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,21 +88,38 @@ def natural_order(path: Path | str) -> tuple[str, str]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other jaxdraft processes out of a folder. The lock ends with the process, however it dies."""
+    """Keeps other jaxdraft processes out of a folder. The lock ends with the process, however it dies.
+
+    Take it before looking at what the folder holds. A new folder that is left empty is removed again.
+    """
+    _require_no_file(folder)
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with ExitStack() as stack:
+        stack.callback(os.close, descriptor)
+        if not _lock(descriptor, folder):
             raise UserError(
                 f"Another jaxdraft process is writing to {folder}. Stop it, or choose another --save-path."
-            ) from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder, and must still be usable.
+            )
+        stack.callback(_remove_empty, new)
         yield
-    finally:
-        os.close(descriptor)
+
+
+def _lock(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), folder.stat())  # Its last holder may have removed it.
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except OSError:
+        return True  # Some network file systems cannot lock a folder, and must still be usable.
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 @dataclass(frozen=True)
@@ -147,14 +164,19 @@ class Format:
         """A later version may seal itself in another way."""
         manifest = read_json(path)
         version = manifest.get("version")
-        if isinstance(version, int) and version > self.version and manifest.get("kind") == self.kind:
+        ours = manifest.get("kind") == self.kind
+        if ours and isinstance(version, int) and version > self.version:
             return manifest
-        return unsealed(manifest, path, required=version == 2 and manifest.get("kind") == self.kind)
+        return unsealed(manifest, path, required=ours and isinstance(version, int) and version > 1)
+
+
+def _require_no_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. --save-path must name a folder.")
 
 
 def require_empty(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. --save-path must name a folder.")
+    _require_no_file(folder)
     if folder.exists() and any(not entry.name.endswith(_PARTIAL) for entry in folder.iterdir()):
         raise UserError(f"{folder} holds files that this command did not write. Choose another --save-path.")
 

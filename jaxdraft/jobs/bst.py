@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from pathlib import Path
 from typing import TypeVar
 
 from jaxdraft import console, files
@@ -59,9 +58,11 @@ def apply_rule(settings: Recipe, epoch_tokens: int) -> Recipe:
     base_run = settings.continue_from or settings.bst_base
     if base_run is None:
         return settings
-    _require_compatible(settings, base_run)
+    check_base(settings)
     if settings.keep_batch:
         return settings
+    if settings.lr or settings.tokens_per_step or settings.rows_per_step:
+        console.warn(f"{_flag_of(settings)} sets the batch and the step size, in place of those given")
     recorded = read_budget(base_run)
     base = Budget(recorded["tokens"], recorded["tokens_per_step"], recorded["lr"])
     tokens = (settings.epochs or 1) * epoch_tokens + (base.tokens if settings.continue_from else 0)
@@ -76,12 +77,18 @@ def apply_rule(settings: Recipe, epoch_tokens: int) -> Recipe:
     return dataclasses.replace(settings, tokens_per_step=scaled.tokens_per_step, lr=scaled.lr)
 
 
-def _require_compatible(settings: RecipeSettings, base_run: Path) -> None:
-    name = flag("continue_from" if settings.continue_from else "bst_base")
+def _flag_of(settings: RecipeSettings) -> str:
+    return flag("continue_from" if settings.continue_from else "bst_base")
+
+
+def check_base(settings: RecipeSettings) -> None:
+    """Refuses a --bst-base or --continue-from that has not finished, or does not fit these settings."""
+    base_run, name = settings.continue_from or settings.bst_base, _flag_of(settings)
+    if base_run is None:
+        return
     if (settings.max_steps or settings.stages) and not settings.keep_batch:
         raise UserError(f"{name} takes its budget from --epochs. Leave --max-steps and --stages out.")
-    if (settings.lr or settings.tokens_per_step or settings.rows_per_step) and not settings.keep_batch:
-        console.warn(f"{name} sets the batch and the step size, in place of those given")
+    read_budget(base_run)
     kept = STATE_SETTINGS if settings.continue_from else ("optimizer",)
     theirs = RUN.read(training_folder(base_run))["settings"]
     if changes := files.differences(theirs, {key: settings.plain()[key] for key in kept}):

@@ -1,9 +1,10 @@
 """One start of a run: its state restored or made, its step compiled, its records opened, and its loop."""
 
+import functools
 import importlib.metadata
 import math
 import platform
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,8 +47,9 @@ from jaxdraft.train.estimates import Estimator
 from jaxdraft.train.keeper import Keeper
 from jaxdraft.train.loop import Loop
 from jaxdraft.train.monitor import Monitor
+from jaxdraft.train.pruning import Pruning
 from jaxdraft.train.step import Step
-from jaxdraft.train.stepper import Stepper
+from jaxdraft.train.stepper import Stepper, recompiled
 from jaxdraft.train.validation import Validator, validation_rows
 from jaxdraft.train.validation_sets import ValidationSets
 
@@ -64,12 +66,11 @@ class Session:
     skips: Skips
 
     def train(self, stack: ExitStack) -> None:
-        """A new folder is claimed only once all is ready for step 1, so a refusal fixes no setting."""
+        """The caller has locked the folder. A new one is claimed only once all is ready for step 1, so a
+        refusal fixes no setting."""
         plan, schedule, settings = self.plan, self.schedule, self.plan.settings
         folder, leader = settings.save_path, jax.process_index() == 0
-        if resuming := RUN.holds(folder):
-            stack.enter_context(files.locked(folder) if leader else nullcontext())
-        manifest = run_manifest(plan, self.ends, self.features, resuming)
+        manifest = run_manifest(plan, self.ends, self.features)
         console.note(schedule.summary.text())
         schedule.summary.warn(settings)
 
@@ -85,14 +86,14 @@ class Session:
         if steps or unscored:
             weights = restored.frozen if restored else self._first_weights()
             manifest |= vocabulary_entry(weights[DRAFT_IDS])
+            pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
+            step = step.keeping(pruning.keep_at(timetable.start.step + 1))
             stepper, validator = self._compile(step, timetable, weights, free)
             state = restored.state if restored else _first_state(settings, step, weights, abstract)
             del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
             barrier("folder checked")
-            if leader and not resuming:
-                stack.enter_context(files.locked(folder))
             log = _open_records(settings, manifest, timetable, bool(unscored), stack) if leader else _no_log
-            monitor = Monitor(stepper, timetable, log, settings.log_freq)
+            monitor = Monitor(stepper, timetable, log, settings.log_freq, pruning)
             saving = settings.steps_between_saves(timetable.steps_per_epoch), timetable.start.step
             keeper = Keeper(
                 history, stepper.frozen.weights, {"manifest": manifest}, monitor, validator, *saving
@@ -181,7 +182,8 @@ class Session:
                 memory.require_room_to_validate(first.program, compiled[-1], info, free)
             validator = first if list(sets) == [HELD_OUT_SET] else ValidationSets.of(first, rows)
         programs = {each.row_length: each.programs for each in compiled}
-        stepper = Stepper(step, programs, frozen, reader, settings.prefetch_gib)
+        recompile = functools.partial(recompiled, compiled, info, free)
+        stepper = Stepper(step, programs, frozen, reader, settings.prefetch_gib, recompile)
         return stepper, validator
 
 
@@ -210,7 +212,8 @@ def _first_state(
 
 
 def _loop(settings: TrainSettings, stepper: Stepper, timetable: Timetable, keeper: Keeper) -> Loop:
-    programs = [program for each in stepper.programs.values() for program in each]
+    # Read when the trace ends, since pruning may have widened by then.
+    programs = (program for each in stepper.programs.values() for program in each)
     profiler = Profiler(settings.save_path / PROFILE, settings.profiled, settings.profiler_port, programs)
     estimator = None
     if settings.estimate_steps:

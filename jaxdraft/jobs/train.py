@@ -8,7 +8,7 @@ from typing import cast
 
 import jax
 
-from jaxdraft import timing
+from jaxdraft import files, timing
 from jaxdraft.config.train import TrainSettings
 from jaxdraft.data.example import FeatureSet
 from jaxdraft.data.inputs import OpenInputs
@@ -47,14 +47,15 @@ def train(
     """
     mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
     target = read_target_config(settings.target)
-    if jax.process_index() == 0:
-        mend_manifest(settings.save_path)
-    barrier("manifest mended")
-    plan = resolve(settings, target, settings.data_path, settings.save_path, mesh.size, skips, names)
-    assert plan.schedule is not None and plan.data is not None
-    features, ends = turn or _features(plan, plan.data), read_target_ends(settings.target)
-    _check(plan, plan.data, features, ends, greedy)
     with ExitStack() as stack:
+        if jax.process_index() == 0:
+            stack.enter_context(files.locked(settings.save_path))
+            mend_manifest(settings.save_path)
+        barrier("manifest mended")
+        plan = resolve(settings, target, settings.data_path, settings.save_path, mesh.size, skips, names)
+        assert plan.schedule is not None and plan.data is not None
+        features, ends = turn or _features(plan, plan.data), read_target_ends(settings.target)
+        _check(plan, plan.data, features, ends, greedy)
         Session(
             replace(plan, info=turn.info) if turn else plan, plan.schedule, mesh, ends, features, skips
         ).train(stack)
