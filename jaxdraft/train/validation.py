@@ -168,7 +168,8 @@ class Validator:
         layout = row_layout(self.settings.total_seq_len * self.mesh.size, self.reader.features.info)
         by_device = NamedSharding(self.mesh, PartitionSpec(AXIS))
         rows = Row(*(jax.ShapeDtypeStruct(*part, sharding=by_device) for part in layout))
-        lowered = self._mark_rows.lower(copy, self.frozen, given(self.head.shape), rows)
+        marker = _marker(self.objective, self.mesh, self.sampling)
+        lowered = marker.lower(copy, self.frozen, given(self.head.shape), rows)
         return compile_for(self.mesh.devices.flat[0].platform, lowered)
 
     def __call__(self, weights: Weights, before_round: Callable[[], None] = lambda: None) -> Validation:
@@ -201,7 +202,7 @@ class Validator:
         self, weights: Weights, before_round: Callable[[], None]
     ) -> Iterator[tuple[int, Totals, _Marks]]:
         # These two are on the devices only for as long as the step's gradients are not.
-        copy = self._gather(weights, self.head.dtype)
+        copy = jax.jit(cast_weights, static_argnums=1, out_shardings=self._whole)(weights, self.head.dtype)
         head = jax.make_array_from_callback(self.head.shape, self._whole, lambda _: self.head)
         numbers = rounds(np.arange(len(self.reader.plan)), self.mesh.size)
         fed = feed(self.reader, numbers, self.mesh, self.settings.prefetch_gib)
@@ -243,30 +244,25 @@ class Validator:
     def _whole(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    @functools.cached_property
-    def _gather(self) -> Any:
-        return jax.jit(cast_weights, static_argnums=1, out_shardings=self._whole)
 
-    @functools.cached_property
-    def _mark_rows(self) -> Any:
-        def mark(weights: Weights, frozen: Frozen, head: Array, row: Row[Array]) -> tuple[Totals, _Marks]:
-            totals, (drafted, best) = self.objective.evaluate(weights, frozen, head, row)
-            wanted = jnp.stack([jnp.roll(best, -step) for step in range(self.objective.steps)], axis=1)
-            # The teacher at a place predicts the token that the next place holds.
-            compared = (
-                row.loss_mask & jnp.roll(row.loss_mask, -1) & (jnp.diff(row.segment_ids, append=0) == 0)
-            )
-            agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
-            chances, moments = None, jnp.zeros(3)
-            if not self.sampling.greedy:
-                chances, moments = teacher_chances(
-                    self.objective, frozen, head, row, drafted, compared, self.sampling
-                )
-            places: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), chances
-            marks: Any = row.segment_ids, _Places(*places), agreement, moments
-            return jax.tree.map(lambda leaf: leaf[None], (totals, _Marks(*marks)))
+@functools.lru_cache(32)
+def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
+    """Kept, so that a process traces it once."""
 
-        whole, by_device = PartitionSpec(), PartitionSpec(AXIS)
-        specs = (whole, whole, whole, by_device)
-        marked = jax.shard_map(mark, mesh=self.mesh, in_specs=specs, out_specs=by_device, check_vma=False)
-        return jax.jit(marked, out_shardings=self._whole, keep_unused=True)
+    def mark(weights: Weights, frozen: Frozen, head: Array, row: Row[Array]) -> tuple[Totals, _Marks]:
+        totals, (drafted, best) = objective.evaluate(weights, frozen, head, row)
+        wanted = jnp.stack([jnp.roll(best, -step) for step in range(objective.steps)], axis=1)
+        # The teacher at a place predicts the token that the next place holds.
+        compared = row.loss_mask & jnp.roll(row.loss_mask, -1) & (jnp.diff(row.segment_ids, append=0) == 0)
+        agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
+        chances, moments = None, jnp.zeros(3)
+        if not sampling.greedy:
+            chances, moments = teacher_chances(objective, frozen, head, row, drafted, compared, sampling)
+        places: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), chances
+        marks: Any = row.segment_ids, _Places(*places), agreement, moments
+        return jax.tree.map(lambda leaf: leaf[None], (totals, _Marks(*marks)))
+
+    whole, by_device = PartitionSpec(), PartitionSpec(AXIS)
+    specs = (whole, whole, whole, by_device)
+    marked = jax.shard_map(mark, mesh=mesh, in_specs=specs, out_specs=by_device, check_vma=False)
+    return jax.jit(marked, out_shardings=NamedSharding(mesh, whole), keep_unused=True)
