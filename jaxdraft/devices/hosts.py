@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxdraft import console
 from jaxdraft.config.train import HostSettings
 from jaxdraft.devices import slurm
-from jaxdraft.devices.pools import claim_most_of_each_card
+from jaxdraft.devices.pools import claim_most_of_each_card, require_free_cards
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import AXIS, device_mesh
@@ -33,6 +33,7 @@ def start_devices(settings: HostSettings) -> Mesh:
     keep_compiled_programs()
     if not jax.distributed.is_initialized():
         _join(settings)
+    require_free_cards()
     mesh = device_mesh()
     if mesh.size > 1:
         check_collective(lambda: exchange_rate(mesh) is not None, settings.collective_timeout)

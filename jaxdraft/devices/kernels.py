@@ -131,7 +131,10 @@ def audition(
 def _reject(fault: str, forced: bool) -> None:
     if forced:
         raise UserError(f"--attention pallas: the fused kernel {fault}. Use --attention xla.")
-    console.warn(f"the fused attention kernel {fault}; using the XLA kernel")
+    console.warn(
+        f"the fused attention kernel {fault}; using the XLA kernel. It gives the same results, but a step "
+        "takes an estimated 1.4 times as long on samples of 2,000 tokens, and 2.5 times on those of 32,768"
+    )
 
 
 _Trial = tuple[Array, KeyValues, Ranges, Attended]

@@ -11,7 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxdraft import hub
-from jaxdraft.devices.kernels import HeadShape, present_kernel, suited_to_length
+from jaxdraft.devices.kernels import Choice, HeadShape, present_kernel, suited_to_length
+from jaxdraft.devices.pools import require_free_cards
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
@@ -69,8 +70,9 @@ def read_target_config(name: str) -> TargetConfig:
     return describe_target(name)
 
 
-def load_target(name: str, dtype: jax.typing.DTypeLike) -> Target:
-    _require_built_in(name)
+def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "auto") -> Target:
+    require_built_in(name)
+    require_free_cards()
     keep_compiled_programs()
     config = read_target_config(name)
 
@@ -90,8 +92,8 @@ def load_target(name: str, dtype: jax.typing.DTypeLike) -> Target:
     ends = read_target_ends(name)
     head = {"scale": place(ends.final_norm), "kernel": place(ends.head.T)}
     # Prompts are mostly short, and a CPU's small blocks cost long ones little.
-    attention = suited_to_length(present_kernel("auto", head_shape(config.layer), dtype), 0)
-    return Target(config, place(ends.embedding), tuple(layers), head, attention)
+    kernel = suited_to_length(present_kernel(attention, head_shape(config.layer), dtype), 0)
+    return Target(config, place(ends.embedding), tuple(layers), head, kernel)
 
 
 def _abstract_layer(config: LayerConfig) -> DecoderLayer:
@@ -102,7 +104,7 @@ def _stored_name(path: str) -> str:
     return path if path.endswith(".bias") else path.rpartition(".")[0] + ".weight"
 
 
-def _require_built_in(name: str) -> None:
+def require_built_in(name: str) -> None:
     config = hub.read_config(name)
     if (family := config.get("model_type")) not in _FAMILIES:
         raise UserError(

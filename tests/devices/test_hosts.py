@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,3 +73,18 @@ def test_free_memory_leaves_out_what_a_server_holds(monkeypatch):
 def test_every_host_plans_for_the_tightest_ones_memory(monkeypatch):
     monkeypatch.setattr(pools.multihost_utils, "process_allgather", lambda own: np.array([own, 70, 90]))
     assert pools.free_device_bytes() == 70
+
+
+def test_a_card_that_a_server_holds_is_named_before_the_exchange(monkeypatch):
+    def card(number, limit, pool=0):
+        stats = {"bytes_limit": limit * 10**9, "pool_bytes": pool * 10**9}
+        return SimpleNamespace(local_hardware_id=number, memory_stats=lambda: stats)
+
+    monkeypatch.setattr(hosts, "exchange_rate", lambda mesh: pytest.fail("it allocated first"))
+    monkeypatch.setattr(pools.nvml, "free_bytes", lambda: [94 * 10**9, 8 * 10**9])
+    monkeypatch.setattr("jax.local_devices", lambda: [card(0, 88), card(1, 88)])
+    with pytest.raises(UserError, match=r"holds card 1.*server"):
+        hosts.start_devices(HostSettings())
+    for second in card(1, 88, pool=88), card(1, 7):  # Our own pool, and a share that the user chose.
+        monkeypatch.setattr("jax.local_devices", lambda second=second: [card(0, 88), second])
+        pools.require_free_cards()
