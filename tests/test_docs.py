@@ -8,7 +8,11 @@ from scripts import settings_page
 from tests.support.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = {"jaxdraft ": "", "python scripts/train.py ": "train ", "scripts/quickstart": "run"}
+PROGRAMS = {
+    "jaxdraft ": "",
+    "python scripts/train.py ": "train ",
+    "scripts/quickstart": "run --config smollm2-135m",
+}
 
 
 def commands():

@@ -52,11 +52,6 @@ class Settings:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, checked(field, getattr(self, field.name), flag(field.name)))
 
-    @classmethod
-    def without_config(cls, flags: dict[str, Any]) -> dict[str, Any]:
-        """What stands in for a config file, when these flags come without one."""
-        return {}
-
     def as_settings(self, kind: type[S], **changes: Any) -> S:
         """The settings of another command: those that it shares with this one, and `changes`."""
         shared = {field.name for field in dataclasses.fields(kind)} & vars(self).keys()

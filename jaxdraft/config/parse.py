@@ -16,6 +16,7 @@ import yaml
 
 from jaxdraft import console
 from jaxdraft.config.declare import Custom, S, Settings, checked, flag, without_none
+from jaxdraft.config.prepared import with_prepared
 from jaxdraft.config.recorded import with_recorded
 from jaxdraft.errors import UserError
 from jaxdraft.files import CONFIGS
@@ -133,14 +134,16 @@ def _over_config(
     kind: type[Settings], config: str | Path | None, given: dict[str, Any], others: Iterable[type[Settings]]
 ) -> dict[str, Any]:
     own = {field.name: field for field in dataclasses.fields(kind)}
-    if config is None:
-        stored = kind.without_config(given)
-    else:
+    stored: dict[str, Any] = {}
+    bundled = config is not None and not Path(config).expanduser().is_file()
+    if config is not None:
         stored = read_config(find_config(str(config)), [*others, kind])
         stored = {key: _for(own[key], value, key in given) for key, value in stored.items() if key in own}
+    if "max_new_tokens" in own:
+        stored = with_prepared(stored, given, bundled)
     if "continue_from" not in own:
         return stored | given
-    return with_recorded(stored, given, bool(stored) and not (config and Path(config).expanduser().is_file()))
+    return with_recorded(stored, given, bundled)
 
 
 def _for(field: dataclasses.Field, stored: Any, overridden: bool) -> Any:
@@ -158,7 +161,7 @@ def _for(field: dataclasses.Field, stored: Any, overridden: bool) -> Any:
 def build_settings(kind: type[S], values: dict[str, Any], program: str) -> S:
     required = [field.name for field in dataclasses.fields(kind) if field.default is MISSING]
     if missing := [flag(name) for name in required if name not in values]:
-        raise UserError(f"{program} needs {' and '.join(missing)}.")
+        raise UserError(f"{program} needs {' and '.join(missing)}. Give flags, or a --config.")
     return kind(**values)
 
 

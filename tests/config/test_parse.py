@@ -108,15 +108,16 @@ def test_bundled_configs_parse(config):
     assert "/" in parse_command(["run", "--config", config, "--data-path", "d", "--save-path", "s"])[1].target
 
 
-def test_run_defaults_to_the_demonstration_but_never_cuts_the_users_data_short():
-    assert parse_command(["run"])[1].data_path == ("demo-prompts",)
-    assert parse_command(["run", "--data-path", "mine.jsonl"])[1].max_samples is None
+def test_the_demonstration_never_cuts_the_users_data_short():
+    demonstration = ["run", "--config", "smollm2-135m"]
+    assert parse_command(demonstration)[1].max_samples
+    assert parse_command([*demonstration, "--data-path", "mine.jsonl"])[1].max_samples is None
     assert parse_command(["run", *TRAIN[1:]])[1].total_seq_len == 8192
 
 
 def test_a_demonstration_that_has_begun_keeps_its_recipe_unless_flags_change_it(tmp_path):
     def recipe(*flags):
-        settings = parse_command(["run", "--save-path", str(tmp_path), *flags])[1]
+        settings = parse_command(["run", "--config", "smollm2-135m", "--save-path", str(tmp_path), *flags])[1]
         return settings.rows_per_step, settings.lr, settings.muon_momentum
 
     assert recipe() == (2, 4.5e-3, 0.9)
