@@ -53,7 +53,8 @@ class Prepared:
         if not manifest["complete"]:
             raise UserError(f"{folder} is unfinished. Run the same `jaxdraft prepare` again to continue it.")
         self.folder = folder
-        self.target: str = hub.locate(manifest["target"], folder)
+        self.target_fingerprint: str = manifest.get(hub.FINGERPRINT, "")
+        self.target: str = hub.locate(manifest["target"], folder, self.target_fingerprint)
         self._shards = [
             own_shard(shard_path(folder, number), manifest) for number in range(manifest["shards"])
         ]

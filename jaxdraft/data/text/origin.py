@@ -44,12 +44,13 @@ def chat_origin(chat: Chat) -> dict[str, Any]:
 
 
 def changes(recorded: dict[str, Any], origin: dict[str, Any]) -> list[str]:
-    """A target may have moved; the digests tell whether it is still the same."""
+    """A target may have moved; its weights and the digests tell whether it is still the same."""
     known = {key: value for key, value in origin.items() if key in recorded or key not in _SINCE_VERSION_2}
-    if hub.same_model(recorded["target"], origin["target"]):
-        del known["target"]
+    targets = recorded["target"], known.pop("target")
+    is_same = hub.same_model(*targets, recorded.get(hub.FINGERPRINT, ""))
+    other = [] if is_same else [f"its target was {hub.other_model(*targets)}"]
     # A folder that records no truncations was made with none.
-    return files.differences(vars(GREEDY) | recorded, known)
+    return other + files.differences(vars(GREEDY) | recorded, known)
 
 
 def split_otherwise(chat: Chat, samples: Iterable[Sample]) -> bool:

@@ -32,7 +32,9 @@ class Reply(Protocol):
     def states(self) -> Any: ...
 
 
-Prompts = Iterable[tuple[int, list[int]]]
+Prompts = Iterator[tuple[int, list[int]]]
+"""It stops when no prompt is ready. After any reply it may have more: that conversation's next turn."""
+
 WriteReplies = Callable[[Chat, Prompts, Callable[[int, BadSample], None]], Iterable[Reply]]
 """Answers each (key, token ids), in any order. It may tell the third argument why it refuses one."""
 
@@ -61,7 +63,6 @@ def prepare_data(
                     skips.add(outcome.place, outcome.skipped)
                     skips.check(total)
                 outcome.counts["repeated_tokens"] = _repeated_tokens(outcome.samples)
-                outcome.samples = [_hand_over(sample, on_example) for sample in outcome.samples]
                 # A shard has fixed conversations, so the order in which replies end leaves no trace.
                 ended = waiting.setdefault(shard := number // size, {})
                 ended[number] = outcome
@@ -69,7 +70,7 @@ def prepare_data(
                     folder.write(shard, [each for _, each in sorted(waiting.pop(shard).items())])
                 advance()
 
-            _Conversations(entries, chat, settings, keep).run(write_replies)
+            _Conversations(entries, chat, settings, keep, on_example).run(write_replies)
         return folder.finish(total, skips)
 
 
@@ -116,25 +117,34 @@ class _Conversations:
         chat: Callable[[], Chat],
         settings: PrepareSettings,
         on_outcome: Callable[[int, Outcome], None],
+        on_example: Callable[[Example], None] | None,
     ) -> None:
+        self._on_example = on_example
         self._entries, self._chat, self._on_outcome = entries, chat, on_outcome
         self._regenerate, self._drop_missing = settings.regenerate, settings.missing_replies == "drop"
         self._open: dict[int, tuple[str, Transcript]] = {}
         self._prompts: deque[tuple[int, list[int]]] = deque()
         self._refusals: dict[int, BadSample] = {}
 
+    def __iter__(self) -> Prompts:
+        return self
+
+    def __next__(self) -> tuple[int, list[int]]:
+        if not self._has_prompt():
+            raise StopIteration
+        return self._prompts.popleft()
+
     def run(self, write_replies: WriteReplies) -> None:
         # Later turns can turn up after the target has seen the end of its prompts.
-        while first := self._next_prompt():
-            prompts = itertools.chain([first], iter(self._next_prompt, None))
-            for reply in write_replies(self._chat(), prompts, self._refusals.__setitem__):
+        while self._has_prompt():
+            for reply in write_replies(self._chat(), self, self._refusals.__setitem__):
                 if len(reply.token_ids):
                     self._open[reply.key][1].answer(reply.token_ids, reply.finished, reply.states)
                     self._advance(reply.key)
                 else:
                     self._give_up(reply.key)
 
-    def _next_prompt(self) -> tuple[int, list[int]] | None:
+    def _has_prompt(self) -> bool:
         while not self._prompts and (numbered := next(self._entries, None)):
             number, (place, entry) = numbered
             if isinstance(entry, Conversation):
@@ -147,17 +157,20 @@ class _Conversations:
                 self._on_outcome(number, Outcome(place, [entry]))
             else:
                 self._on_outcome(number, Outcome(place, skipped=str(entry)))
-        return self._prompts.popleft() if self._prompts else None
+        return bool(self._prompts)
 
     def _advance(self, number: int) -> None:
+        transcript = self._open[number][1]
         try:
-            prompt = self._open[number][1].advance()
+            prompt = transcript.advance()
         except BadSample as reason:
             self._on_outcome(number, Outcome(self._open.pop(number)[0], skipped=str(reason)))
             return
+        transcript.samples = [_hand_over(sample, self._on_example) for sample in transcript.samples]
         if prompt is None:
-            place, transcript = self._open.pop(number)
-            self._on_outcome(number, Outcome(place, transcript.samples, transcript.counts))
+            self._on_outcome(
+                number, Outcome(self._open.pop(number)[0], transcript.samples, transcript.counts)
+            )
         else:
             self._prompts.append((number, prompt))
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxdraft import console, files
+from jaxdraft import console, files, hub
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store.prepared import PREPARED, own_shard, read_manifest
@@ -122,6 +122,9 @@ class Folder:
 
     def _write_manifest(self, **state: Any) -> None:
         source = {"data_path": self._corpus.name, "input_stamp": self._stamp}
+        if self._origin["version"] > 1:
+            known_as = self._earlier.get(hub.FINGERPRINT)
+            source[hub.FINGERPRINT] = known_as or hub.fingerprint(self._origin["target"])
         PREPARED.write(self._path, self._origin | source | state)
 
     def _list(self, skipped: list[tuple[str, str]]) -> None:

@@ -53,6 +53,7 @@ class Transcript:
                 prompt = self._chat.prompt(self._history, self._tools)
                 seam = self._add_prompt(prompt)
                 if self._regenerate or turn is UNWRITTEN:
+                    self._states = None  # They are large, and the reply brings them again.
                     return list(self._ids)
                 self._add_recorded(turn, prompt, seam)
                 if not (turn.finished or self._chat.has_answer(prompt, turn)):

@@ -161,9 +161,9 @@ def test_a_stored_example_opens_whole_and_is_mended_in_its_own_version(project, 
             folder / files.MANIFEST, manifest | {"input_digest": open_corpus("in.jsonl").digest()}
         )
     before = contents(folder)
-    assert prepare() == manifest["counts"] and contents(folder) == before
+    assert prepare(max_new_tokens=512) == manifest["counts"] and contents(folder) == before
     (folder / SHARDS[0]).unlink()
-    assert prepare() == manifest["counts"] and read(folder) == EXPECTED
+    assert prepare(max_new_tokens=512) == manifest["counts"] and read(folder) == EXPECTED
     assert files.read_json(folder / files.MANIFEST)["version"] == version
 
 

@@ -105,7 +105,7 @@ def test_changed_input_settings_or_template_are_refused(prepare, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         prepare(Target(dies_after=12))
     before = contents(tmp_path / "out")
-    with pytest.raises(UserError, match="max_new_tokens was 512, and is now 9"):
+    with pytest.raises(UserError, match="max_new_tokens was 8192, and is now 9"):
         prepare(max_new_tokens=9)
     with files.locked(tmp_path / "out"), pytest.raises(UserError, match="Another jaxdraft process"):
         prepare()
