@@ -11,6 +11,7 @@ from jaxdraft.config.declare import S, Settings
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.config.export import ExportSettings
 from jaxdraft.config.extract import ExtractSettings
+from jaxdraft.config.gpu_check import GpuCheckSettings
 from jaxdraft.config.parse import Parser, build_settings, read_keywords, read_values
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.config.prepare import InspectSettings, PrepareSettings
@@ -29,12 +30,15 @@ COMMANDS: dict[str, type[Settings]] = {
     "export": ExportSettings,
     "eval": EvalSettings,
     "report": ReportSettings,
+    "gpu-check": GpuCheckSettings,
 }
 
 
 def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
     parser = Parser("jaxdraft", description="Train drafters for speculative decoding.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxdraft"))
+    # A checkout that is not installed has no version, and must still run `gpu-check`.
+    version = importlib.metadata.version("jaxdraft") if "--version" in arguments[:1] else None
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():
         commands.add_parser(name, help=kind.__doc__)
@@ -52,11 +56,10 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
 
 
 def _type_flags(command: str, states: str, given: Sequence[str]) -> list[str]:
-    """speculators computes in its --hidden-states-dtype. To `plan`, that is also the type of the store."""
-    stored = ["--hidden-states-dtype", states] if command == "plan" else []
-    if (stored and states == "int8") or any(word.partition("=")[0] == "--dtype" for word in given):
-        return stored
-    return [*stored, "--dtype", states]
+    """speculators trains in its --hidden-states-dtype. To `plan`, as to `run`, it is the store's type."""
+    if command == "plan":
+        return ["--hidden-states-dtype", states]
+    return [] if any(word.partition("=")[0] == "--dtype" for word in given) else ["--dtype", states]
 
 
 def from_keywords(kind: type[S], config: str | Path | None, keywords: dict[str, Any]) -> S:
