@@ -12,11 +12,15 @@ from jaxdraft.config.common import (
 )
 from jaxdraft.config.declare import Settings, setting
 
+Storage = Literal["bfloat16", "float32", "int8", "int4"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class StorageSettings(Settings):
-    hidden_states_dtype: Literal["bfloat16", "float32", "int8"] = setting(
-        "bfloat16", help="The type that hidden states are stored in. int8 takes about half of bfloat16."
+    hidden_states_dtype: Storage = setting(
+        "bfloat16",
+        help="The type that hidden states are stored in. int8 takes about half of bfloat16's bytes, and int4 "
+        "a little over a quarter.",
     )
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxdraft.data.codecs import CODECS, Codec
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.errors import BadSample, UserError
 
@@ -50,17 +51,15 @@ class Part(NamedTuple):
     """Rows of states that lie together in a store."""
 
     kind: int
-    arrays: tuple[np.ndarray, ...]  # the states alone, or the fields of `Quantized`
-    scales: Float[np.ndarray, "*boundaries hidden"] | None  # with codes
+    arrays: tuple[np.ndarray, ...]  # as its codec made them
 
     def select(self, rows: slice | np.ndarray, boundaries: int | slice | list[int]) -> "Part":
-        scales = None if self.scales is None else self.scales[boundaries]
-        return Part(self.kind, tuple(array[rows, boundaries] for array in self.arrays), scales)
+        return Part(self.kind, tuple(array[rows, boundaries] for array in self.arrays))
 
 
 @dataclass(frozen=True)
 class CodedExample(Sample):
-    """An example as a store has it: in parts, and 8-bit states as codes for a device to decode."""
+    """An example as a store has it: in parts, and coded, for a device to decode."""
 
     # In order within each kind. Each is read when it is reached, since a mapped one holds a file open.
     parts: Iterator[Part]
@@ -124,8 +123,20 @@ class FeatureInfo:
     hidden_size: int
     last_state_normed: bool  # whether the target's final norm is already applied
     dtype: np.dtype  # of the states that `read` returns
-    coded: bool = False  # whether the states are in eight bits; the features are then a `CodedSet` too
-    parts: int = 1  # the most that a sample's states lie in; with more, the features are a `CodedSet` too
+    coding: Codec | None = None  # of the parts that `read_coded` gives, if the features are a `CodedSet`
+    target_fingerprint: str = field(default="", compare=False)
+    control: str | None = field(default=None, compare=False)  # the record of the probe prompt's states
+
+    @property
+    def codec(self) -> Codec:
+        """How the states travel to a device."""
+        return self.coding or CODECS[np.dtype(self.dtype).name]
+
+    def reading(self, infos: Sequence["FeatureInfo"]) -> "FeatureInfo":
+        """For these features, read as one. Only stores of one type can hand over their parts as they are."""
+        codings = {info.coding for info in infos}
+        dtype = max((info.dtype for info in infos), key=lambda dtype: dtype.itemsize, default=self.dtype)
+        return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None)
 
 
 class SampleSet(Protocol):

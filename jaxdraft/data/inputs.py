@@ -16,7 +16,6 @@ from jaxdraft.data.mix import Joined, Mix
 from jaxdraft.data.packing import supervised_samples
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import kind_of, open_features
-from jaxdraft.data.store.manifest import holds_store
 from jaxdraft.data.store.prepared import Prepared, open_prepared, read_manifest
 from jaxdraft.errors import UserError
 
@@ -148,18 +147,10 @@ def _require_one_tokenizer(inputs: Sequence[Input], parts: Sequence[SampleSet]) 
 
 
 def _common_info(inputs: Sequence[Input], infos: Sequence[FeatureInfo]) -> FeatureInfo:
-    coded = [each.name for each, info in zip(inputs, infos, strict=True) if info.coded]
-    if 0 < len(coded) < len(infos):
+    common = infos[0].reading(infos)
+    coded = [each.name for each, info in zip(inputs, infos, strict=True) if info.codec.error]
+    if coded and not common.coding:
         console.note(
-            f"Not every input is stored as int8, so the host decodes {', '.join(coded)}, which is slower."
+            f"The inputs are not stored in one type, so the host decodes {', '.join(coded)}, which is slower."
         )
-    alike = len({(info.coded, info.dtype) for info in infos}) == 1
-    alike = alike and all(holds_store(each.path) for each in inputs)
-    return replace(
-        infos[0],
-        target=next((info.target for info in infos if info.target), None),
-        dtype=max((info.dtype for info in infos), key=lambda dtype: dtype.itemsize),
-        coded=len(coded) == len(infos),
-        # Stores of one type hand their parts over as they are. Any other mix is joined by `read`.
-        parts=max(info.parts for info in infos) if alike else 1,
-    )
+    return replace(common, target=next((info.target for info in infos if info.target), None))

@@ -1,4 +1,4 @@
-"""A row as it travels to a device: only the states that the step reads, and 8-bit ones still as codes.
+"""A row as it travels to a device: only the states that the step reads, and still coded.
 
 A device's shapes are fixed, so states go in blocks, and the blocks that a row does not fill are not sent.
 Blocks also stay far below the 1 GiB from which JAX copies without pinned memory.
@@ -8,13 +8,12 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from jaxdraft.data.example import AUX, LAST, SHARED_BLOCK, CodedExample, CodedSet, Example, Part
-from jaxdraft.data.quantize import code_layout
+from jaxdraft.data.example import AUX, LAST, CodedExample, CodedSet, Example, Part
 from jaxdraft.data.rows import Marks, RowReader
 
 A = TypeVar("A")
@@ -24,12 +23,11 @@ _SMALLEST_BLOCK = 1 << 20  # Values. A smaller copy costs more to start than to 
 
 
 class Parcel(NamedTuple, Generic[A]):
-    """A block is a tuple of arrays: the states alone, or the fields of `Quantized` and a row of `scales`."""
+    """A block is a tuple of arrays, as the features' codec lays them out."""
 
     marks: Marks[A]
     aux_states: list[tuple[A, ...]]  # of every token
     last_states: list[tuple[A, ...]]  # of the supervised tokens alone, end to end
-    scales: list[tuple[A, ...]]  # with codes: each part's channel scales, for those two in turn
 
 
 class _Buffers:
@@ -59,10 +57,7 @@ class _Filling:
     """One kind of a row's states, as its parts are copied in."""
 
     arrays: tuple[np.ndarray, ...]
-    scales: np.ndarray | None
     rows: int = 0
-    parts: int = 0
-    _latest: Any = None  # scales
     _skip: int = 0
     _stop: int = 0
 
@@ -71,14 +66,9 @@ class _Filling:
         self._skip, self._stop = skip, self.rows + count
 
     def add(self, part: Part) -> None:
-        taken: list[Any] = [array[self._skip :][: self._stop - self.rows] for array in part.arrays]
+        taken = [array[self._skip :][: self._stop - self.rows] for array in part.arrays]
         self._skip = max(self._skip - len(part.arrays[0]), 0)
         place = slice(self.rows, self.rows + len(taken[0]))
-        if self.scales is not None:
-            if part.scales is not self._latest:
-                self.scales[self.parts] = self._latest = part.scales
-                self.parts += 1
-            taken.append(self.parts - 1)
         for array, values in zip(self.arrays, taken, strict=True):
             array[place] = values
         self.rows = place.stop
@@ -94,10 +84,9 @@ class Packer:
 
     def pack(self, number: int, length: int) -> Parcel[np.ndarray]:
         features = self.reader.features
-        as_stored = features.info.coded or features.info.parts > 1
-        read: Any = cast(CodedSet, features).read_coded if as_stored else features.read
-        marks, (*states, scales) = Marks.empty(length), self._arrays(length, self._buffers(length).empty)
-        aux, last = kinds = list(map(_Filling, states, scales or (None, None)))
+        read: Any = cast(CodedSet, features).read_coded if features.info.coding else features.read
+        marks = Marks.empty(length)
+        aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
         for place, example in self.reader.segments(number, marks, read):
             mask = marks.loss_mask[place]
             count = int(mask.sum())
@@ -106,12 +95,7 @@ class Packer:
             last.expect(int(example.loss_mask.sum()) - count, count)
             for part in _parts(example):
                 kinds[part.kind].add(part)
-        parts = max(aux.parts, last.parts)
-        for kind in kinds:
-            if kind.scales is not None:
-                kind.scales[kind.parts : parts] = 0
-        aux_blocks, last_blocks = (_filled(kind.arrays, kind.rows) for kind in kinds)
-        return Parcel(marks, aux_blocks, last_blocks, _filled(scales, parts))
+        return Parcel(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
 
     def blank(self, length: int) -> Parcel[np.ndarray]:
         """Zeros in every block that a row of this length can have."""
@@ -121,25 +105,16 @@ class Packer:
         """Pages that are never written cost no memory."""
         info = self.reader.features.info
         shapes = (info.num_boundaries, info.hidden_size), (info.hidden_size,)
-        states = [(_whole_blocks(length, shape), *shape) for shape in shapes]
-        if not info.coded:
-            return [*((make(shape, np.dtype(info.dtype)),) for shape in states), ()]
-        segments = self._most_segments
-        parts = _whole_blocks(min(segments * info.parts, 2 * segments + length // SHARED_BLOCK), shapes[0])
-        layouts = ([*code_layout(shape), (shape[:1], np.dtype(np.int32))] for shape in states)
-        codes = (tuple(make(*array) for array in layout) for layout in layouts)
-        return [*codes, tuple(make((parts, *shape), np.dtype(np.float32)) for shape in shapes)]
-
-    @cached_property
-    def _most_segments(self) -> int:
-        return int(np.diff(self.reader.plan.bounds).max())
+        counts = (_whole_blocks(length, info.codec.layout(shape)[0][0]) for shape in shapes)
+        layouts = (info.codec.layout((count, *shape)) for count, shape in zip(counts, shapes, strict=True))
+        return [tuple(make(*array) for array in layout) for layout in layouts]
 
 
 def _parts(example: Example | CodedExample) -> Iterable[Part]:
     if isinstance(example, CodedExample):
         return example.parts
     supervised = example.last_state.compress(example.loss_mask, axis=0)
-    return Part(AUX, (example.aux_states,), None), Part(LAST, (supervised,), None)
+    return Part(AUX, (example.aux_states,)), Part(LAST, (supervised,))
 
 
 def _block_count(count: int, shape: tuple[int, ...]) -> int:
@@ -162,8 +137,6 @@ def _filled(arrays: tuple[np.ndarray, ...], used: int) -> list[tuple[np.ndarray,
 
 
 def _blocks(arrays: tuple[np.ndarray, ...], used: float = math.inf) -> list[tuple[np.ndarray, ...]]:
-    if not arrays:
-        return []
     count, *shape = arrays[0].shape
     size = count // _block_count(count, tuple(shape))
     starts = range(0, int(min(used, count)), size)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
@@ -56,7 +56,7 @@ class TurnFeatures:
 
     def __init__(self, whole: SampleSet, info: FeatureInfo, stored: Sequence[StoredPortion]) -> None:
         self._whole, self.stores = whole, [each.store for each in stored]
-        self.info = replace(info, parts=max((store.info.parts for store in self.stores), default=1))
+        self.info = info.reading([store.info for store in self.stores])
         self._mix = Mix(self.stores, self.info)
         self._reasons = {place: reason for each in stored for place, reason in each.skipped.items()}
         self._numbers = np.full(len(whole.index.lengths), _ABSENT)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxdraft import console
 from jaxdraft.config.declare import flag
 from jaxdraft.config.plan import PlanSettings
+from jaxdraft.data.codecs import CODECS
 from jaxdraft.features.server import probe
 from jaxdraft.features.server.client import Server
 from jaxdraft.jobs.footprint import Footprint, Unmade, trained_tokens
@@ -156,8 +157,8 @@ def _room(run: RunPlan[PlanSettings], unmade: Unmade, footprint: Footprint, chec
     text = f"Run it with --max-store-gib {limit:g}, in {footprint.turns:,} turns."
     if settings.max_store_gib and limit < settings.max_store_gib:
         text = f"The disk is too small for --max-store-gib {settings.max_store_gib:g}. {text}"
-    if settings.hidden_states_dtype != "int8":
-        coded = Footprint.of(run, unmade, checkpoint_bytes, "int8")
+    if settings.hidden_states_dtype != (smallest := [*CODECS][-1]):
+        coded = Footprint.of(run, unmade, checkpoint_bytes, smallest)
         need = f"{coded.turns}" if coded.limit_gib else "none"
-        text += f" With --hidden-states-dtype int8 it would need {need}."
+        text += f" With --hidden-states-dtype {smallest} it would need {need}."
     return text

@@ -6,8 +6,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxdraft import console, files
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.data.assumed import AssumedSamples
@@ -108,9 +106,7 @@ def _speed(run: RunPlan[PlanSettings], compiled: memory.Compiled) -> Result:
         by_tokens = math.ceil((stage.tokens_per_step or 0) / (share * compiled.row_length))
         rows = by_tokens or stage.rows_per_step or settings.devices
         work = Workload.assumed(compiled, rows, share, settings.mean_tokens)
-    storage = settings.hidden_states_dtype
-    if info.coded or info.dtype == np.float32:
-        storage = "int8" if info.coded else "float32"
+    storage = info.codec.name
     per_token = store_bytes(info, tokens, round(tokens * share), storage) / tokens
     rates = gpus.GPUS[settings.gpu].rates
     assert rates is not None

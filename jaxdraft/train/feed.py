@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
+from jaxdraft.data.codecs import Codec
 from jaxdraft.data.parcels import Packer, Parcel
 from jaxdraft.data.rows import Row, RowReader, row_bytes
 from jaxdraft.sharding import AXIS
@@ -33,12 +34,13 @@ def feed(
     local = [place for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
     lengths, packer = reader.plan.lengths[rounds[:, 0]], Packer(reader)
     parcels = read_ahead(packer, rounds[:, local], lengths, prefetch_gib * 2**30)
+    unpacker = _unpacker(mesh, reader.features.info.codec, reader.features.info.hidden_size)
     with closing(parcels), ThreadPoolExecutor(len(local), "copy") as copiers:
         courier = _Courier(packer, mesh, copiers)
         sent: Parcel[Array] | None = courier.send(parcels)
         for index in range(len(rounds)):
             with jax.profiler.TraceAnnotation("wait for data"):
-                rows = _unpacker(mesh)(jax.block_until_ready(sent))
+                rows = unpacker(jax.block_until_ready(sent))
                 sent = None  # Its memory is free for the next.
                 if index + 1 < len(rounds):
                     sent = courier.send(parcels)
@@ -87,25 +89,16 @@ class _Courier:
 
 
 @functools.cache
-def _unpacker(mesh: Mesh) -> Any:
-    spec = PartitionSpec(AXIS)
-    unpack_each = jax.shard_map(unpack, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+def _unpacker(mesh: Mesh, codec: Codec, hidden_size: int) -> Any:
+    spec, unpack_one = PartitionSpec(AXIS), functools.partial(unpack, codec=codec, hidden_size=hidden_size)
+    unpack_each = jax.shard_map(unpack_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(unpack_each, out_shardings=NamedSharding(mesh, spec))
 
 
-def unpack(parcel: Parcel[Array]) -> Row[Array]:
+def unpack(parcel: Parcel[Array], codec: Codec, hidden_size: int) -> Row[Array]:
     marks, *kinds = parcel
-    aux, last, scales = ([jnp.concatenate(parts) for parts in zip(*blocks, strict=True)] for blocks in kinds)
+    aux, last = ([jnp.concatenate(parts) for parts in zip(*blocks, strict=True)] for blocks in kinds)
     among_supervised = jnp.where(marks.loss_mask, jnp.cumsum(marks.loss_mask) - 1, len(last[0]))
     aux = [part[: len(marks.token_ids)] for part in aux]
     last = [part.at[among_supervised].get(mode="fill", fill_value=0) for part in last]
-    if not scales:
-        return Row(*marks, *aux, *last)
-    return Row(*marks, _decode(aux, scales[0]), _decode(last, scales[1]))
-
-
-def _decode(quantized: list[Array], table: Float[Array, "parts *states hidden"]) -> Array:
-    """`quantize.dequantize`, to the bit."""
-    codes, steps, outlier_channels, outlier_values, parts = quantized
-    states = (codes.astype(jnp.float32) * steps * table[parts]).astype(jnp.bfloat16)
-    return jnp.put_along_axis(states, outlier_channels.astype(jnp.int32), outlier_values, -1, inplace=False)
+    return Row(*marks, *(codec.decode_on_device(arrays, hidden_size, jnp) for arrays in (aux, last)))

@@ -3,7 +3,7 @@ import pytest
 from jaxdraft.config.commands import parse_command
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("storage", ["bfloat16", "float32", "int8", "int4"])
 def test_the_type_of_the_store_does_not_change_what_plan_computes_in(storage):
     flags = ["--target", "any", "--hidden-states-dtype", storage]
     _, planned = parse_command(["plan", *flags])

@@ -46,14 +46,16 @@ def test_a_mix_reads_what_its_parts_hold(tmp_path, storages):
     a, b = write(tmp_path / "a", FIRST, storages[0]), write(tmp_path / "b", SECOND, storages[1])
     mix, whole = opened(a, b).features, parity.InMemory(FIRST + SECOND).index
     assert np.array_equal(mix.index.lengths, whole.lengths) and np.array_equal(mix.index.spans, whole.spans)
-    assert mix.place(3) == f"{b}, sample 0" and not mix.info.coded
+    assert mix.place(3) == f"{b}, sample 0" and bool(mix.info.coding) == (storages[0] == storages[1])
     wanted = [*Store(b).read([(1, 2, 7)]), *Store(a).read([(2, 0, 12)]), *Store(b).read([(0, 5, 9)])]
     for found, expected in zip(mix.read([(4, 2, 7), (2, 0, 12), (3, 5, 9)]), wanted, strict=True):
         assert found.aux_states.dtype == found.last_state.dtype == Store(b).info.dtype
         assert all(np.array_equal(part, vars(expected)[name]) for name, part in vars(found).items())
 
 
-@pytest.mark.parametrize("storages", [("int8", "int8"), ("bfloat16", "bfloat16"), ("float32", "int8")])
+@pytest.mark.parametrize(
+    "storages", [("int4", "int4"), ("bfloat16", "bfloat16"), ("float32", "int8"), ("int8", "int4")]
+)
 def test_the_devices_get_a_mix_of_stores_with_shared_beginnings(tmp_path, storages):
     whole, *ends = parity.random_examples([60, 9, 14], seed=3, supervised=1)
     sharing = [
@@ -62,7 +64,7 @@ def test_the_devices_get_a_mix_of_stores_with_shared_beginnings(tmp_path, storag
     ]
     a, b = write(tmp_path / "a", FIRST, storages[0]), write(tmp_path / "b", [whole, *sharing], storages[1])
     mix, alike = opened(a, b).features, len(set(storages)) == 1
-    assert (mix.info.parts > 1, mix.info.coded) == (alike, storages[0] == "int8")
+    assert mix.info.coding == (Store(a).info.coding if alike else None)
     pieces = cut_pieces(mix.index, np.arange(6), 70, 3, 2)
     reader = RowReader(mix, pack(pieces, np.arange(6), 70, None, np.random.default_rng(0)), 160, Skips(0))
     numbers = rounds(np.arange(len(reader.plan)), 4)

@@ -121,19 +121,19 @@ def test_bundled_targets_need_no_network_and_their_heads_serve_on_both_engines(c
     ).warnings()
 
 
-def test_plan_and_train_read_speculators_type_flag_alike():
+def test_only_train_takes_speculators_type_flag_for_its_arithmetic():
     flags = ["--target", "T", "--data-path", "D", "--save-path", "S", "--hidden-states-dtype", "float32"]
-    assert [parse_command([name, *flags])[1].dtype for name in ("plan", "train")] == ["float32"] * 2
+    assert [parse_command([name, *flags])[1].dtype for name in ("plan", "train")] == ["auto", "float32"]
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("storage", ["bfloat16", "float32", "int8", "int4"])
 def test_a_plan_without_features_is_for_the_step_that_their_store_gives(monkeypatch, tmp_path, storage):
     def compiled_for(*flags):
         monkeypatch.setattr(plan, "_compile", mock.Mock(side_effect=InterruptedError))
         with pytest.raises(InterruptedError):
             plan.plan(parse_command(["plan", "--target", str(parity.TARGET), *map(str, flags)])[1])
         (run,) = plan._compile.call_args.args
-        return run.info.dtype, run.info.coded
+        return run.info.dtype, run.info.coding
 
     parity.write_store(tmp_path, parity.random_examples([20, 30]), storage)
     assert compiled_for("--hidden-states-dtype", storage) == compiled_for("--data-path", tmp_path)

@@ -33,23 +33,23 @@ def reader_of(features, length):
 
 
 def wide_store(folder, storage):
-    """Wide enough for outliers, with a shard and so a set of scales for each sample. One sample's last state
+    """Wide enough for outliers, and odd, with a shard for each sample. One sample's last state
     is an auxiliary one, and one is longer than a row."""
     rng, samples = np.random.default_rng(0), []
     for number, length in enumerate([9, 30, 100, 17, 22, 41, 6]):
-        states = rng.standard_t(2, (length, 4, 160)) * rng.lognormal(size=160)
+        states = rng.standard_t(2, (length, 4, 161)) * rng.lognormal(size=161)
         mask = np.append(rng.random(length - 1) < 0.4, True)
         samples.append(
             Example(rng.integers(160, size=length), mask, states[:, :3], states[:, 3 - (number == 1)])
         )
     for sample in samples:
-        with StoreWriter(folder, dataclasses.replace(parity.INFO, hidden_size=160), storage) as writer:
+        with StoreWriter(folder, dataclasses.replace(parity.INFO, hidden_size=161), storage) as writer:
             writer.add(sample)
             writer.finish(samples)
     return folder
 
 
-@pytest.mark.parametrize(("storage", "boundaries"), [("bfloat16", None), ("int8", None), ("int8", (2, 5))])
+@pytest.mark.parametrize(("storage", "boundaries"), [("bfloat16", None), ("int8", None), ("int4", (2, 5))])
 def test_the_devices_get_the_rows_that_the_host_would_decode(tmp_path, monkeypatch, storage, boundaries):
     monkeypatch.setattr(parcels, "_SMALLEST_BLOCK", 1000)
     reader = reader_of(open_features(wide_store(tmp_path, storage), boundaries, Skips(0)), 50)
@@ -65,17 +65,16 @@ def test_the_devices_get_the_rows_that_the_host_would_decode(tmp_path, monkeypat
 
 def test_codes_travel_and_unread_last_states_do_not(tmp_path, monkeypatch):
     monkeypatch.setattr(parcels, "_SMALLEST_BLOCK", 1)
-    monkeypatch.setattr("jaxdraft.data.quantize.dequantize", None)
     (sample,) = parity.random_examples([161])
     sample.loss_mask[:] = np.arange(161) > 140
     packer = Packer(reader_of(parity.InMemory([sample]), 160))
     assert sum(len(states) for (states,) in packer.pack(0, 160).last_states) == 20
-    assert packer.pack(NO_ROW, 160)[1:] == ([], [], [])
+    assert packer.pack(NO_ROW, 160)[1:] == ([], [])
     monkeypatch.undo()
-    store = Store(parity.write_store(tmp_path, [sample], "int8"))
-    monkeypatch.setattr("jaxdraft.data.quantize.dequantize", None)
+    store = Store(parity.write_store(tmp_path, [sample], "int4"))
+    monkeypatch.setattr("jaxdraft.data.quantize.Quantized.decode", None)
     parcel = Packer(reader_of(store, 160)).pack(0, 160)
-    assert {block[0].dtype.name for block in parcel.aux_states + parcel.last_states} == {"int8"}
+    assert {block[0][0].nbytes for block in parcel.aux_states + parcel.last_states} == {3 * 20, 20}
 
 
 @dataclasses.dataclass
@@ -118,7 +117,7 @@ def test_with_no_budget_each_of_eight_devices_still_has_a_reader_a_round_ahead()
 
 
 def test_the_next_round_is_on_its_way_before_a_round_is_launched(jaxdraft, store, tmp_path, monkeypatch):
-    events, put, read, compile_step = [], feeding._Courier._put, Store.read, memory.compile_step
+    events, put, read, compile_step = [], feeding._Courier._put, Store.read_coded, memory.compile_step
 
     def watching(*arguments):
         compiled = compile_step(*arguments)
@@ -130,7 +129,7 @@ def test_the_next_round_is_on_its_way_before_a_round_is_launched(jaxdraft, store
         return dataclasses.replace(compiled, programs=compiled.programs._replace(accumulate=accumulate))
 
     monkeypatch.setattr(memory, "compile_step", watching)
-    monkeypatch.setattr(Store, "read", lambda *arguments: time.sleep(0.02) or read(*arguments))
+    monkeypatch.setattr(Store, "read_coded", lambda *arguments: time.sleep(0.02) or read(*arguments))
     monkeypatch.setattr(feeding._Courier, "_put", lambda *a: (put(*a), events.append("copy"))[0])
     jaxdraft(*training.command(store, tmp_path, "--rows-per-step", 8, "--max-steps", 2))
     copies = ["copy"] * 4

@@ -41,6 +41,8 @@ class Beginnings:
     """A sample is *whole* once all that it borrows is here. Only whole samples lend, so there is no cycle."""
 
     sample_at: Callable[[Place], Sample]
+    # Only stores of version 2 do: a server that generates gives no states for the token that it ends with.
+    shares_last_token: bool = False
     places: dict[bytes, Place] = field(default_factory=dict)  # of the whole samples, by their digest
     links: dict[Place, tuple[Link, ...]] = field(default_factory=dict)  # theirs too, one for each kind
     _holders: tuple[dict[int, Link], ...] = field(default_factory=lambda: ({}, {}))
@@ -71,10 +73,11 @@ class Beginnings:
         """A copy, to see what further samples would take."""
         holders = tuple(map(dict, self._holders))
         waiting = tuple({key: list(claims) for key, claims in each.items()} for each in self._waiting)
-        return Beginnings(sample_at, dict(self.places), {}, holders, waiting)
+        return Beginnings(sample_at, self.shares_last_token, dict(self.places), {}, holders, waiting)
 
     def _link(self, claim: _Claim, sample: Sample) -> list[_Claim]:
         """Returns the samples that waited for this one's rows."""
+        sample = self._shareable(sample)
         hashes, links, shares = _hashes(sample, claim.own_last), [], []
         for kind in KINDS:
             lender, shared = self._best_lender(kind, sample, hashes[kind])
@@ -95,12 +98,15 @@ class Beginnings:
                 woken += [each for key in new for each in waiting.pop(key, ())]
         return woken
 
+    def _shareable(self, sample: Sample) -> Sample:
+        return sample if self.shares_last_token else Sample(sample.token_ids[:-1], sample.loss_mask[:-1])
+
     def _best_lender(self, kind: int, sample: Sample, hashes: list[int]) -> tuple[Link | None, int]:
         """With the number of rows that it can lend."""
         lender = next(filter(None, map(self._holders[kind].get, reversed(hashes))), None)
         if lender is None:
             return None, 0
-        other = self.sample_at(lender.place)
+        other = self._shareable(self.sample_at(lender.place))
         rows = _alike(sample.token_ids, other.token_ids)
         if kind == LAST:
             rows = int(np.count_nonzero(sample.loss_mask[: _alike(sample.loss_mask[:rows], other.loss_mask)]))

@@ -16,14 +16,14 @@ from jaxdraft.errors import DamagedFile
 
 
 class Contents:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, version: int) -> None:
         self.index: Index | None = None  # the last one written, if it is sound
         self.seals: dict[int, int] = {}  # of the sound shards, by their number
         self.damaged: list[int] = []
-        self.at_hand: dict[Place, Sample] = {}  # the samples of the shard that is being filled or surveyed
+        self.at_hand: dict[Place, Sample] = {}  # those that are not on the disk yet, or are being surveyed
         at_hand, shard_of = self.at_hand, lru_cache(256)(lambda number: Shard(shard_path(folder, number)))
         on_disk = lru_cache(64)(lambda place: shard_of(place[0]).sample(place[1]))
-        self.beginnings = Beginnings(lambda place: at_hand.get(place) or on_disk(place))
+        self.beginnings = Beginnings(lambda place: at_hand.get(place) or on_disk(place), version < 3)
         self.places = self.beginnings.places  # of each digest whose states are all there
 
     def _add(self, number: int, shard: Shard, digests: list[bytes], samples: list[Sample]) -> None:
@@ -40,7 +40,8 @@ class Contents:
 
 def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
     """Names each damaged file. Without `read_all` or a reader's mark, it reads none of the shards' states."""
-    contents, numbers, complete = Contents(folder), shard_numbers(folder), manifest.get("complete")
+    contents = Contents(folder, manifest["version"])
+    numbers, complete = shard_numbers(folder), manifest.get("complete")
     try:
         contents.index = read_index(folder, manifest)
     except DamagedFile as error:

@@ -1,24 +1,24 @@
 """jaxdraft's own feature store: a manifest, shards of samples, and an index that numbers them."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
-import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from jaxdraft import console, files
-from jaxdraft.data import quantize
+from jaxdraft import console, files, hub
+from jaxdraft.config.extract import Storage
+from jaxdraft.data.codecs import CODECS, state_bytes
 from jaxdraft.data.counts import Counts
 from jaxdraft.data.example import CodedExample, Example, FeatureInfo, Part, Sample
-from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.data.store import scaled_int8
+from jaxdraft.data.store.backlog import MOST_THREADS
 from jaxdraft.data.store.index import INDEX, read_index
 from jaxdraft.data.store.manifest import (
     DAMAGE_MARK,
@@ -32,30 +32,40 @@ from jaxdraft.data.store.shards import Shard
 from jaxdraft.data.store.tensor_files import shard_path
 from jaxdraft.errors import DamagedFile, UserError
 
-Storage = Literal["bfloat16", "float32", "int8"]
-
-READ_DTYPES = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32), "int8": BFLOAT16}
 _TOKEN_BYTES = 5  # an id and a mask
-# This bounds the writer's memory.
-SHARD_BYTES = 256 << 20
+_SAMPLE_BYTES, _LINK_BYTES = 98, 96  # its rows in a shard's tables and the index; more if any sample borrows
+_STORE_BYTES = 4000  # about, for headers, the manifest and the counts of tokens
+_CHECKSUM_SHARE = 2048
+_ONE_THREADS_RATE = 2e9  # bytes of states a second, which the caller checks and copies
 _REMEMBERED_SHARDS = 4096  # about 5 kB each
 
 
 def store_bytes(
-    info: FeatureInfo, tokens: int, supervised_tokens: int, storage: Storage, shared_tokens: int = 0
+    info: FeatureInfo,
+    tokens: int,
+    supervised_tokens: int,
+    storage: Storage,
+    shared_tokens: int = 0,
+    samples: int = 0,
 ) -> int:
-    """The size of a store, less its tables and checksums: about 200 bytes a sample, and 0.05%."""
+    """The size of a store. Without `samples`, it lacks the tables and checksums."""
     states = (int(tokens) - shared_tokens) * info.num_boundaries + int(supervised_tokens)
-    size = states * info.hidden_size * READ_DTYPES[storage].itemsize
-    if storage == "int8":
-        scales = math.ceil(size / SHARD_BYTES) * (info.num_boundaries + 1) * info.hidden_size * 4
-        size = states * quantize.state_bytes(info.hidden_size) + scales
-    return size + int(tokens) * _TOKEN_BYTES
+    size = states * state_bytes(CODECS[storage], info.hidden_size) + int(tokens) * _TOKEN_BYTES
+    tables = samples * (_SAMPLE_BYTES + (_LINK_BYTES if shared_tokens else 0))
+    return size + (tables + size // _CHECKSUM_SHARE + _STORE_BYTES if samples else 0)
+
+
+def write_seconds(
+    info: FeatureInfo, tokens: int, supervised_tokens: int, storage: Storage, cores: int
+) -> float:
+    """The writer's time on a host with so many cores, if the disk keeps up."""
+    rate = CODECS[storage].write_rate * min(cores, MOST_THREADS)
+    return store_bytes(info, tokens, supervised_tokens, "bfloat16") / min(rate, _ONE_THREADS_RATE)
 
 
 def as_stored(info: FeatureInfo, storage: Storage) -> FeatureInfo:
     """How features that are yet to be made will be read."""
-    return dataclasses.replace(info, dtype=READ_DTYPES[storage], coded=storage == "int8")
+    return replace(info, dtype=CODECS[storage].dtype, coding=CODECS[storage])
 
 
 def require_space(folder: Path, size: int) -> None:
@@ -65,8 +75,8 @@ def require_space(folder: Path, size: int) -> None:
     if size > free:
         raise UserError(
             f"The features need {console.format_bytes(size)}, and the disk of {folder} has "
-            f"{console.format_bytes(free)} free. Choose another --save-path, store them as int8, "
-            "use fewer samples, or train with --online."
+            f"{console.format_bytes(free)} free. Choose another --save-path, a smaller "
+            "--hidden-states-dtype or fewer samples, or train with --online."
         )
 
 
@@ -82,7 +92,7 @@ class Store:
                 f"{error} Copy it again, or run the `jaxdraft extract` that made the store, "
                 f"with --save-path {folder}."
             ) from error
-        self.info = _read_info(folder, manifest)
+        self.info = read_info(folder, manifest)
         if not manifest.get("complete"):
             command = mending_command(folder, manifest)
             raise UserError(f"{folder} is an unfinished feature store. To finish it, run: {command}")
@@ -91,13 +101,13 @@ class Store:
             for number, size in self._index.sizes.items():
                 _check_size(shard_path(folder, number), size)
         self.index, self._places = self._index.samples, self._index.places
-        self.info = replace(self.info, parts=self._index.parts)
         self._shard = functools.lru_cache(_REMEMBERED_SHARDS)(self._open_shard)
         self._opened = True
-        (first,) = self.read([(0, 0, 1)])
+        (first,) = self.read_coded([(0, 0, 1)])
+        aux, *_ = first.parts
         named = self.info.num_boundaries if self.info.boundaries is None else len(self.info.boundaries)
-        found = first.aux_states.shape[1:], first.aux_states.dtype, self.info.num_boundaries
-        if found != ((named, self.info.hidden_size), self.info.dtype, named):
+        found = [(array.shape, array.dtype) for array in aux.arrays], self.info.num_boundaries
+        if found != (self.info.codec.layout((1, named, self.info.hidden_size)), named):
             raise UserError(f"{folder / files.MANIFEST} is damaged: the shards do not fit it. Restore it.")
 
     @property
@@ -106,6 +116,11 @@ class Store:
         if self._manifest["version"] == 1:  # Its index says nothing of the token ids.
             content.update(f"{self._folder.resolve()} {(self._folder / INDEX).stat().st_ctime_ns}".encode())
         return content.hexdigest()
+
+    def digests(self) -> np.ndarray | None:
+        """Each sample's 16 bytes, which an index of version 1 lacks."""
+        with self._reading():
+            return self._index.digest_table()
 
     def token_counts(self) -> Counts:
         with self._reading():
@@ -149,7 +164,7 @@ class Store:
             shard, slot = self._places[number].tolist()
             holders = functools.partial(self._index.holders, number)
             with self._reading():
-                yield read(StoredSample(self._shard, (shard, slot), holders), start, stop)
+                yield read(StoredSample(self.info, self._shard, (shard, slot), holders), start, stop)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -163,17 +178,20 @@ class Store:
             raise UserError(f"{error} Copy it again, or to make it anew, run: {command}") from error
 
 
-def _read_info(folder: Path, manifest: dict[str, Any]) -> FeatureInfo:
+def read_info(folder: Path, manifest: dict[str, Any]) -> FeatureInfo:
     try:
         boundaries = manifest["boundaries"]
+        codec = CODECS["bfloat16" if scaled_int8.is_used_by(manifest) else manifest["storage"]]
         return FeatureInfo(
             target=manifest["target"],
             boundaries=None if boundaries is None else tuple(map(int, boundaries)),
             num_boundaries=int(manifest["num_boundaries"]),
             hidden_size=int(manifest["hidden_size"]),
             last_state_normed={True: True, False: False}[manifest["last_state_normed"]],
-            dtype=READ_DTYPES[manifest["storage"]],
-            coded=manifest["storage"] == "int8",
+            dtype=codec.dtype,
+            coding=codec,
+            target_fingerprint=manifest.get(hub.FINGERPRINT, ""),
+            control=manifest.get("control") or None,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / files.MANIFEST} is damaged ({error!r}). Restore it.") from error

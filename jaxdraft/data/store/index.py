@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, UInt8
 
 from jaxdraft.data.counts import Counts, Tally, counts_of
 from jaxdraft.data.example import Sample, SampleIndex
@@ -30,10 +30,6 @@ class Index:
     _tensors: dict[str, StoredArray]
     _links: list[Int[np.ndarray, "links 5"]]  # shard, slot, first own row, the lender's link or -1, parts
 
-    @property
-    def parts(self) -> int:
-        return max((int(links[:, -1].max()) for links in self._links), default=1)
-
     def holders(self, number: int, kind: int) -> Iterator[tuple[int, int, int]]:
         """The shard, slot and first own row of a sample, then of its lender, and so on."""
         if not self._links:
@@ -43,8 +39,11 @@ class Index:
             shard, slot, first, number, _ = self._links[kind][number].tolist()
             yield shard, slot, first
 
+    def digest_table(self) -> UInt8[np.ndarray, "samples 16"] | None:
+        return self._tensors["digests"][:] if self.seals else None
+
     def digests(self) -> set[bytes] | None:
-        return {row.tobytes() for row in self._tensors["digests"][:]} if self.seals else None
+        return None if (table := self.digest_table()) is None else {row.tobytes() for row in table}
 
     def token_counts(self) -> Counts:
         return counts_of(self._tensors["token_counts"][:]) if self.seals else np.zeros(0, np.int64)

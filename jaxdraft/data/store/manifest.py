@@ -12,16 +12,17 @@ from typing import Any
 from jaxdraft import console, files, hub
 from jaxdraft.data.store.checked_files import open_checked
 from jaxdraft.data.store.index import INDEX
+from jaxdraft.data.store.shards import origin_in
 from jaxdraft.data.store.tensor_files import shard_numbers, shard_path
-from jaxdraft.errors import DamagedFile
+from jaxdraft.errors import DamagedFile, UserError
 
-STORE = files.Format("feature store", version=2)
+STORE = files.Format("feature store", version=3)
 # A reader that meets damage leaves this file, and the next writer then reads every shard to its end.
 DAMAGE_MARK = "damaged"
 
 
 def holds_store(folder: Path) -> bool:
-    """Shards of version 2 say what they are, even if the manifest is lost."""
+    """From version 2 on shards say what they are, even if the manifest is lost."""
     with suppress(DamagedFile):
         if (folder / files.MANIFEST).is_file():
             return STORE.holds(folder)
@@ -34,19 +35,22 @@ def shard_origins(folder: Path) -> Iterator[dict[str, Any]]:
     """The settings that each sound shard was made with."""
     for number in shard_numbers(folder):
         with suppress(DamagedFile):
-            yield open_checked(shard_path(folder, number)).notes
+            yield origin_in(open_checked(shard_path(folder, number)).notes)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / files.MANIFEST
     stored = files.read_json(path)
-    try:
-        files.unsealed(stored | {"version": STORE.version}, path)
-    except DamagedFile:
-        pass  # It is of another version, or `read` will say that it is damaged.
-    else:
-        files.unsealed(stored, path)  # All else is sound, so another number is damage and no later format.
+    # If the seal fits one of our versions, another number is damage and no later format.
+    if any(_is_sound(stored | {"version": version}, path) for version in range(2, STORE.version + 1)):
+        files.unsealed(stored, path)
     return STORE.read(folder)
+
+
+def _is_sound(stored: dict[str, Any], path: Path) -> bool:
+    with suppress(DamagedFile):
+        return bool(files.unsealed(stored, path))
+    return False
 
 
 def claim(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
@@ -62,15 +66,16 @@ def claim(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
         console.warn(f"{error} It is made again.")
         (folder / DAMAGE_MARK).touch()
         STORE.write(folder, manifest := json.loads(origins.most_common(1)[0][0]))
-    recorded = manifest.get("target")
-    if isinstance(recorded, str) and _is_moved(recorded, identity["target"] or "", folder):
+    recorded, target = manifest.get("target"), identity["target"]
+    if isinstance(recorded, str) and target:
+        known_as = manifest.get(hub.FINGERPRINT, "")
+        if not hub.same_model(hub.locate(recorded, folder, known_as), target, known_as):
+            raise UserError(
+                f"{folder} was made for {hub.other_model(recorded, target)}. "
+                "Name the same model as --target, or choose another --save-path."
+            )
         identity = identity | {"target": recorded}
     return STORE.claim(folder, identity)
-
-
-def _is_moved(recorded: str, target: str, folder: Path) -> bool:
-    found = hub.locate(recorded, folder)
-    return found == target or (not hub.is_hub_name(found) and hub.same_model(found, target))
 
 
 def mending_command(folder: Path, manifest: dict[str, Any]) -> str:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxdraft.data import quantize
-from jaxdraft.data.example import AUX, LAST, CodedExample, Example, Part, Sample
+from jaxdraft.data.example import AUX, LAST, CodedExample, Example, FeatureInfo, Part, Sample
 from jaxdraft.data.store.beginnings import Place
 from jaxdraft.data.store.shards import Shard
 
 
 @dataclass(frozen=True)
 class StoredSample:
+    info: FeatureInfo
     shard_of: Callable[[int], Shard]
     place: Place
     # For a kind of rows: the shard, slot and first own row of the sample, of its lender, and so on.
@@ -28,8 +28,9 @@ class StoredSample:
 
     def read(self, start: int, stop: int) -> Example:
         sample, aux, last = self._stretch(start, stop)
-        mask, aux_states = sample.loss_mask, _joined(aux, len(sample.loss_mask))
-        last_state = rows = aux_states[:, last] if isinstance(last, int) else _joined(last, int(mask.sum()))
+        mask, aux_states = sample.loss_mask, self._joined(aux, len(sample.loss_mask))
+        rows = aux_states[:, last] if isinstance(last, int) else self._joined(last, int(mask.sum()))
+        last_state = rows
         if len(rows) < len(mask):
             last_state = np.zeros((len(mask), rows.shape[1]), rows.dtype)
             last_state.view(np.uint8)[mask] = rows.view(np.uint8)  # as bytes, NumPy copies whole rows
@@ -57,23 +58,19 @@ class StoredSample:
         for number, group in itertools.groupby(reversed(wanted), lambda each: each[0]):
             yield from self.shard_of(number).parts(kind, [stretch for _, stretch in group])
 
+    def _joined(self, parts: Iterator[Part], count: int) -> np.ndarray:
+        """The states of these `count` rows. Those that lie in one part are not copied."""
+        pieces = (self.info.codec.decode(part.arrays, self.info.hidden_size) for part in parts)
+        if len(first := next(pieces)) == count:
+            return first
+        joined, filled = np.empty((count, *first.shape[1:]), first.dtype), 0
+        for piece in itertools.chain([first], pieces):
+            joined[filled : filled + len(piece)] = piece
+            filled += len(piece)
+        return joined
+
 
 def _with_last(aux: Iterator[Part], mask: np.ndarray, source: int) -> Iterator[Part]:
     for part in aux:
         own, mask = np.split(mask, [len(part.arrays[0])])
         yield from (part, part.select(own, source)._replace(kind=LAST))
-
-
-def _joined(parts: Iterator[Part], count: int) -> np.ndarray:
-    """The states of these `count` rows. Those that lie in one part are not copied."""
-    pieces = (
-        arrays[0] if scales is None else quantize.dequantize(quantize.Quantized(*arrays), scales)
-        for _, arrays, scales in parts
-    )
-    if len(first := next(pieces)) == count:
-        return first
-    joined, filled = np.empty((count, *first.shape[1:]), first.dtype), 0
-    for piece in itertools.chain([first], pieces):
-        joined[filled : filled + len(piece)] = piece
-        filled += len(piece)
-    return joined

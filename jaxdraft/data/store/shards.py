@@ -2,26 +2,27 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft.data import quantize
-from jaxdraft.data.example import Example, Part, Sample
+from jaxdraft.data.codecs import CODECS, Codec
+from jaxdraft.data.example import LAST, Example, Part, Sample
+from jaxdraft.data.store import scaled_int8
+from jaxdraft.data.store.backlog import Chunk
 from jaxdraft.data.store.checked_files import open_checked, write_checked
 from jaxdraft.data.store.tensor_files import open_tensors, write_tensors
 from jaxdraft.errors import DamagedFile, UserError
 
-_OWN_ROWS = -1  # in `last_source`: the last state is not one of the auxiliary states
-_CALIBRATION_TOKENS = 256
+OWN_ROWS = -1  # in `last_source`: the last state is not one of the auxiliary states
 _TABLES = {"digests", "token_starts", "last_starts", "last_source", "token_ids", "loss_mask"}
 _BORROWED = "borrowed"  # a table that only shards with a borrower have
 _KINDS = "aux_states", "last_state"
-_STATES = set(_KINDS)
-_QUANTIZED_STATES = {f"{name}.{part}" for name in _STATES for part in ("scales", *quantize.Quantized._fields)}
+_SCALED_INT8 = (*scaled_int8.FIELDS, scaled_int8.SCALES)
+_KNOWN_FIELDS = _SCALED_INT8, *(codec.fields for codec in CODECS.values())
 
 
 def digest(sample: Sample) -> bytes:
@@ -29,67 +30,59 @@ def digest(sample: Sample) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
+def own_last_states(example: Example, dtype: np.dtype) -> tuple[int, Float[np.ndarray, "supervised hidden"]]:
+    """The example's `last_source`, and the last states that a shard keeps: none, if it has a source."""
+    positions = np.flatnonzero(example.loss_mask)
+    rows = np.asarray(example.last_state).take(positions, axis=0).astype(dtype, copy=False)
+    for source in range(example.aux_states.shape[1]):
+        # One row rules out nearly every candidate, and costs nothing.
+        candidates = (example.aux_states[positions[:n], source].astype(dtype) for n in (1, None))
+        if all(np.array_equal(each, rows[: len(each)]) for each in candidates):
+            return source, rows[:0]
+    return OWN_ROWS, rows
+
+
 @dataclass(frozen=True)
 class Entry(Sample):
     """An example as a shard keeps it."""
 
-    aux_states: Float[np.ndarray, "tokens boundaries hidden"]
-    last_rows: Float[np.ndarray, "supervised hidden"]  # empty if `last_source` names an auxiliary state
     last_source: int
-    borrowed: Sequence[int] = (0, 0)  # the rows that each of those two lacks at its start
-
-    @classmethod
-    def of(cls, example: Example, dtype: np.dtype) -> "Entry":
-        token_ids, mask = np.array(example.token_ids, np.int32), np.array(example.loss_mask, bool)
-        aux_states = np.asarray(example.aux_states, dtype)
-        last_rows = np.asarray(example.last_state)[mask].astype(dtype, copy=False)
-        positions = np.flatnonzero(mask)
-        for source in range(aux_states.shape[1]):
-            # One row rules out nearly every candidate, and costs nothing.
-            if all(np.array_equal(aux_states[positions[:n], source], last_rows[:n]) for n in (1, None)):
-                return cls(token_ids, mask, aux_states, last_rows[:0], source)
-        return cls(token_ids, mask, aux_states, last_rows, _OWN_ROWS)
-
-    @property
-    def own_last(self) -> bool:
-        return self.last_source == _OWN_ROWS
-
-    def less(self, borrowed: Sequence[int]) -> "Entry":
-        """The result owns its arrays, so the caller may reuse those that it gave."""
-        aux, last = self.aux_states[borrowed[0] :].copy(), self.last_rows[borrowed[1] :].copy()
-        return replace(self, aux_states=aux, last_rows=last, borrowed=borrowed)
+    borrowed: Sequence[int]  # the rows of each kind that it lacks at its start
+    states: Sequence[list[Chunk]]  # the other rows of each kind, as they are being encoded
 
 
-def write_shard(path: Path, entries: Sequence[Entry], quantized: bool, origin: dict[str, Any] | None) -> int:
-    """`origin` is the store's settings. Returns the seal; without an origin it is 0, and the version 1."""
+def write_shard(path: Path, entries: Sequence[Entry], codec: Codec, origin: dict[str, Any]) -> int:
+    """`origin` is the store's settings and version. Returns the seal, which is 0 in version 1."""
+    last_rows = [sum(len(chunk.result()[0]) for chunk in entry.states[LAST]) for entry in entries]
     tensors: dict[str, list[np.ndarray]] = {
         "digests": [np.frombuffer(digest(entry), np.uint8)[None] for entry in entries],
         "token_starts": [np.cumsum([0] + [len(entry.token_ids) for entry in entries])],
-        "last_starts": [np.cumsum([0] + [len(entry.last_rows) for entry in entries])],
+        "last_starts": [np.cumsum([0, *last_rows])],
         "last_source": [np.array([entry.last_source for entry in entries], np.int16)],
         "token_ids": [entry.token_ids for entry in entries],
         "loss_mask": [entry.loss_mask for entry in entries],
     }
     if (borrowed := np.array([entry.borrowed for entry in entries], np.int64)).any():
         tensors[_BORROWED] = [borrowed]
-    for name, pieces in [
-        ("aux_states", [entry.aux_states for entry in entries]),
-        ("last_state", [entry.last_rows for entry in entries]),
-    ]:
-        tensors |= _quantized_tensors(name, pieces) if quantized else {name: pieces}
-    if origin is not None:
+    for kind, name in enumerate(_KINDS):
+        chunks = [chunk.result() for entry in entries for chunk in entry.states[kind]]
+        fields = dict(zip(codec.fields, map(list, zip(*chunks, strict=True)), strict=True))
+        if scaled_int8.is_used_by(origin):
+            fields = scaled_int8.encode(*fields.values())
+        tensors |= {name + field: pieces for field, pieces in fields.items()}
+    if origin["version"] > 1:
         return write_checked(path, tensors, origin)
     write_tensors(path, tensors)
     return 0
 
 
-def _quantized_tensors(name: str, pieces: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
-    share = _CALIBRATION_TOKENS / max(1, sum(map(len, pieces)))
-    random = np.random.default_rng(0)
-    scales = quantize.channel_scales(np.concatenate([p[random.random(len(p)) < share] for p in pieces]))
-    parts = zip(*(quantize.quantize(piece, scales) for piece in pieces), strict=True)
-    tensors = {f"{name}.{field}": list(p) for field, p in zip(quantize.Quantized._fields, parts, strict=True)}
-    return {f"{name}.scales": [scales], **tensors}
+def origin_in(notes: dict[str, Any]) -> dict[str, Any]:
+    """Shards name their version from version 3 on."""
+    return {"version": 2} | notes
+
+
+def _tensor_names(fields: Sequence[str]) -> set[str]:
+    return _TABLES | {name + field for name in _KINDS for field in fields}
 
 
 class Shard:
@@ -98,8 +91,10 @@ class Shard:
     def __init__(self, path: Path, version: int = 2) -> None:
         self._path, self._file = path, open_checked(path) if version > 1 else None
         self._tensors = self._file.tensors if self._file else open_tensors(path)
-        self.seal, self.origin = (self._file.seal, self._file.notes) if self._file else (0, {})
-        if self._tensors.keys() - {_BORROWED} not in (_TABLES | _STATES, _TABLES | _QUANTIZED_STATES):
+        self.seal, self.origin = (self._file.seal, origin_in(self._file.notes)) if self._file else (0, {})
+        names = self._tensors.keys() - {_BORROWED}
+        self._fields = next((fields for fields in _KNOWN_FIELDS if names == _tensor_names(fields)), ())
+        if not self._fields:
             if self._file:  # It is as it was written, so it must be neither misread nor made anew.
                 raise UserError(f"{path} has tensors that this jaxdraft does not know. Upgrade jaxdraft.")
             raise DamagedFile(path, "it does not have the tensors of a shard")
@@ -136,18 +131,20 @@ class Shard:
 
     def last_source(self, slot: int) -> int | None:
         """The auxiliary state that is also the sample's last state, if one is."""
-        return None if (source := int(self._last_source[slot])) == _OWN_ROWS else source
+        return None if (source := int(self._last_source[slot])) == OWN_ROWS else source
 
     def parts(self, kind: int, stretches: Sequence[tuple[int, int, int]]) -> Iterator[Part]:
         """For each slot, start and stop. Rows are counted from the sample's first one in this shard."""
         name, ranges = _KINDS[kind], []
-        names = [name] if name in self._tensors else [f"{name}.{f}" for f in quantize.Quantized._fields]
+        names = [name + field for field in self._fields if field != scaled_int8.SCALES]
         rows = min(self._tensors[each].shape[0] for each in names)
         for slot, start, stop in stretches:
             first, end = self._starts[kind][slot : slot + 2].tolist()
             if not 0 <= first <= first + stop <= end <= rows:
                 raise DamagedFile(self._path, "its tables point outside its states")
             ranges.append((first + start, first + stop))
-        scales = None if name in self._tensors else self._tensors[f"{name}.scales"][:]
-        fields = [self._tensors[each].slices(ranges) for each in names]
-        return (Part(kind, arrays, scales) for arrays in zip(*fields, strict=True))
+        found = zip(*(self._tensors[each].slices(ranges) for each in names), strict=True)
+        if self._fields == _SCALED_INT8:
+            scales = self._tensors[name + scaled_int8.SCALES][:]
+            return (Part(kind, (scaled_int8.decode(arrays, scales),)) for arrays in found)
+        return (Part(kind, arrays) for arrays in found)

@@ -58,6 +58,5 @@ def running_sizes(
             aux, last = beginnings.borrowed(place)
             count, tokens, shared_tokens = count + 1, tokens + len(sample.token_ids), shared_tokens + aux
             last_states += int(sample.loss_mask.sum()) - last if own_last else 0
-        yield Size(
-            count, tokens, shared_tokens, store_bytes(info, tokens, last_states, storage, shared_tokens)
-        )
+        size = store_bytes(info, tokens, last_states, storage, shared_tokens, count)
+        yield Size(count, tokens, shared_tokens, size)

@@ -3,27 +3,28 @@
 import itertools
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from jaxdraft import files
-from jaxdraft.data.example import Example, FeatureInfo, Sample
+from jaxdraft import files, hub
+from jaxdraft.data.codecs import CODECS
+from jaxdraft.data.example import AUX, LAST, Example, FeatureInfo, Sample
+from jaxdraft.data.store.backlog import Backlog
+from jaxdraft.data.store.beginnings import Place
 from jaxdraft.data.store.contents import Contents, survey
-from jaxdraft.data.store.features import READ_DTYPES, SHARD_BYTES, Storage
+from jaxdraft.data.store.features import Storage, read_info, store_bytes
 from jaxdraft.data.store.index import write_index
-from jaxdraft.data.store.manifest import (
-    DAMAGE_MARK,
-    STORE,
-    claim,
-)
+from jaxdraft.data.store.manifest import DAMAGE_MARK, STORE, claim
 from jaxdraft.data.store.parts import StoredSample
-from jaxdraft.data.store.shards import Entry, Shard, digest, write_shard
+from jaxdraft.data.store.shards import OWN_ROWS, Entry, Shard, digest, own_last_states, write_shard
 from jaxdraft.data.store.tensor_files import shard_path
 from jaxdraft.errors import BadSample, UserError
 
+# Of coded states. The writer holds five times this at most, and a sample more in each shard.
+SHARD_BYTES = 256 << 20
 # A shard also ends after this time, which bounds the work that a kill loses.
 _SHARD_SECONDS = 60
 
@@ -33,10 +34,12 @@ class StoreWriter:
 
     Samples are known by their token ids and mask. `command` is what readers of the unfinished store are
     told to run. `manifest` is what the store records; what is put there is saved with the next shard.
+    States are encoded and written in the background, so a full disk is raised by a later call, or on leaving.
     """
 
     def __init__(self, folder: Path, info: FeatureInfo, storage: Storage, command: str | None = None) -> None:
         self._folder, self._info, self._storage = folder, info, storage
+        self.codec = CODECS[storage]
         self._identity = {
             "target": info.target,
             "boundaries": None if info.boundaries is None else list(info.boundaries),
@@ -52,15 +55,19 @@ class StoreWriter:
         self._pending_bytes = 0
         self._pending_since = 0.0
         self._next_shard = 0
+        self._stored_bytes = 0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack, self._writing():
             stack.enter_context(files.locked(self._folder))
             self.manifest = claim(self._folder, self._identity) | {"command": self._command}
+            self._record_fingerprint()
             if not self.manifest.get("complete"):
                 self._mark(complete=False)
             for partial in self._folder.glob(".shard-*.partial"):
                 partial.unlink()
+            self._stored_info = read_info(self._folder, self.manifest)
+            self._backlog = stack.enter_context(closing(Backlog(self._stored_info.codec, 2 * SHARD_BYTES)))
             self._lock = stack.pop_all()
         return self
 
@@ -76,7 +83,15 @@ class StoreWriter:
         """Finds the samples in the sound shards. States are read if asked, or if a reader has met damage."""
         self._flush()
         self._contents = survey(self._folder, self.manifest, read_all)
+        sound = (shard_path(self._folder, number) for number in self._contents.seals)
+        self._stored_bytes = sum(path.stat().st_size for path in sound)
         return self._contents
+
+    @property
+    def stored_bytes(self) -> int:
+        """What the shards take, with the samples that are on their way."""
+        _ = self.contents
+        return self._stored_bytes
 
     def has(self, sample: Sample) -> bool:
         return digest(sample) in self.contents.places
@@ -87,7 +102,7 @@ class StoreWriter:
         for number in sorted(self.contents.seals):
             shard = Shard(shard_path(self._folder, number), self.manifest["version"])
             if slots := np.flatnonzero(~shard.borrowed.any(axis=1)).tolist():
-                return _shortest(shard, slots)
+                return _shortest(self._stored_info, shard, slots)
         return None
 
     def add(self, example: Example) -> None:
@@ -98,58 +113,94 @@ class StoreWriter:
             raise BadSample(f"a token's states have the shapes {shapes}, and the store holds {expected}")
         if self.has(example.check()):
             return
-        entry = Entry.of(example, READ_DTYPES[self._storage])
         if not self._pending:
             self._pending_since = time.monotonic()
             # A damaged or missing shard's number is used again.
             self._next_shard = next(
                 n for n in itertools.count(self._next_shard) if n not in self.contents.seals
             )
-        key, place, contents = digest(entry), (self._next_shard, len(self._pending)), self.contents
-        if self.manifest["version"] > 1:
-            contents.at_hand[place] = sample = Sample(entry.token_ids, entry.loss_mask)
-            contents.beginnings.add(key, place, sample, entry.own_last)
-            entry = entry.less(contents.beginnings.borrowed(place))
-        else:
-            contents.places[key], entry = place, entry.less((0, 0))
-        self._pending.append(entry)
-        self._pending_bytes += entry.aux_states.nbytes + entry.last_rows.nbytes + entry.token_ids.nbytes
+        self._pending.append(self._entry(example, (self._next_shard, len(self._pending))))
         if self._pending_bytes >= SHARD_BYTES or time.monotonic() - self._pending_since > _SHARD_SECONDS:
-            self._flush()
+            self._end_shard()
+        with self._writing():
+            self._backlog.make_room()
 
     def finish(self, samples: Iterable[Sample]) -> None:
         """Numbers those of `samples` that the store has, in their order, and marks it complete."""
         self._flush()
         contents = self.contents
         with self._writing():
-            self._start_changing()
+            self._delete_damaged()
+            self._record_fingerprint()  # The built-in target may have been downloaded only since.
+            self._mark(complete=False)
             seal_of = contents.seals.__getitem__ if self.manifest["version"] > 1 else None
             self._mark(complete=True, **write_index(self._folder, samples, contents.beginnings, seal_of))
             (self._folder / DAMAGE_MARK).unlink(missing_ok=True)
 
+    def _entry(self, example: Example, place: Place) -> Entry:
+        """Gives the example its place, and starts to encode the states that it does not borrow."""
+        sample = Sample(np.array(example.token_ids, np.int32), np.array(example.loss_mask, bool))
+        last_source, last_rows = own_last_states(example, self.codec.dtype)
+        contents, borrowed = self.contents, [0, 0]
+        if self.manifest["version"] > 1:
+            contents.at_hand[place] = sample
+            contents.beginnings.add(digest(sample), place, sample, last_source == OWN_ROWS)
+            borrowed = contents.beginnings.borrowed(place)
+        else:
+            contents.places[digest(sample)] = place
+        aux, last = np.asarray(example.aux_states)[borrowed[AUX] :], last_rows[borrowed[LAST] :]
+        size = store_bytes(self._info, len(sample.token_ids), len(last), self._storage, borrowed[AUX])
+        self._pending_bytes += size
+        self._stored_bytes += size
+        states = [self._backlog.encode(rows) for rows in (aux, last)]
+        return Entry(sample.token_ids, sample.loss_mask, last_source, borrowed, states)
+
     def _flush(self) -> None:
+        """Returns when all samples are on the disk."""
+        self._end_shard()
+        with self._writing():
+            self._backlog.wait()
+
+    def _end_shard(self) -> None:
         if not self._pending:
             return
-        path, origin = shard_path(self._folder, self._next_shard), self._identity
         with self._writing():
-            self._start_changing()
-            self.contents.seals[self._next_shard] = write_shard(
-                path, self._pending, self._storage == "int8", origin if self.manifest["version"] > 1 else None
-            )
-        self._pending, self._pending_bytes = [], 0
-        self.contents.at_hand.clear()
+            self._delete_damaged()
+        number, entries, contents = self._next_shard, self._pending, self.contents
+        self.manifest = self._marked(complete=False)
+        manifest, origin = dict(self.manifest), {"version": self.manifest["version"]} | self._identity
 
-    def _start_changing(self) -> None:
+        def write() -> int:
+            STORE.write(self._folder, manifest)
+            return write_shard(shard_path(self._folder, number), entries, self._stored_info.codec, origin)
+
+        slots = range(len(entries))
+
+        def written(seal: int) -> None:
+            contents.seals[number] = seal
+            for slot in slots:
+                contents.at_hand.pop((number, slot), None)
+
+        self._backlog.write(write, written)
+        self._pending, self._pending_bytes, self._next_shard = [], 0, number + 1
+
+    def _delete_damaged(self) -> None:
         # Until now, a user could still have copied a damaged shard again.
         while self.contents.damaged:
             shard_path(self._folder, self.contents.damaged.pop()).unlink(missing_ok=True)
-        self._mark(complete=False)
 
-    def _mark(self, **state: Any) -> None:
+    def _record_fingerprint(self) -> None:
+        if not self.manifest.get(hub.FINGERPRINT):
+            self.manifest[hub.FINGERPRINT] = hub.fingerprint(self._info.target or "")
+
+    def _marked(self, **state: Any) -> dict[str, Any]:
         kept = {
             key: value for key, value in self.manifest.items() if key not in ("samples", "tokens", "index")
         }
-        self.manifest = kept | self._identity | state
+        return kept | self._identity | state
+
+    def _mark(self, **state: Any) -> None:
+        self.manifest = self._marked(**state)
         STORE.write(self._folder, self.manifest)
 
     @contextmanager
@@ -163,6 +214,6 @@ class StoreWriter:
             ) from error
 
 
-def _shortest(shard: Shard, slots: list[int]) -> Example:
+def _shortest(info: FeatureInfo, shard: Shard, slots: list[int]) -> Example:
     length, slot = min(zip((len(sample.token_ids) for sample in shard.samples(slots)), slots, strict=True))
-    return StoredSample(lambda _: shard, (0, slot), lambda _: [(0, slot, 0)]).read(0, length)
+    return StoredSample(info, lambda _: shard, (0, slot), lambda _: [(0, slot, 0)]).read(0, length)

@@ -18,6 +18,7 @@ from jaxdraft.data.skips import Skips
 from jaxdraft.data.store import features, tensor_files
 from jaxdraft.data.store.beginnings import Beginnings
 from jaxdraft.data.store.features import store_bytes
+from jaxdraft.data.store.index import read_index
 from jaxdraft.data.store.shards import Shard, digest
 from jaxdraft.data.store.sizes import size_in_store
 from jaxdraft.data.store.writer import StoreWriter
@@ -41,7 +42,8 @@ from tests.support.paths import DATA
 from tests.support.prepared import write_prepared
 from tests.support.training import command, steps
 
-TOLERANCES = {"float32": 0, "bfloat16": 0, "int8": 0.1}  # The made-up states are exact in bfloat16.
+# The made-up states are exact in bfloat16.
+TOLERANCES = {"float32": 0, "bfloat16": 0, "int8": 0.1, "int4": 0.7}
 
 
 def family(seed, count=14, hidden=8):
@@ -68,11 +70,16 @@ def fewest_rows(examples):
     """The plain reference: each distinct beginning of whole blocks once, and every sample's remainder."""
     blocks, rests = (set(), set()), [0, 0]
     for ids, mask in {(tuple(e.token_ids), tuple(e.loss_mask)) for e in examples}:
-        ends = np.flatnonzero(mask) + 1
-        blocks[0].update(ids[:end] for end in range(8, len(ids) + 1, 8))
+        ends = np.flatnonzero(mask[:-1]) + 1
+        blocks[0].update(ids[:end] for end in range(8, len(ids), 8))
         blocks[1].update((ids[:end], mask[:end]) for end in ends[7::8])
-        rests = [rests[0] + len(ids) % 8, rests[1] + len(ends) % 8]
+        rests = [rests[0] + (len(ids) - 1) % 8 + 1, rests[1] + len(ends) % 8 + mask[-1]]
     return [8 * len(each) + rest for each, rest in zip(blocks, rests, strict=True)]
+
+
+def most_parts(folder):
+    index = read_index(folder, features.STORE.read(folder))
+    return max(len(list(index.holders(n, kind))) for n in range(len(index.places)) for kind in (0, 1))
 
 
 def size_of(folder):
@@ -95,7 +102,7 @@ def test_a_hundred_samples_that_share_90_percent_take_under_30(tmp_path, storage
     assert size_of(tmp_path) < 0.3 * store_bytes(make_info(128), 100 * 100, 100 * mask.sum(), storage)
     stated = size_in_store(make_info(128), parity.InMemory(examples), storage)
     assert stated[:3] == (100, 10_000, 99 * 88)
-    assert 0 < size_of(tmp_path) - stated.bytes < 100 * 300
+    assert stated.bytes == pytest.approx(size_of(tmp_path), rel=0.01)
 
 
 @pytest.mark.parametrize("storage", TOLERANCES)
@@ -107,12 +114,30 @@ def test_any_order_and_any_restarts_store_each_block_once(tmp_path, small_shards
             for number in some:
                 writer.add(examples[number])
     store = stored(tmp_path, examples, storage)
-    assert rows_on_disk(tmp_path) == fewest_rows(examples) and store.info.parts > 1
+    assert rows_on_disk(tmp_path) == fewest_rows(examples) and most_parts(tmp_path) > 1
     assert_holds(store, examples, TOLERANCES[storage])
     for number in random.integers(len(examples), size=40):
         start, stop = np.sort(random.choice(len(examples[number].token_ids) + 1, 2, replace=False))
         (found,) = store.read([(number, start, stop)])
         assert_same(found, examples[number], slice(start, stop), TOLERANCES[storage])
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_a_sample_decodes_the_same_in_whichever_store_it_lies(tmp_path, small_shards, storage):
+    examples = family(1, hidden=97)
+    whole = read_all(stored(tmp_path / "whole", examples, storage))
+    for name, numbers in {"some": [13, 4, 9, 8], "alone": [7]}.items():
+        store = stored(tmp_path / name, [examples[n] for n in numbers], storage)
+        assert_holds(store, [whole[n] for n in numbers])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_states_of_a_last_token_are_neither_lent_nor_borrowed(tmp_path, order):
+    short, long = (causal_example(np.arange(length), np.ones(length)) for length in (16, 30))
+    short.aux_states[-1] = short.last_state[-1] = 0
+    for examples in ([short], [short, long][::order])[order < 0 :]:
+        assert_holds(stored(tmp_path, examples), examples)
+    assert rows_on_disk(tmp_path) == [38, 38]
 
 
 def test_a_rewritten_history_takes_room_in_proportion_to_its_length(tmp_path):
@@ -129,7 +154,7 @@ def test_a_rewritten_history_takes_room_in_proportion_to_its_length(tmp_path):
 
 @pytest.mark.parametrize(
     ("storage", "boundaries", "last_is_auxiliary"),
-    [("bfloat16", None, False), ("float32", (2, 5), True), ("int8", None, True), ("int8", (2, 5), False)],
+    [("bfloat16", None, False), ("float32", (2, 5), True), ("int8", None, True), ("int4", (2, 5), False)],
 )
 def test_a_device_gets_the_rows_that_the_host_would_join(
     tmp_path, small_shards, storage, boundaries, last_is_auxiliary
@@ -143,11 +168,12 @@ def test_a_device_gets_the_rows_that_the_host_would_join(
     pieces = cut_pieces(store.index, numbers, 45, steps=3, overlap=2)
     rows = pack(pieces, np.arange(len(pieces)), 45, None, np.random.default_rng(0))
     packer = Packer(reader := RowReader(store, rows, 100, Skips(0)))
-    assert store.info.parts > 2 and pieces.start.any()
+    assert most_parts(tmp_path) > 2 and pieces.start.any()
+    on_device = jax.jit(lambda parcel: unpack(parcel, store.info.codec, 96))
     for number in range(len(rows)):
         wanted = reader.read(number, 45)
         wanted.last_state[~wanted.loss_mask] = 0
-        for found, expected in zip(jax.jit(unpack)(packer.pack(number, 45)), wanted, strict=True):
+        for found, expected in zip(on_device(packer.pack(number, 45)), wanted, strict=True):
             np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -176,7 +202,7 @@ def test_samples_that_borrow_most_of_their_states_give_the_reference_loss(jaxdra
             for stop in (9, -1, None):
                 writer.add(Example(*(array[:stop] for array in vars(example).values())))
         writer.finish(parity.examples())
-    assert opened(tmp_path / "store").info.parts == 3
+    assert most_parts(tmp_path / "store") == 3
     jaxdraft(*command(tmp_path / "store", tmp_path / "run"))
     assert steps(tmp_path / "run", "loss") == pytest.approx([parity.expected("eagle3")["loss"]], rel=1e-5)
 
@@ -199,7 +225,7 @@ def test_a_sample_of_many_parts_holds_few_files_open_and_names_a_damaged_one(
     monkeypatch.setattr(tensor_files, "_SMALLEST_MAP", 40_000)
     monkeypatch.delitem(tensor_files._MAP_OPTIONS, "trackfd", raising=False)  # as before Python 3.13
     monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 1)
-    examples = [causal_example(np.arange(8 * n), np.arange(8 * n) == 1, 512) for n in range(1, 21)]
+    examples = [causal_example(np.arange(8 * n + 1), np.arange(8 * n + 1) == 1, 512) for n in range(1, 21)]
     store, before = stored(tmp_path, examples), len(list(Path("/dev/fd").iterdir()))
     (example,) = store.read_coded([(19, 0, 160)])
     counts = [len(list(Path("/dev/fd").iterdir())) for _ in example.parts]
@@ -244,7 +270,7 @@ def stored_examples():
 def test_the_stored_example_with_shared_beginnings_opens_and_is_surveyed(tmp_path):
     folder = shutil.copytree(DATA / "formats" / "store-2-shared", tmp_path / "store")
     assert_holds(opened(folder), stored_examples(), atol=0.01)
-    assert opened(folder).info.parts == 3 and rows_on_disk(folder) == [30 + 14 + 6, 30 + 14 + 10]
+    assert most_parts(folder) == 3 and rows_on_disk(folder) == [30 + 14 + 6, 30 + 14 + 10]
     index = (folder / "index.safetensors").read_bytes()
     (folder / "index.safetensors").unlink()
     stored(folder, stored_examples(), "int8")
@@ -255,8 +281,8 @@ def test_the_stored_example_with_shared_beginnings_opens_and_is_surveyed(tmp_pat
 def test_a_store_that_grows_shares_unless_it_is_of_version_1(tmp_path, version, parts):
     folder = shutil.copytree(DATA / "formats" / f"store-{version}-float32", tmp_path / "store")
     examples = [causal_example([*range(16), end], np.ones(17), 96) for end in (40, 41)]
-    assert_holds(store := stored(folder, examples), examples)
-    assert store.info.parts == parts and features.STORE.read(folder)["version"] == version
+    assert_holds(stored(folder, examples), examples)
+    assert most_parts(folder) == parts and features.STORE.read(folder)["version"] == version
 
 
 def test_a_plan_for_prepared_data_counts_a_shared_beginning_once(tmp_path):
@@ -265,4 +291,4 @@ def test_a_plan_for_prepared_data_counts_a_shared_beginning_once(tmp_path):
     data = write_prepared(tmp_path, parity.TARGET, samples)
     run = resolve(settings, read_target_config(settings.target), (data,), None, 1, Skips(0))
     *_, disk = plan._data(run)
-    assert disk.figures == {"disk_bytes": 330 * 5 + (32 + 10) * 240 + 10 * 80}
+    assert disk.figures == {"disk_bytes": store_bytes(run.info, 330, 10, "bfloat16", 9 * 32, 10)}

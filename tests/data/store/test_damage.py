@@ -15,7 +15,7 @@ def everything(folder):
     return store.info, [array.tobytes() for array in arrays]
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+@pytest.mark.parametrize("storage", ["bfloat16", "int4"])
 @pytest.mark.parametrize("name", ["shard-000000.safetensors", "index.safetensors", "manifest.json"])
 def test_a_flipped_bit_gives_the_right_features_or_names_its_file(tmp_path, storage, name):
     stored(tmp_path, make_examples([9, 1, 30, 40], hidden=96), storage)

@@ -16,10 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
+from jaxdraft.data.codecs import CODECS
 from jaxdraft.data.example import Example, SampleIndex
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.data.sources import kind_of
-from jaxdraft.data.store.features import require_space, store_bytes
+from jaxdraft.data.store.features import STORE, require_space, store_bytes
 from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.errors import BadSample, UserError
 from tests.support.features_kit import (
@@ -33,7 +34,7 @@ from tests.support.features_kit import (
 )
 from tests.support.paths import DATA, ROOT
 
-TOLERANCES = {"float32": 0, "bfloat16": 0.016, "int8": 0.1}
+TOLERANCES = {"float32": 0, "bfloat16": 0.016, "int8": 0.1, "int4": 0.7}
 EXAMPLES = make_examples([9, 1, 30, 17])
 
 
@@ -69,17 +70,49 @@ def test_masks_may_be_all_clear_or_all_set(tmp_path, storage, supervised):
     assert_holds(stored(tmp_path, examples, storage), examples, TOLERANCES[storage])
 
 
-@pytest.mark.parametrize("storage", TOLERANCES)
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_store_of_each_format_version_opens(storage, version):
-    features = opened(DATA / "formats" / f"store-{version}-{storage}")
-    expected = dataclasses.replace(make_info(96), dtype=features.info.dtype, coded=storage == "int8")
-    assert features.info == expected
+def stored_examples():
     states = np.sin(np.arange(5 * 4 * 96.0)).reshape(5, 4, 96)
     states[0, :, 7] = 26_112
     first = Example(np.array([5, 6, 7]), np.array([True, False, True]), states[:3, :3], states[:3, 3])
-    second = Example(np.array([8, 9]), np.array([False, True]), states[3:, :3], states[3:, 2])
-    assert_holds(features, [first, second], atol=TOLERANCES[storage] / 4 + 1e-6)
+    return [first, Example(np.array([8, 9]), np.array([False, True]), states[3:, :3], states[3:, 2])]
+
+
+FORMATS = [(n, storage) for n in (1, 2, 3) for storage in TOLERANCES if n > 2 or storage != "int4"]
+
+
+@pytest.mark.parametrize(("version", "storage"), FORMATS)
+def test_a_store_of_each_format_version_opens(storage, version):
+    features = opened(DATA / "formats" / f"store-{version}-{storage}")
+    codec = CODECS["bfloat16" if storage == "int8" and version < 3 else storage]
+    assert features.info == dataclasses.replace(make_info(96), dtype=codec.dtype, coding=codec)
+    assert_holds(features, stored_examples(), atol=TOLERANCES[storage] / 4 + 1e-6)
+
+
+@pytest.mark.parametrize(("version", "storage"), FORMATS)
+def test_a_store_of_each_format_version_grows_and_is_repaired_in_its_version(tmp_path, storage, version):
+    folder = shutil.copytree(DATA / "formats" / f"store-{version}-{storage}", tmp_path / "store")
+    examples = [*stored_examples(), *make_examples([40], hidden=96)]
+    assert_holds(stored(folder, examples, storage), examples, TOLERANCES[storage] + 1e-6)
+    (folder / "shard-000000.safetensors").unlink()
+    if version > 1:
+        (folder / "manifest.json").unlink()
+    assert_holds(stored(folder, examples, storage), examples, TOLERANCES[storage] + 1e-6)
+    assert STORE.read(folder)["version"] == version
+
+
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_today_the_stored_example_is_coded_as_it_was(tmp_path, storage):
+    """Or a store would change when it is repaired."""
+    then = read_all(opened(DATA / "formats" / f"store-3-{storage}"))
+    assert_holds(stored(tmp_path, stored_examples(), storage), then)
+
+
+def test_an_int8_shard_of_version_2_does_not_pass_in_a_later_store(tmp_path):
+    folder = shutil.copytree(DATA / "formats" / "store-3-int8", tmp_path / "store")
+    shutil.copy(DATA / "formats" / "store-2-int8" / "shard-000000.safetensors", folder)
+    (folder / "index.safetensors").unlink()
+    with StoreWriter(folder, make_info(96), "int8") as writer:
+        assert writer.contents.damaged == [0]
 
 
 def test_finish_numbers_the_samples_that_arrived_in_any_order(tmp_path, shard_a_sample):
@@ -125,7 +158,7 @@ def test_a_last_state_that_is_also_auxiliary_is_stored_once(tmp_path):
 def test_the_stated_size_is_the_size_on_disk(tmp_path, storage):
     examples = make_examples([300, 400], hidden=576)
     stored(tmp_path, examples, storage)
-    stated = store_bytes(make_info(576), 700, sum(e.loss_mask.sum() for e in examples), storage)
+    stated = store_bytes(make_info(576), 700, sum(e.loss_mask.sum() for e in examples), storage, samples=2)
     assert stated == pytest.approx(size_of(tmp_path), rel=0.01)
 
 
@@ -134,6 +167,11 @@ def test_int8_takes_55_percent_even_of_short_and_wholly_supervised_samples(tmp_p
     assert size_of(tmp_path) <= 0.55 * 600 * 4 * 576 * 2
     for hidden in range(40, 16385):
         assert store_bytes(make_info(hidden), 10**6, 10**6, "int8") <= 0.55 * 10**6 * 4 * hidden * 2
+
+
+def test_int4_takes_28_percent_at_kimis_width(tmp_path):
+    stored(tmp_path, make_examples([20] * 3, hidden=7168, supervised=1), "int4")
+    assert size_of(tmp_path) <= 0.28 * 60 * 4 * 7168 * 2
 
 
 def test_a_store_larger_than_the_disk_is_refused_with_its_size(tmp_path):
@@ -154,7 +192,8 @@ first, second, third = make_examples([9, 1, 30])
 with store.StoreWriter(pathlib.Path(sys.argv[1]), make_info(), "float32", "jaxdraft extract -x") as writer:
     writer.add(first)
     writer.add(second)
-    writer._mark = lambda **state: None
+    writer._flush()
+    type(store.STORE).write = lambda *arguments: None
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)  # just before the shard gets its name
     writer.add(third)
 """
@@ -249,8 +288,9 @@ def test_a_shard_that_shrinks_during_a_run_is_an_error_and_not_a_crash(tmp_path)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
         ({"storage": "int4"}, "damaged"),
+        ({"storage": "int3"}, "damaged"),
         ({"boundaries": [2, 4]}, "damaged"),
         ({"hidden_size": 9}, "damaged"),
     ],
@@ -305,7 +345,7 @@ def test_threads_read_large_samples_without_copies_or_open_files(tmp_path, shard
     assert peak < example.aux_states.nbytes
 
 
-def test_memory_is_flat_at_ten_times_the_input(tmp_path, monkeypatch):
+def test_memory_is_bounded_whatever_the_input(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 500_000)
 
     def peak(count):
@@ -322,4 +362,4 @@ def test_memory_is_flat_at_ten_times_the_input(tmp_path, monkeypatch):
         tracemalloc.stop()
         return result
 
-    assert peak(60) < 1.25 * peak(6)
+    assert peak(120) < 5 * 500_000 + 5 * 64 * 4 * 256 * 4

@@ -1,12 +1,17 @@
 import numpy as np
 import pytest
 
-from jaxdraft.data.quantize import BFLOAT16, channel_scales, dequantize, quantize
+from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.data.store.scaled_int8 import FIELDS, SCALES, decode, encode
+
+
+def coded(states):
+    tensors = encode([states])
+    return [np.concatenate(tensors[field]) for field in FIELDS], tensors[SCALES][0]
 
 
 def round_trip(states):
-    scales = channel_scales(states)
-    return dequantize(quantize(states, scales), scales).astype(np.float32)
+    return decode(*coded(states)).astype(np.float32)
 
 
 def noise(*shape):
@@ -51,9 +56,8 @@ def test_zero_tokens_and_dead_channels_stay_zero():
 
 def test_decoding_in_blocks_equals_the_plain_formula():
     states = noise(400, 3, 576)
-    scales = channel_scales(states)
-    stored = quantize(states, scales)
-    plain = (stored.codes * stored.steps.astype(np.float32) * scales).astype(BFLOAT16)
+    (codes, steps, channels, outliers), scales = stored = coded(states)
+    plain = (codes * steps.astype(np.float32) * scales).astype(BFLOAT16)
     for token, state in np.ndindex(400, 3):
-        plain[token, state, stored.outlier_channels[token, state]] = stored.outlier_values[token, state]
-    np.testing.assert_array_equal(dequantize(stored, scales), plain)
+        plain[token, state, channels[token, state]] = outliers[token, state]
+    np.testing.assert_array_equal(decode(*stored), plain)
