@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxdraft import hub
 from jaxdraft.config.extract import ExtractSettings
 from jaxdraft.data.example import Example, Sample
 from jaxdraft.data.store.features import STORE, Store
@@ -187,6 +188,7 @@ def test_what_was_handed_to_the_writer_is_not_computed_again(extract, standin, s
 
 def test_a_store_larger_than_the_disk_is_refused_before_its_first_byte(extract, standin, store, monkeypatch):
     size = sum(len(s.token_ids) * (5 + 3 * 80) + int(s.loss_mask.sum()) * 80 for s in SAMPLES)
+    size += 40 * 98 + size // 2048 + 4000  # tables, checksums and headers
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size - 1))
     assert f"need {size / 1000:.0f} kB" in extract(server=standin, code=2).err
     assert not store.exists() and not standin.requests
@@ -251,6 +253,8 @@ def test_a_built_in_target_with_other_weights_is_refused(extract, store, tmp_pat
     weights = load_file(target / "model.safetensors")
     weights["model.layers.4.mlp.down_proj.weight"] = -weights["model.layers.4.mlp.down_proj.weight"]
     save_file(weights, target / "model.safetensors")
+    assert "made for other weights" in run(SAMPLES[:3], code=2).err
+    STORE.write(store, STORE.read(store) | {hub.FINGERPRINT: ""})  # as earlier releases left it
     assert re.search(r"differ by \d+% at boundary 5, \d+% in the last", run(SAMPLES[:3], code=2).err)
 
 

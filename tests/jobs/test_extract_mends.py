@@ -74,7 +74,7 @@ def test_a_manifest_is_made_again_only_with_the_settings_of_the_shards(project, 
     project.extract()
     path = project.store / "manifest.json"
     path.unlink() if damage == "lost" else path.write_text(
-        path.read_text().replace('"version": 2', '"version": 3')
+        path.read_text().replace('"version": 3', '"version": 4')
     )
     with pytest.raises(UserError, match=r"manifest\.json cannot be read.*jaxdraft extract"):
         opened(project.store)
@@ -203,6 +203,7 @@ def test_space_is_asked_only_for_what_is_not_shared(project, tmp_path, monkeypat
     def extract_with_just_enough(samples, new, prompts):
         size = sum(5 * 64 + len(s.token_ids) * 245 + int(s.loss_mask.sum()) * 80 for s in new)
         size, data = size + prompts * 64 * 240, str(write_prepared(tmp_path / "alike", TARGET, samples))
+        size += len(new) * (98 + 96 * (len(new) > prompts)) + size // 2048 + 4000  # tables and checksums
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size - 1))
         with pytest.raises(UserError, match="The features need"):
             project.extract(data_path=data)
