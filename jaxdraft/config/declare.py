@@ -25,6 +25,11 @@ class Custom:
     value: Any
 
 
+class Unconfirmed(tuple[int, ...]):
+    """A config file's layer ids, beside a drafter that a flag names. The file was not written for that
+    drafter, so they must agree with it, and cannot settle what its own ids mean."""
+
+
 def setting(
     default: Any = MISSING,
     *,
@@ -104,6 +109,8 @@ def checked(field: dataclasses.Field, value: Any, label: str) -> Any:
 
 def _convert(kind: Any, value: Any) -> Any:
     """Raises a ValueError that says what was expected."""
+    if isinstance(value, Unconfirmed):
+        return value
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if typing.get_args(kind)[0] not in (str, Path):

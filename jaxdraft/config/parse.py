@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn
 import yaml
 
 from jaxdraft import console
-from jaxdraft.config.declare import Custom, S, Settings, checked, flag, without_none
+from jaxdraft.config.declare import Custom, S, Settings, Unconfirmed, checked, flag, without_none
 from jaxdraft.config.prepared import with_prepared
 from jaxdraft.config.recorded import with_recorded
 from jaxdraft.errors import UserError
@@ -139,6 +139,9 @@ def _over_config(
     if config is not None:
         stored = read_config(find_config(str(config)), [*others, kind])
         stored = {key: _for(own[key], value, key in given) for key, value in stored.items() if key in own}
+    drafters = given.keys() & {"from_pretrained", "drafter", "baseline", "checkpoint"}
+    if stored.get("target_layer_ids") and any(given[name] != stored.get(name) for name in drafters):
+        stored["target_layer_ids"] = Unconfirmed(stored["target_layer_ids"])
     if "max_new_tokens" in own:
         stored = with_prepared(stored, given, bundled)
     if "continue_from" not in own:
