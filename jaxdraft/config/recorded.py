@@ -38,22 +38,32 @@ _NOT_INHERITED = (
 )
 _BATCH = ("tokens_per_step", "rows_per_step")
 # Releases tune these in the bundled configs. A run that has begun keeps its own.
-_TUNED = ("rows_per_step", "lr", "muon_momentum")
+_TUNED = (
+    *("rows_per_step", "lr", "muon_momentum", "epochs", "ttt_steps", "ttt_step_loss_decay", "ttt_keep"),
+    *("noise_std", "total_seq_len", "train_data_ratio", "draft_vocab_size", "max_anchors"),
+)
 
 
 def recorded_settings(run: Path) -> dict[str, Any]:
     """Those of its last start, or none if the folder holds no run. Format version 1 has them only as YAML."""
-    folder = run / TRAINING if (run / TRAINING).is_dir() else run
+    folder = _training(run)
     with suppress(DamagedFile, KeyError):
         manifest = files.unsealed(files.read_json(folder / files.MANIFEST), folder / files.MANIFEST)
         return manifest["settings"] | manifest["recipe"]
+    return {name: value for name, value in _written(folder).items() if name in (*FIXED_SETTINGS, *RECIPE)}
+
+
+def _training(run: Path) -> Path:
+    return run / TRAINING if (run / TRAINING).is_dir() else run
+
+
+def _written(folder: Path) -> dict[str, Any]:
     if not (path := folder / SETTINGS).is_file():
         return {}
     try:
-        stored = dict(yaml.safe_load(path.read_bytes()))
+        return dict(yaml.safe_load(path.read_bytes()))
     except (yaml.YAMLError, TypeError, ValueError):
         raise DamagedFile(path, "it is not the YAML that the run wrote") from None
-    return {name: stored[name] for name in (*FIXED_SETTINGS, *RECIPE) if name in stored}
 
 
 def with_recorded(stored: dict[str, Any], given: dict[str, Any], bundled: bool) -> dict[str, Any]:
@@ -69,7 +79,9 @@ def with_recorded(stored: dict[str, Any], given: dict[str, Any], bundled: bool) 
         if values.get("keep_batch"):
             kept = ("lr",) if values.keys() & set(_BATCH) else ("lr", *_BATCH)
             inherited |= {name: theirs[name] for name in kept if name in theirs}
-    elif bundled:
+    elif own and folder:
+        with suppress(DamagedFile):  # The next start writes it again.
+            own = _written(_training(Path(folder).expanduser())) | own
         stored = stored | {name: own[name] for name in _TUNED if name in own and name in stored}
     return inherited | stored | given
 
