@@ -8,8 +8,9 @@ from pathlib import Path
 from jaxdraft import console, files
 from jaxdraft.config.declare import flag
 from jaxdraft.config.recorded import FIXED_SETTINGS
-from jaxdraft.config.train import TrainSettings
+from jaxdraft.config.train import RecipeSettings, TrainSettings
 from jaxdraft.data.inputs import OpenInputs
+from jaxdraft.drafters.families import config_in_manifest, family_of
 from jaxdraft.errors import UserError
 from jaxdraft.runs import identity
 from jaxdraft.runs.folder import BUDGET, DRAFTER, EVALUATION, REPORT, RUN, TRAINING
@@ -57,20 +58,29 @@ def go_on(settings: TrainSettings, data: Callable[[], OpenInputs]) -> TrainSetti
 
 
 def _require_ready(settings: TrainSettings, new: list[str]) -> None:
-    training, plain = settings.save_path, settings.plain()
+    training = settings.save_path
     if not (training / BUDGET).exists():
         raise UserError(
             f"{training} has not finished, so it cannot go on with {', '.join(new)} yet. Finish it with the "
             "inputs that it began with, and then add the new ones, whose features are kept."
         )
-    recorded = RUN.read(training)["settings"]
-    names = [name for name in FIXED_SETTINGS if name in recorded]
+    check_fixed_settings(settings, training)
+
+
+def check_fixed_settings(settings: RecipeSettings, training: Path, but: tuple[str, ...] = ()) -> None:
+    """Refuses those that the run in this folder cannot change, whether it resumes or takes a new input."""
+    if not RUN.holds(training):
+        return
+    manifest = RUN.read(training)
+    recorded, config = manifest["settings"], config_in_manifest(manifest)
+    plain = family_of(config).settle(settings, config).plain()  # A run records them as its family sets them.
+    names = [name for name in FIXED_SETTINGS if name in recorded and name not in but]
     if changes := files.differences(
         *({flag(name): each[name] for name in names} for each in (recorded, plain))
     ):
         raise UserError(
             f"{training} was started with other settings: {'; '.join(changes)}. Restore them to go on, or "
-            "use --continue-from with another --save-path."
+            "choose another --save-path, with --continue-from if it has finished."
         )
 
 
