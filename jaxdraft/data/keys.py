@@ -3,7 +3,7 @@
 from typing import cast
 
 import numpy as np
-from jaxtyping import UInt64
+from jaxtyping import Bool, UInt64
 
 from jaxdraft import console
 from jaxdraft.data.cache import Kept
@@ -12,19 +12,25 @@ from jaxdraft.data.example import SampleSet
 from jaxdraft.data.store.shards import digest
 
 Keys = UInt64[np.ndarray, "samples"]
+UNREADABLE = 0
 
 
 def sample_keys(samples: SampleSet) -> Keys:
-    """Equal for samples with the same tokens and mask, and 0 for one that cannot be read."""
+    """Equal for samples with the same tokens and mask."""
     counted, total = cast(Counted, samples), len(samples.index.lengths)
     kept = Kept("keys", fingerprint := counted.fingerprint, fingerprint, "the list of the samples")
     if tables := kept.read():
         return tables["keys"].view(np.uint64)
-    keys = np.zeros(total, np.uint64)
+    keys = np.full(total, UNREADABLE, np.uint64)
     with console.progress("Listing the samples", total) as advance:
         for number, sample in counted.samples(range(total)):
             keys[number] = int.from_bytes(digest(sample)[:8])
             advance()
-    if keys.all():
+    if UNREADABLE not in keys:
         kept.write({"keys": keys.view(np.int64)})
     return keys
+
+
+def first_copies(keys: Keys, among: Bool[np.ndarray, "samples"]) -> Bool[np.ndarray, "samples"]:
+    numbers = np.flatnonzero(among)
+    return np.bincount(numbers[np.unique(keys[numbers], return_index=True)[1]], minlength=len(keys)) > 0

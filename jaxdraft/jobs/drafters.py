@@ -18,6 +18,7 @@ from jaxdraft.interop.load import load_with_target, note_new_place, warn_of_othe
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import as_it_is_now, describe_target
 from jaxdraft.report.card import Measured
+from jaxdraft.runs.folder import training_folder
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class OpenedDrafter:
     weights: Mapping[str, Any]  # on the host, in their stored types
     target: TargetConfig
     acceptance: Measured | None = None  # what a run's validation found at this step
+    fingerprint: str = ""  # of the target that it was trained for
+    samples: str = ""  # what it was trained and validated on, as `seen_as_text` gives it
+    run: Path | None = None
 
     def module(self) -> nnx.Module:
         """In the widest type among its weights, since a run keeps the frozen ones in the type of its step."""
@@ -53,11 +57,18 @@ def open_drafter(
 def _open_run(
     folder: Path, target: str | None, step: str, boundaries: tuple[int, ...] | None
 ) -> OpenedDrafter:
-    from jaxdraft.runs.history import read_trained  # Orbax is slow to import, and only runs need it.
+    # Orbax is slow to import, and only runs need it.
+    from jaxdraft.runs.history import read_trained
+    from jaxdraft.runs.split import seen_as_text
 
-    trained = read_trained(folder, step)
-    config, target_config = trained.config, as_it_is_now(trained.target, folder)
+    trained, run = read_trained(folder, step), training_folder(folder)
+    config, target_config = trained.config, as_it_is_now(trained.target, folder, trained.fingerprint)
     if target is None:
+        if hub.same_weights("", target_config.name, trained.fingerprint) is False:
+            raise UserError(
+                f"{folder} was trained for {hub.other_model(trained.target.name, target_config.name)}. "
+                "Give the place of those as --target."
+            )
         note_new_place(folder, trained.target.name, target_config.name)
     elif hub.full_name(target) != target_config.name:
         target_config = describe_target(target)
@@ -69,4 +80,6 @@ def _open_run(
             "Use features of those boundaries, and leave --target-layer-ids out."
         )
     acceptance = Measured.from_validation(trained.validation or {})
-    return OpenedDrafter(config, trained.weights, target_config, acceptance)
+    return OpenedDrafter(
+        config, trained.weights, target_config, acceptance, trained.fingerprint, seen_as_text(run), run
+    )

@@ -9,6 +9,7 @@ import numpy as np
 from jaxdraft import console
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.data.example import FeatureSet
+from jaxdraft.data.keys import sample_keys
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import open_features
 from jaxdraft.data.text.chat import open_chat
@@ -29,6 +30,7 @@ from jaxdraft.jobs.result import Result
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import Target, load_target
 from jaxdraft.models.teacher import TargetEnds, read_target_ends
+from jaxdraft.runs.split import Seen, seen_by
 from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.train.validation import Validator, validation_rows
 
@@ -47,7 +49,8 @@ def evaluate(settings: EvalSettings) -> Result:
     if settings.vllm_endpoint:
         return evaluate_server(settings, [prompt.token_ids.tolist() for prompt in prompts])
     drafters = _drafters(settings)
-    target = load_target(settings.target, compute_dtype(settings.dtype)).stopping_at(chat.end_token_ids)
+    target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
+    target = target.stopping_at(chat.end_token_ids)
     measured = [_decode(own, drafter, target, prompts) for own, drafter in drafters]
     categories = [prompt.category for prompt in prompts]
     return result_of(settings, measured, categories, lambda number: prompts[number].place)
@@ -109,17 +112,44 @@ def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
     views = [open_features(path, boundaries, skips) for boundaries in wanted]
     features, ends = views[0], read_target_ends(settings.target)
     check_features(features, drafters[0][1].target, ends)
-    measured = [_predict(*drafter, view, ends, skips) for drafter, view in zip(drafters, views, strict=True)]
+    samples, kind = _samples_to_judge(features, [drafter for _, drafter in drafters], path)
+    samples = samples[: settings.max_samples]
+    measured = [
+        _predict(*each, view, samples, ends, skips) for each, view in zip(drafters, views, strict=True)
+    ]
     skips.report(len(features.index.lengths))
-    return result_of(settings, measured, None, features.place)
+    figures, text = result_of(settings, measured, None, features.place)
+    return Result(figures | {"evaluated_on": kind, "num_samples": len(samples)}, text)
+
+
+def _samples_to_judge(
+    features: FeatureSet, drafters: list[OpenedDrafter], path: Path
+) -> tuple[np.ndarray, str]:
+    """Those that no drafter was trained on, as far as each knows, and a word for which they are."""
+    samples = usable = usable_samples(features.index)
+    for drafter in drafters:
+        exported = Seen.from_text(drafter.samples) if drafter.samples else None
+        if seen := seen_by(drafter.run, [features]) if drafter.run else exported:
+            samples = samples[seen.untrained(sample_keys(features))[samples]]
+    if len(samples) == len(usable):
+        return usable, "all"
+    if len(samples):
+        console.note(f"{path} was trained on, so only its {len(samples):,} held-out samples are evaluated.")
+        return samples, "held out"
+    console.warn(f"no sample of {path} was held out, so these are figures on training samples")
+    return usable, "training"
 
 
 def _predict(
-    settings: EvalSettings, drafter: OpenedDrafter, features: FeatureSet, ends: TargetEnds, skips: Skips
+    settings: EvalSettings,
+    drafter: OpenedDrafter,
+    features: FeatureSet,
+    samples: np.ndarray,
+    ends: TargetEnds,
+    skips: Skips,
 ) -> Measurement:
     assert settings.num_draft_tokens, "`settle` sets it"
     mesh, dtype = device_mesh(), compute_dtype(settings.dtype)
-    samples = usable_samples(features.index)[: settings.max_samples]
     anchors = np.array([min(features.index.lengths[samples].sum(), settings.total_seq_len)])
     kernel = drafter_kernel(settings, drafter.config, features.index.lengths.mean())
     family, eps = family_of(drafter.config), drafter.target.layer.rms_norm_eps
@@ -127,5 +157,6 @@ def _predict(
     objective = in_chunks(objective, settings, anchors, jax.default_backend())
     frozen = freeze(dict(drafter.weights), set(), ends, features.info.last_state_normed, dtype, mesh)
     rows = validation_rows(settings, drafter.config, features, samples, skips)
-    validation = Validator.of(settings, objective, mesh, rows, ends.head, frozen, settings.sampling)({})
+    sampling = settings.sampling.without_penalties()
+    validation = Validator.of(settings, objective, mesh, rows, ends.head, frozen, sampling)({})
     return Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)

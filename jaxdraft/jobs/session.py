@@ -93,6 +93,8 @@ class Session:
             del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
             barrier("folder checked")
             log = _open_records(settings, manifest, timetable, bool(unscored), stack) if leader else _no_log
+            if leader:
+                record_seen(folder, settings, self._data, schedule.split)
             monitor = Monitor(stepper, timetable, log, settings.log_freq, pruning)
             saving = settings.steps_between_saves(timetable.steps_per_epoch), timetable.start.step
             keeper = Keeper(

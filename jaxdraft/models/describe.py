@@ -28,9 +28,9 @@ def bundled_target(name: str) -> TargetConfig | None:
     return None
 
 
-def as_it_is_now(recorded: TargetConfig, run: Path) -> TargetConfig:
+def as_it_is_now(recorded: TargetConfig, run: Path, fingerprint: str) -> TargetConfig:
     """A run's target under the name that finds it today, and with what an earlier release did not record."""
-    name = hub.locate(recorded.name, run)
+    name = hub.locate(recorded.name, run, fingerprint)
     if name == recorded.name and recorded.weight_bytes:
         return recorded
     with suppress(UserError):

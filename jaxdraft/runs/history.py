@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdraft import console, files
+from jaxdraft import console, files, hub
 from jaxdraft.data.timetable import Position
 from jaxdraft.drafters.config import DrafterConfig, HostWeights
 from jaxdraft.drafters.families import config_in_manifest
@@ -31,6 +31,7 @@ class Trained:
     target: TargetConfig
     step: int
     validation: dict[str, Any] | None
+    fingerprint: str  # of the target
 
 
 class Restored(NamedTuple):
@@ -78,7 +79,7 @@ def read_trained(folder: Path, step: str = "last") -> Trained:
     except Unusable as error:
         raise UserError(f"{error} Choose another --step, or run its command again to mend it.") from error
     config, target = config_in_manifest(manifest), TargetConfig.from_stored(manifest["target"])
-    return Trained(config, weights, target, checkpoint.step, validation)
+    return Trained(config, weights, target, checkpoint.step, validation, manifest.get(hub.FINGERPRINT, ""))
 
 
 def mend_manifest(run: Path) -> None:

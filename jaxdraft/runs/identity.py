@@ -74,8 +74,8 @@ def split_in(manifest: Manifest, samples: SampleSet) -> Split:
     if HELD_OUT not in manifest:  # Format version 1 held out the whole share.
         ratio, seed = (manifest["settings"][name] for name in ("train_data_ratio", "seed"))
         return split_samples(samples.index, ratio, seed)
-    split = Split.holding_out(samples.index, _from_text(manifest[HELD_OUT], "<u4"))
-    left_out = _from_text(manifest.get(LEFT_OUT, ""), "<u4").reshape(-1, 2)
+    split = Split.holding_out(samples.index, from_text(manifest[HELD_OUT], "<u4"))
+    left_out = from_text(manifest.get(LEFT_OUT, ""), "<u4").reshape(-1, 2)
     training = split.training[left_out.ravel().searchsorted(split.training, side="right") % 2 == 0]
     if not len(training):  # This is other data, which the caller describes in order to refuse it.
         return Split(usable_samples(samples.index), training)
@@ -87,7 +87,7 @@ def record_split(split: Split, index: SampleIndex) -> Manifest:
     unused = np.zeros(len(index.lengths), bool)
     unused[usable_samples(index)] = True
     unused[np.concatenate(split)] = False
-    return {HELD_OUT: _as_text(split.validation, "<u4"), LEFT_OUT: _as_text(supervised_spans(unused), "<u4")}
+    return {HELD_OUT: as_text(split.validation, "<u4"), LEFT_OUT: as_text(supervised_spans(unused), "<u4")}
 
 
 def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samples states directions"]:
@@ -111,13 +111,13 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
 
 
 def record_states(sketch: np.ndarray) -> Manifest:
-    return {STATES: _as_text(sketch, "<f4")}
+    return {STATES: as_text(sketch, "<f4")}
 
 
 def require_same_states(run: Path, manifest: Manifest, sketch: np.ndarray, source: str) -> None:
     if STATES not in manifest:
         return
-    before = _from_text(manifest[STATES], "<f4").reshape(sketch.shape)
+    before = from_text(manifest[STATES], "<f4").reshape(sketch.shape)
     drift = np.linalg.norm(sketch - before, axis=-1) / (np.linalg.norm(before, axis=-1) + 1e-20)
     drift = drift[np.isfinite(drift).all(axis=1)]
     if len(drift) and (most := np.median(drift, axis=0).max()) > _MOST_DRIFT:
@@ -151,9 +151,9 @@ def compare_recipes(run: Path, checkpoint: Checkpoint, settings: RecipeSettings,
         console.note(f"From step {checkpoint.step + 1:,} on, the settings differ: {'; '.join(changes)}.")
 
 
-def _as_text(array: np.ndarray, dtype: str) -> str:
+def as_text(array: np.ndarray, dtype: str) -> str:
     return base64.b64encode(array.astype(dtype).tobytes()).decode()
 
 
-def _from_text(text: str, dtype: str) -> np.ndarray:
+def from_text(text: str, dtype: str) -> np.ndarray:
     return np.frombuffer(base64.b64decode(text), dtype)

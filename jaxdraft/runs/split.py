@@ -1,32 +1,49 @@
 """Which samples a run trains on and which it validates on, and what a run that goes on from it must know."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxdraft import console
 from jaxdraft.config.train import VALIDATION_SAMPLES, VALIDATION_TOKENS, RecipeSettings
-from jaxdraft.data.example import SampleIndex
+from jaxdraft.data.assumed import AssumedSamples
+from jaxdraft.data.example import SampleIndex, SampleSet
 from jaxdraft.data.inputs import OpenInputs
-from jaxdraft.data.keys import Keys, sample_keys
+from jaxdraft.data.keys import UNREADABLE, Keys, first_copies, sample_keys
 from jaxdraft.data.store.checked_files import open_checked, write_checked
 from jaxdraft.data.timetable import Split, split_samples, usable_samples
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.runs import identity
 from jaxdraft.runs.budget import read_budget
-from jaxdraft.runs.folder import RUN, SAMPLES, training_folder
+from jaxdraft.runs.folder import BUDGET, RUN, SAMPLES, training_folder
 from jaxdraft.runs.identity import Manifest
 
 HELD_OUT_SET = "held-out samples"
+# An export lists only the lowest keys of those trained on, which are enough to tell the run's own data.
+_EXPORTED = 4096
 
 
 class Seen(NamedTuple):
-    """The samples of a run and of those before it, by their content. None is in both."""
+    """The samples of a run and of those before it, by their content, in ascending order. None is in both."""
 
     trained: Keys
     validated: Keys
+
+    @classmethod
+    def from_text(cls, text: str) -> "Seen":
+        return cls(*(identity.from_text(part, "<u8") for part in text.split(" ")))
+
+    def untrained(self, keys: Keys) -> Bool[np.ndarray, "samples"]:
+        """All, unless some were trained on. Then one copy of each that is known not to be."""
+        if not (trained := np.isin(keys, self.trained)).any():
+            return ~trained
+        if len(self.trained) == _EXPORTED:
+            trained |= keys > self.trained[-1]
+        return first_copies(keys, ~trained | np.isin(keys, self.validated))
 
 
 _NOTHING = Seen(np.zeros(0, np.uint64), np.zeros(0, np.uint64))
@@ -37,30 +54,16 @@ def choose_split(settings: RecipeSettings, data: OpenInputs, manifest: Manifest 
     is validated on."""
     if manifest:
         return identity.split_in(manifest, data.samples)
-    if len(data.inputs) == 1 and not settings.continue_from:
-        return _hold_out(settings, data.samples.index, None)
-    return _split_by_content(settings, data)
-
-
-def _hold_out(settings: RecipeSettings, index: SampleIndex, among: np.ndarray | None) -> Split:
-    given = settings.max_validation_tokens
-    tokens, count = (given, np.inf) if given else (VALIDATION_TOKENS, VALIDATION_SAMPLES)
-    return split_samples(index, settings.train_data_ratio, settings.seed, tokens, count, among)
-
-
-def _split_by_content(settings: RecipeSettings, data: OpenInputs) -> Split:
     index, keys, seen = data.samples.index, _keys(data), _seen_before(settings, data)
-    usable = np.isin(np.arange(len(keys)), usable_samples(index))
+    usable = np.bincount(usable_samples(index), minlength=len(keys)) > 0
     named, offered = usable & data.named_for_validation, usable & (data.weights[data.owners] > 0)
     trained, held_before = np.isin(keys, seen.trained), np.isin(keys, seen.validated)
-    first = np.isin(np.arange(len(keys)), np.unique(keys, return_index=True)[1])
 
-    held = usable & held_before & first & ~np.isin(keys, keys[named])
+    held = first_copies(keys, usable & held_before) & ~np.isin(keys, keys[named])
     if not named.any():
         # A sample's first copy stands for all, so one that recurs is no likelier to be chosen.
-        new = np.flatnonzero(offered & ~trained & ~held_before)
-        new = np.sort(new[np.unique(keys[new], return_index=True)[1]])
-        held[_hold_out(settings, index, new).validation] = True
+        new = first_copies(keys, offered & ~trained & ~held_before & (keys != UNREADABLE))
+        held[_hold_out(settings, index, np.flatnonzero(new))] = True
     validation = held | (named & ~trained)
     training = offered & ~held_before & ~np.isin(keys, keys[validation])
 
@@ -79,6 +82,12 @@ def _split_by_content(settings: RecipeSettings, data: OpenInputs) -> Split:
     return Split(np.flatnonzero(training), np.flatnonzero(validation))
 
 
+def _hold_out(settings: RecipeSettings, index: SampleIndex, among: np.ndarray) -> np.ndarray:
+    given = settings.max_validation_tokens
+    tokens, count = (given, np.inf) if given else (VALIDATION_TOKENS, VALIDATION_SAMPLES)
+    return split_samples(index, settings.train_data_ratio, settings.seed, tokens, count, among).validation
+
+
 def _report(data: OpenInputs, copies: np.ndarray, spoilt: np.ndarray) -> None:
     for number, each in enumerate(data.inputs):
         own = data.owners == number
@@ -87,7 +96,7 @@ def _report(data: OpenInputs, copies: np.ndarray, spoilt: np.ndarray) -> None:
                 f"{each.name}: {count:,} samples are copies of validation samples, and are left out."
             )
         if count := int(spoilt[own].sum()):
-            console.warn(f"{each.name}: {count:,} samples were trained on before, and are left out.")
+            console.note(f"{each.name}: {count:,} samples were trained on before, and are left out.")
 
 
 def validation_sets(data: OpenInputs, split: Split) -> dict[str, np.ndarray]:
@@ -99,7 +108,7 @@ def validation_sets(data: OpenInputs, split: Split) -> dict[str, np.ndarray]:
 
 
 def record_seen(run: Path, settings: RecipeSettings, data: OpenInputs, split: Split) -> None:
-    """For a finished run. A sound record stays as it is."""
+    """A sound record stays as it is."""
     with suppress(DamagedFile):
         _read_seen(run)
         return
@@ -118,27 +127,42 @@ def _read_seen(run: Path) -> Seen:
     return Seen(*(np.array(tensors[name][:]).view(np.uint64) for name in Seen._fields))
 
 
+def seen_by(run: Path, parts: Sequence[SampleSet]) -> Seen | None:
+    """A run of an earlier release may have no record, but one of these may be its data."""
+    base = RUN.read(run)
+    try:
+        return _read_seen(run)
+    except DamagedFile as error:
+        if (run / SAMPLES).exists() or (identity.INPUTS in base and (run / BUDGET).exists()):
+            raise UserError(f"{error} Run the command of {run} again to mend it.") from None
+    for part in parts:
+        if identity.is_data_of(base, part):
+            return _joined(_NOTHING, sample_keys(part), identity.split_in(base, part))
+    return None
+
+
 def _seen_before(settings: RecipeSettings, data: OpenInputs) -> Seen:
     if not settings.continue_from:
         return _NOTHING
     read_budget(settings.continue_from)  # It refuses a run that has not finished.
-    folder = training_folder(settings.continue_from)
-    base, mend = RUN.read(folder), f"Run the command of {settings.continue_from} again"
-    try:
-        return _read_seen(folder)
-    except DamagedFile as error:
-        if (folder / SAMPLES).exists() or identity.INPUTS in base:
-            raise UserError(f"{error} {mend} to mend it.") from None
-    # Earlier runs have no record, but one of the inputs may be their data.
-    for part in data.parts:
-        if identity.is_data_of(base, part):
-            return _joined(_NOTHING, sample_keys(part), identity.split_in(base, part))
+    if seen := seen_by(training_folder(settings.continue_from), data.parts):
+        return seen
     console.warn(
         f"{settings.continue_from} does not list its samples, so any that this data shares with it are "
-        f"taken for new. {mend} to have them listed."
+        "taken for new. Run its command again to have them listed."
     )
     return _NOTHING
 
 
+def seen_as_text(run: Path) -> str:
+    """For an export. Empty if the run has no sound record."""
+    with suppress(DamagedFile):
+        trained, validated = _read_seen(run)
+        return " ".join(identity.as_text(part, "<u8") for part in (trained[:_EXPORTED], validated))
+    return ""
+
+
 def _keys(data: OpenInputs) -> Keys:
+    if isinstance(data.samples, AssumedSamples):
+        return np.arange(1, len(data.samples.index.lengths) + 1, dtype=np.uint64)
     return np.concatenate([sample_keys(part) for part in data.parts])

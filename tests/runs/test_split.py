@@ -2,17 +2,28 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from jaxdraft.config.train import TrainSettings
 from jaxdraft.data.inputs import inputs_of, open_inputs
+from jaxdraft.data.keys import sample_keys
 from jaxdraft.data.skips import Skips
+from jaxdraft.data.store.prepared import open_prepared
 from jaxdraft.errors import UserError
 from jaxdraft.optim.bst import Budget
 from jaxdraft.runs import identity
 from jaxdraft.runs.budget import record_budget
 from jaxdraft.runs.folder import RUN, SAMPLES
-from jaxdraft.runs.split import HELD_OUT_SET, choose_split, record_seen, validation_sets
+from jaxdraft.runs.split import (
+    HELD_OUT_SET,
+    Seen,
+    choose_split,
+    record_seen,
+    seen_as_text,
+    seen_by,
+    validation_sets,
+)
 from tests.support import parity
 from tests.support.paths import DATA
 from tests.support.prepared import random_samples, write_prepared
@@ -108,3 +119,37 @@ def test_a_run_of_version_1_is_known_by_its_data(tmp_path, monkeypatch):
     assert identity.added_inputs(RUN.read(base), data) == [str(new)]
     theirs, ours = identity.split_in(RUN.read(base), data.parts[1]), choose_split(settings, data, None)
     assert (ours.training[ours.training >= 4] - 4).tolist() == theirs.training.tolist()
+
+
+@pytest.mark.parametrize("caps", [{}, {"max_validation_tokens": 60}])
+@pytest.mark.parametrize("inputs", [[200], [30, 170]])
+def test_copies_fall_on_one_side_and_count_once(tmp_path, inputs, caps):
+    run = Finished(tmp_path / "run", *([n % 20 for n in range(size)] for size in inputs), **caps)
+    plain = Finished(tmp_path / "plain", range(20), **caps)
+    assert run.validated and not run.validated & run.trained
+    assert (run.trained, run.validated) == (plain.trained, plain.validated)
+
+
+def test_a_stored_run_keeps_a_split_that_parts_copies(tmp_path):
+    data = write_prepared(tmp_path / "data", parity.TARGET, POOL[:4] * 2)
+    settings = TrainSettings(target="t", save_path="s", data_path=[data])
+    opened = open_inputs(inputs_of(settings, [data]), None, lambda _: parity.INFO, Skips(0))
+    split = choose_split(settings, opened, {identity.HELD_OUT: identity.as_text(np.array([5]), "<u4")})
+    assert split.training.tolist() == [0, 1, 2, 3, 4, 6, 7]
+
+
+@pytest.mark.parametrize("exported", [4096, 10])
+def test_a_run_and_its_export_know_what_was_not_trained_on(tmp_path, monkeypatch, exported):
+    monkeypatch.setattr("jaxdraft.runs.split._EXPORTED", exported)
+    run = Finished(tmp_path / "run", range(80))
+
+    def untrained(seen, numbers):
+        folder = write_prepared(tmp_path / str(len(numbers)), parity.TARGET, [POOL[n] for n in numbers])
+        return np.array(numbers)[seen.untrained(sample_keys(open_prepared(folder)))].tolist()
+
+    whole, short = seen_by(run.folder, []), Seen.from_text(seen_as_text(run.folder))
+    for seen in (whole, short):
+        assert untrained(seen, [*range(80)] * 2) == sorted(run.validated)
+        assert untrained(seen, [90, 91, 91]) == [90, 91, 91]
+    assert set(untrained(whole, range(100))) == set(range(100)) - run.trained
+    assert run.validated <= set(untrained(short, range(100))) <= set(range(100)) - run.trained
