@@ -16,6 +16,9 @@ class TargetSettings(Settings):
     dtype: Literal["auto", "bfloat16", "float32"] = setting(
         "auto", help="The type to compute in. auto is bfloat16 on accelerators and float32 on a CPU."
     )
+    attention: Literal["auto", "xla", "pallas"] = setting(
+        "auto", help="The attention kernel. On a GPU, auto checks and times both and takes the faster."
+    )
     seed: int = setting(
         42, help="Seeds the first weights, the split, the rows and sampling.", minimum=0, maximum=2**31 - 1
     )
@@ -54,6 +57,8 @@ class ServerSettings(Settings):
     vllm_endpoint: tuple[str, ...] | None = setting(
         None, help="A vLLM server to use in place of the built-in target, or several that share the work."
     )
-    request_timeout: float = setting(120.0, help="Seconds to wait for a server's answer.", minimum=0.001)
+    request_timeout: float = setting(
+        120.0, help="Seconds that a server may go without progress on any request.", minimum=0.001
+    )
     max_retries: int = setting(3, help="How often a failed request is sent again.", minimum=0)
-    concurrency: int = setting(32, help="Requests in flight at once, on each server.", minimum=1)
+    concurrency: int = setting(128, help="Requests in flight at once, on each server.", minimum=1)

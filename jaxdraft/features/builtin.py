@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from jaxdraft.data.example import Example, Sample, require_known_ids
 from jaxdraft.decode.prefill import Packed, in_rows, prefill
+from jaxdraft.features.control import control_record, control_sample
 from jaxdraft.models.target import Target
 
 
@@ -32,6 +33,11 @@ def compute_examples(
         yield from before
         before = started
     yield from before
+
+
+def control_of(target: Target, boundaries: Sequence[int]) -> str:
+    (example,) = compute_examples(target, [control_sample(target.config)], boundaries)
+    return control_record(example)
 
 
 def _examples(row: list[Sample], packed: Packed, on_device: Array) -> Iterator[Example]:

@@ -44,7 +44,7 @@ def live_features(
     """
     parts = [open_prepared(folder) for folder in ([folders] if isinstance(folders, Path | str) else folders)]
     for part in parts:
-        require_prepared_for(target_config, part.target, part.folder)
+        require_prepared_for(target_config, part)
     prepared = Joined(parts) if len(parts) > 1 else parts[0]
     boundaries = target_config.boundaries(boundaries)
     source = open_source(target_config, boundaries, server, dtype)

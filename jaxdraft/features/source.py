@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Protocol
 
-from jaxdraft import console, sharding
+from jaxdraft import console, hub, sharding
 from jaxdraft.data.example import Example, FeatureInfo, Sample, stray_id
 from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.data.store.prepared import Prepared
+from jaxdraft.devices.kernels import Choice
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.builtin import compute_examples
-from jaxdraft.features.control import control_record, control_sample
+from jaxdraft.features.builtin import compute_examples, control_of
 from jaxdraft.features.server.client import Server
 from jaxdraft.features.server.launch import warn_of_boundaries, with_states_command
 from jaxdraft.features.server.states import ServedStates
-from jaxdraft.hub import same_model
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import load_target
 
@@ -31,9 +31,11 @@ class Source(Protocol):
 
 
 class _BuiltinStates:
-    def __init__(self, config: TargetConfig, boundaries: tuple[int, ...], dtype: str) -> None:
+    def __init__(
+        self, config: TargetConfig, boundaries: tuple[int, ...], dtype: str, attention: Choice
+    ) -> None:
         try:
-            self._target = load_target(config.name, sharding.compute_dtype(dtype))
+            self._target = load_target(config.name, sharding.compute_dtype(dtype), attention)
         except UserError as error:
             message = f"{console.message_of(error)} A server for these features is started like this:"
             raise UserError(with_states_command(message, config, boundaries)) from None
@@ -41,8 +43,7 @@ class _BuiltinStates:
 
     @cached_property
     def control(self) -> str:
-        (example,) = compute_examples(self._target, [control_sample(self._target.config)], self._boundaries)
-        return control_record(example)
+        return control_of(self._target, self._boundaries)
 
     def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:
         numbered, again = itertools.tee(samples)
@@ -54,11 +55,15 @@ class _BuiltinStates:
 
 
 def open_source(
-    config: TargetConfig, boundaries: tuple[int, ...], server: Server | None, dtype: str
+    config: TargetConfig,
+    boundaries: tuple[int, ...],
+    server: Server | None,
+    dtype: str,
+    attention: Choice = "auto",
 ) -> Source:
     """Tries the server, or loads the built-in target to compute in `--dtype`."""
     if server is None:
-        return _BuiltinStates(config, boundaries, dtype)
+        return _BuiltinStates(config, boundaries, dtype, attention)
     warn_of_boundaries(config, boundaries)
     return ServedStates(server, config, boundaries)
 
@@ -86,11 +91,11 @@ def source_info(config: TargetConfig, boundaries: tuple[int, ...]) -> FeatureInf
     )
 
 
-def require_prepared_for(config: TargetConfig, prepared_target: str, folder: object) -> None:
-    if not same_model(prepared_target, config.name):
+def require_prepared_for(config: TargetConfig, prepared: Prepared) -> None:
+    if not hub.same_model(prepared.target, config.name, prepared.target_fingerprint):
         raise UserError(
-            f"{folder} was prepared for {prepared_target}, whose tokens may mean something else to "
-            f"{config.name}. Pass --target {prepared_target}, or prepare the data again for this target."
+            f"{prepared.folder} was prepared for {hub.other_model(prepared.target, config.name)}. Pass the "
+            "--target that it was prepared for, or prepare the data again for this one."
         )
 
 

@@ -108,7 +108,7 @@ def _complete(
     """Returns whether there was anything to do."""
     folder, config = settings.save_path, read_target_config(settings.target)
     whole = open_prepared(settings.data_path)
-    require_prepared_for(config, whole.target, settings.data_path)
+    require_prepared_for(config, whole)
     prepared: SampleSet = portion or whole
     total = len(prepared.index.lengths)
     fingerprint = (portion or whole).fingerprint

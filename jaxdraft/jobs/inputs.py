@@ -1,8 +1,9 @@
 """The stages of `jaxdraft run` that make each input ready to train on. Each input has folders of its own."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -12,23 +13,25 @@ from jaxdraft.config.extract import ExtractSettings
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.config.run import RunSettings
 from jaxdraft.config.train import TrainSettings
-from jaxdraft.data.example import Example, FeatureSet
+from jaxdraft.data.example import FeatureSet
 from jaxdraft.data.inputs import Input, OpenInputs, inputs_of, open_inputs, require_mixable
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import kind_of
 from jaxdraft.data.store.prepared import Prepared
-from jaxdraft.data.store.writer import StoreWriter
+from jaxdraft.data.store.sizes import size_in_store
 from jaxdraft.data.text.corpus import open_corpora
-from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.server.launch import extraction_flags
-from jaxdraft.jobs.extract import extract, open_writer
+from jaxdraft.errors import UserError
+from jaxdraft.features.server.launch import tapped_boundaries
+from jaxdraft.jobs.extract import extract
+from jaxdraft.jobs.extracted import is_whole, remove_store
+from jaxdraft.jobs.one_pass import ReplyStates, recorded_control
 from jaxdraft.jobs.places import Ready, Text, find_places
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.jobs.resolve import new_info, open_pretrained
 from jaxdraft.jobs.serving import server_on_demand
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_config
-from jaxdraft.runs.folder import PIPELINE, TRAINING
+from jaxdraft.runs.folder import PIPELINE, TRAINING, TURNS
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,14 @@ class Staging:
     inputs: tuple[Staged, ...]  # those to train on, and then the validation sets
 
     @property
-    def server_flags(self) -> list[str]:
-        """What --server-command lacks to give hidden states. Raises if it has flags that conflict."""
-        return extraction_flags(self.target, self.boundaries, self.settings.server_command or "")
+    def taps(self) -> list[int]:
+        """The boundaries that a server of these states is started with."""
+        return tapped_boundaries(self.target, self.boundaries)
+
+    @property
+    def control(self) -> str | None:
+        """All inputs' stores must have the same states, whenever each is made."""
+        return recorded_control((each.features for each in self.inputs), self.boundaries)
 
     def extracting(self, each: Staged) -> ExtractSettings:
         return self.settings.as_settings(
@@ -106,40 +114,74 @@ def stage_inputs(settings: RunSettings) -> Staging:
     return Staging(settings, target, boundaries, tuple(staged.values()))
 
 
-def prepare_inputs(staging: Staging, storing: bool) -> None:
-    """With `storing`, the built-in target stores a reply's states at once, as it has them at hand."""
+def prepare_inputs(staging: Staging, stored: bool) -> None:
+    """If the features will be `stored`, the built-in target stores a reply's states at once, as it has them
+    at hand. With --one-pass a server does too, and it extracts the rest before it is stopped."""
     settings = staging.settings
-    at_hand = storing and not settings.vllm_endpoint
-    with server_on_demand(settings) as start_server:
+    at_hand = stored and not (settings.vllm_endpoint or settings.max_store_gib)
+    one_pass = settings.one_pass and not (settings.save_path / TURNS).exists()
+    with server_on_demand(settings, staging.taps if one_pass else None, writes_replies=True) as start_server:
         for each in staging.inputs:
             if each.preparing is None:
                 continue
             _announce(staging, "Preparing", each, each.prepared)
-            with (
-                open_writer(staging.extracting(each), staging.target) if at_hand else nullcontext() as writer
-            ):
-                storer = functools.partial(_store, writer) if writer else None
-                prepare(each.preparing, staging.boundaries, storer, start_server)
-    if len(staging.inputs) > 1:
-        staging.opened(stored=False)  # Only now are all tokenizers and masks known.
+            if at_hand or one_pass:
+                extracting, room = staging.extracting(each), _room_for(staging, each)
+                with closing(ReplyStates(extracting, staging.target, room, staging.control)) as states:
+                    prepare(each.preparing, staging.boundaries, states.add, start_server, states.begin)
+            else:
+                prepare(each.preparing, before_replies=start_server)
+        if len(staging.inputs) > 1:
+            staging.opened(stored=False)  # Only now are all tokenizers and masks known.
+        if one_pass and stored:
+            _end_the_pass(staging, start_server)
 
 
 def extract_inputs(staging: Staging) -> None:
-    with server_on_demand(staging.settings, staging.server_flags) as start_server:
-        for each in staging.inputs:
-            if each.prepared:
-                _announce(staging, "Extracting", each, each.features)
-                extract(staging.extracting(each), False, start_server)
+    with server_on_demand(staging.settings, staging.taps) as start_server:
+        _extract(staging, start_server)
+
+
+def _extract(staging: Staging, start_server: Callable[[], None]) -> None:
+    for each in staging.inputs:
+        if each.prepared:
+            _announce(staging, "Extracting", each, each.features)
+            extract(staging.extracting(each), False, start_server, control=staging.control)
+
+
+def _room_for(staging: Staging, own: Staged) -> float:
+    """The bytes of --max-store-gib that the other inputs leave."""
+    stores = (each.features for each in staging.inputs if each.prepared and each is not own)
+    taken = sum(path.stat().st_size for folder in stores for path in folder.glob("*"))
+    return (staging.settings.max_store_gib or math.inf) * 2**30 - taken
+
+
+def _end_the_pass(staging: Staging, start_server: Callable[[], None]) -> None:
+    """Rotations have stores of their own, and need all the room."""
+    begun = [each for each in staging.inputs if each.prepared and not is_whole(each.features)]
+    if begun and _fits(staging):
+        _extract(staging, start_server)
+    elif unused := [e.features for e in begun if e.features.exists() and not e.features.is_symlink()]:
+        console.note("The features need more than --max-store-gib, so those of the one pass are deleted.")
+        for folder in unused:
+            remove_store(folder)
+
+
+def _fits(staging: Staging) -> bool:
+    settings, own_last = staging.settings, staging.target.num_layers not in staging.boundaries
+    if not settings.max_store_gib:
+        return True
+    info = new_info(staging.target, staging.boundaries)
+    parts = (
+        part for each, part in zip(staging.inputs, staging.opened(False).parts, strict=True) if each.prepared
+    )
+    sizes = (size_in_store(info, part, settings.hidden_states_dtype, own_last).bytes for part in parts)
+    return sum(sizes) <= settings.max_store_gib * 2**30
 
 
 def _announce(staging: Staging, stage: str, each: Staged, folder: Path | None) -> None:
     if len(staging.inputs) > 1:
         console.note(f"{stage} {each.given.name}, in {folder}.")
-
-
-def _store(writer: StoreWriter, example: Example) -> None:
-    with suppress(BadSample):  # `extract` meets the sample again, and lists it with its place.
-        writer.add(example)
 
 
 def _open_text(settings: RunSettings, inputs: Sequence[Input]) -> dict[Input, Text]:

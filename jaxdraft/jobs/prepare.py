@@ -1,6 +1,7 @@
 """`jaxdraft prepare`: conversations to token ids and loss masks."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -35,13 +36,16 @@ def prepare(
     boundaries: Sequence[int] = (),
     on_example: Callable[[Example], None] | None = None,
     before_replies: Callable[[], None] = lambda: None,
+    on_control: Callable[[str], None] = lambda control: None,
 ) -> dict[str, int]:
-    """`on_example` gets each sample that the built-in target ends, with its last and auxiliary states."""
+    """`on_example` gets each sample that the target ends, with its states at `boundaries` and the last.
+
+    Before that, `on_control` gets the target's record of the control prompt.
+    """
     require_supported(settings.target)
     settings = with_generation_config(settings, settings.target)
-    counts = prepare_data(
-        settings, _Writer(settings, boundaries if on_example else (), before_replies), on_example
-    )
+    writer = _Writer(settings, tuple(boundaries) if on_example else (), before_replies, on_control)
+    counts = prepare_data(settings, writer, on_example)
     for key, remark in _REMARKS.items():
         if counts.get(key):
             console.note(f"{remark}: {counts[key]:,}")
@@ -62,13 +66,14 @@ def _warn_of_repeats(counts: dict[str, int]) -> None:
         )
 
 
+@dataclass
 class _Writer:
     """Loads JAX and the target only once a reply is wanted."""
 
-    def __init__(
-        self, settings: PrepareSettings, boundaries: Sequence[int], before: Callable[[], None]
-    ) -> None:
-        self._settings, self._boundaries, self._before = settings, boundaries, before
+    _settings: PrepareSettings
+    _boundaries: tuple[int, ...]
+    _before: Callable[[], None]
+    _on_control: Callable[[str], None]
 
     def __call__(
         self, chat: Chat, prompts: Prompts, on_refusal: Callable[[int, BadSample], None]
@@ -81,6 +86,7 @@ class _Writer:
         self, chat: Chat, prompts: Prompts, on_refusal: Callable[[int, BadSample], None]
     ) -> Iterable[Reply]:
         from jaxdraft.decode import generation
+        from jaxdraft.features.builtin import control_of
         from jaxdraft.features.server import replies
         from jaxdraft.features.server.client import Server
 
@@ -94,7 +100,11 @@ class _Writer:
                 seed=settings.seed,
                 tokenizer=chat.tokenizer,
                 on_refusal=on_refusal,
+                boundaries=self._boundaries,
+                on_control=self._on_control,
             )
+        if self._boundaries:
+            self._on_control(control_of(self._target, self._boundaries))
         config = self._target.config
         return generation.generate(
             self._target.stopping_at(chat.end_token_ids),
@@ -111,10 +121,11 @@ class _Writer:
         from jaxdraft.models.target import load_target
         from jaxdraft.sharding import compute_dtype
 
+        settings = self._settings
         try:
-            return load_target(self._settings.target, compute_dtype(self._settings.dtype))
+            return load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
         except UserError as error:
-            if self._settings.regenerate:
+            if settings.regenerate:
                 raise
             raise UserError(
                 f"{error} The target is needed because a conversation ends without a reply; "

@@ -41,9 +41,8 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
         timing.keep_in(folder)
         stop_leftover(folder)
         staging = stage_inputs(settings)
-        _ = staging.server_flags
         stored = not settings.online and settings.stop_after != "prepare"
-        prepare_inputs(staging, stored and not settings.max_store_gib)
+        prepare_inputs(staging, stored)
         greedy = settings.regenerate and settings.sampling.greedy
         if stored and needs_turns(staging):
             staging = with_room_to_validate(staging)

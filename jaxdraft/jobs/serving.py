@@ -2,51 +2,77 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from jaxdraft import console
+from jaxdraft.config.plan import PlanSettings
 from jaxdraft.config.run import RunSettings
+from jaxdraft.config.sampling import GenerationSettings
+from jaxdraft.config.turns import TurnSettings
 from jaxdraft.errors import UserError
+from jaxdraft.features.server.address import is_loopback, root_url
 from jaxdraft.features.server.client import Server
-from jaxdraft.features.server.launch import extraction_flags
-from jaxdraft.features.server.managed import running_server
+from jaxdraft.features.server.command import SKIP_DRAFT, Command
+from jaxdraft.features.server.launch import tapped_boundaries
+from jaxdraft.features.server.managed import FailedToStart, running_server
 from jaxdraft.features.server.words import command_words, split_assignments
 from jaxdraft.models.architecture import TargetConfig
 
-_DEFAULT_PORT = "8000"  # vLLM's
+_LOOPBACK, _DEFAULT_PORT = "127.0.0.1", "8000"
 
 
 def with_endpoint(settings: RunSettings) -> RunSettings:
-    """Unless it is given, the server is on this host, at the port that its command names."""
+    """Unless it is given, the server is at the host and the port that its command names."""
     if settings.server_command is None or settings.vllm_endpoint:
         return settings
-    words = [part for word in command_words(settings.server_command) for part in word.split("=", 1)]
-    port = dict(itertools.pairwise(words)).get("--port", _DEFAULT_PORT)
-    return dataclasses.replace(settings, vllm_endpoint=(f"http://127.0.0.1:{port}",))
+    options = _command(settings).options
+    host, port = options.get("--host", _LOOPBACK), options.get("--port", _DEFAULT_PORT)
+    host = _LOOPBACK if host in ("", "0.0.0.0") else "::1" if host == "::" else host
+    endpoint = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return dataclasses.replace(settings, vllm_endpoint=(endpoint,))
 
 
-def check_server(settings: RunSettings, target: TargetConfig, boundaries: tuple[int, ...]) -> None:
+def check_server(
+    settings: RunSettings | PlanSettings, target: TargetConfig, boundaries: tuple[int, ...]
+) -> None:
     """Raises for what is wrong with the server's settings, as far as that shows without starting it."""
-    if settings.one_pass and (settings.server_command or settings.vllm_endpoint) and settings.sampling.min_p:
-        raise UserError(
-            "vLLM cannot sample with --min-p while it gives states. Leave out that or --one-pass."
-        )
+    if settings.one_pass and (settings.server_command or settings.vllm_endpoint):
+        _require_no_min_p(settings, "--one-pass")
     if settings.server_command is None:
         return
-    variables, (program, *arguments) = split_assignments(command_words(settings.server_command))
+    command = _command(settings)
+    command.extracting(tapped_boundaries(target, boundaries))
+    if settings.one_pass and command.has_drafter:
+        raise UserError(
+            "--server-command has a drafter, and vLLM cannot run one while it gives hidden states. Leave out "
+            "the drafter or --one-pass."
+        )
+    if command.speculates and settings.regenerate:
+        _require_no_min_p(settings, "the speculative config of --server-command")
+    _check_environment(command)
+
+
+def _require_no_min_p(settings: GenerationSettings, cause: str) -> None:
+    if settings.sampling.min_p:
+        raise UserError(
+            f"vLLM cannot sample with a min-p of {settings.sampling.min_p:g} and {cause}. Leave that out, or "
+            "give --min-p 0."
+        )
+
+
+def _check_environment(command: Command) -> None:
+    variables, (program, *_) = split_assignments(command.words)
     environment = os.environ | variables
     if not shutil.which(program, path=environment.get("PATH")):
         raise UserError(
             f"--server-command names {program}, which is not a program here. If vLLM has an environment of "
             "its own, give the whole path, such as /opt/vllm/bin/vllm."
         )
-    extraction_flags(target, boundaries, settings.server_command)
-    if "expandable_segments:True" in environment.get("PYTORCH_CUDA_ALLOC_CONF", "") and not (
-        {"--enable-cumem-allocator", "--enable-sleep-mode"} & {*arguments}
-    ):
+    exempt = command.options.keys() & {"--enable-cumem-allocator", "--enable-sleep-mode"}
+    if "expandable_segments:True" in environment.get("PYTORCH_CUDA_ALLOC_CONF", "") and not exempt:
         raise UserError(
             "vLLM gives no hidden states with expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF. Unset "
             "that variable, or begin --server-command with PYTORCH_CUDA_ALLOC_CONF= and a space."
@@ -54,14 +80,40 @@ def check_server(settings: RunSettings, target: TargetConfig, boundaries: tuple[
 
 
 @contextmanager
-def server_on_demand(settings: RunSettings, flags: Sequence[str] = ()) -> Iterator[Callable[[], None]]:
-    """Gives the function to call before a request. After the block, the cards are free."""
+def server_on_demand(
+    settings: RunSettings, taps: list[int] | None = None, writes_replies: bool = False
+) -> Iterator[Callable[[], None]]:
+    """Gives the function to call before a request. After the block, the cards are free.
+
+    With `taps`, the server gives the states at those boundaries.
+    """
     with ExitStack() as stack:
+
+        def run(command: Command, server: Server) -> None:
+            # An endpoint on another address asks for a server that other hosts can reach.
+            if is_loopback(host := root_url(server.address).host):
+                command = command.with_default("--host", "::1" if host == "::1" else _LOOPBACK)
+            stack.enter_context(running_server(command, server, settings.save_path, settings.server_timeout))
 
         @functools.cache
         def start() -> None:
-            if settings.server_command and (server := Server.from_settings(settings, settings.target)):
-                folder, timeout = settings.save_path, settings.server_timeout
-                stack.enter_context(running_server(settings.server_command, flags, server, folder, timeout))
+            if not (settings.server_command and (server := Server.from_settings(settings, settings.target))):
+                return
+            command = _command(settings)
+            if taps and writes_replies:
+                # A script or a container shows its version only by failing, which it does before it loads.
+                try:
+                    run(command.extracting(taps, skip_draft=True), server)
+                    return
+                except FailedToStart:
+                    console.note(
+                        f"The server did not start with {SKIP_DRAFT}, which needs vLLM 0.36. It is started "
+                        "without, and then computes two tokens for each that it writes."
+                    )
+            run(command.extracting(taps) if taps else command, server)
 
         yield start
+
+
+def _command(settings: TurnSettings) -> Command:
+    return Command(tuple(command_words(settings.server_command or "")))

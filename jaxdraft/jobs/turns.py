@@ -114,7 +114,7 @@ class Turns:
 
     def _extract(self, shelf: Shelf) -> None:
         staging = self.staging
-        with server_on_demand(staging.settings, staging.server_flags) as start_server:
+        with server_on_demand(staging.settings, staging.taps) as start_server:
             for folder, portion in shelf.portions().items():
                 if not is_whole(folder):
                     extracting = dataclasses.replace(staging.extracting(staging.inputs[0]), save_path=folder)

@@ -260,6 +260,7 @@ def test_a_built_in_target_with_other_weights_is_refused(extract, store, tmp_pat
 
 def test_prepare_and_extract_share_one_server(jaxdraft, standin, store, tmp_path):
     target = tiny.write_target(tmp_path / "target")
+    standin.models = [{"id": target}]
     (prompts := tmp_path / "prompts.txt").write_text("Short\nA longer one\nRefused, being the longest\n")
     standin.states = lambda token_ids: made_up_states(token_ids, hidden=32)
     standin.reply = lambda prompt: [70] * (1 if len(prompt) < 30 else 9) + [2]

@@ -81,8 +81,9 @@ def test_the_sampling_is_used_and_recorded(tmp_path, target, jaxdraft):
         jaxdraft(*command, "--max-new-tokens", 4, "--save-path", tmp_path / name, *flags)
         return replies(open_prepared(tmp_path / name).sample(0))
 
-    assert reply("own", "--generation-config", "auto") == reply("greedy") != reply("hot", "--temperature", 50)
-    assert reply("own", "--temperature", 50, "--top-k", 1) == reply("greedy")
+    greedy = reply("greedy", "--temperature", 0)
+    assert reply("own") == greedy != reply("hot", "--top-k", 0)
+    assert reply("own", "--temperature", 50, "--top-k", 1) == greedy
     config.write_text(json.dumps({"temperature": 50, "top_k": 2}))
     again = ["--max-new-tokens", 4, "--save-path", tmp_path / "own", "--generation-config", "auto"]
     assert "top_k was 1, and is now 2" in jaxdraft(*command, *again, code=2).err

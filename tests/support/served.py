@@ -4,8 +4,8 @@
     jaxdraft("run", "--server-command", served.command("--hidden", 32), "--vllm-endpoint", served.endpoint)
     assert served.starts() == 4 and not served.alive()
 
-Like vLLM it has a worker process, and extracts only if it gets the flags for that. Its states are made up,
-or with `--target FOLDER` the built-in target's.
+Like vLLM it has a worker process, echoes its arguments, and extracts only if it gets the flags for that. Its
+states are made up, or with `--target FOLDER` the built-in target's.
 """
 
 import argparse
@@ -40,6 +40,19 @@ class Served:
     def starts(self):
         return len(list(self.folder.glob("start-*.json")))
 
+    def arguments(self):
+        """Those of each start, in order."""
+        return [json.loads(line) for line in (self.folder / "arguments").read_text().splitlines()]
+
+    def requests(self):
+        return [json.loads(line) for line in (self.folder / "requests").read_text().splitlines()]
+
+    def files(self):
+        """What is left of the states of every start."""
+        configs = filter(None, (each["kv_transfer_config"] for each in self.arguments()))
+        folders = [Path(each["kv_connector_extra_config"]["shared_storage_path"]) for each in configs]
+        return [path for folder in folders for path in folder.glob("*")]
+
     def alive(self):
         """The processes of every start that still run."""
         found = []
@@ -60,6 +73,10 @@ def _arguments():
     parser.add_argument("--hidden", type=int, default=40)
     parser.add_argument("--fault", choices=["crash", "hang", "ignore-sigterm"])
     parser.add_argument("--die-after", type=int, help="requests")
+    parser.add_argument("--stall-after", type=int, help="requests; then it leaves a file, and never answers")
+    parser.add_argument("--old", action="store_true", help="like vLLM before 0.36")
+    for flag in ("--host", "--max-model-len", "--api-key"):
+        parser.add_argument(flag)
     parser.add_argument("--speculative-config", type=json.loads)
     parser.add_argument("--kv-transfer-config", type=json.loads)
     return parser.parse_args()
@@ -90,7 +107,9 @@ def _serve(arguments):
     if arguments.speculative_config and arguments.kv_transfer_config:
         taps = arguments.speculative_config["draft_model_config"]["hf_config"]
         boundaries = taps["eagle_aux_hidden_state_layer_ids"]
-        standin.folder = arguments.folder / "states"
+        standin.folder = Path(
+            arguments.kv_transfer_config["kv_connector_extra_config"]["shared_storage_path"]
+        )
         standin.states = lambda token_ids: made_up_states(token_ids, len(boundaries), arguments.hidden)
         if arguments.target:
             standin.states = _real_states(arguments.target, boundaries)
@@ -100,7 +119,20 @@ def _serve(arguments):
             print("RuntimeError: the stand-in's engine died", flush=True)
             os._exit(3)
 
-    standin.faults = die_when_due
+    def stall_when_due(answer):
+        if arguments.stall_after is not None and len(standin.requests) > arguments.stall_after:
+            (arguments.folder / "stalled").touch()
+            time.sleep(600)
+        return answer
+
+    complete = standin.complete
+
+    def record_and_complete(body, *others):
+        with (arguments.folder / "requests").open("a") as file:
+            file.write(json.dumps(body) + "\n")
+        complete(body, *others)
+
+    standin.faults, standin.rewrite, standin.complete = die_when_due, stall_when_due, record_and_complete
     with standin:
         time.sleep(600)
 
@@ -113,6 +145,11 @@ def _main():
     processes = [(pid, psutil.Process(pid).create_time()) for pid in (os.getpid(), worker.pid)]
     (partial := arguments.folder / "partial").write_text(json.dumps(processes))
     partial.rename(arguments.folder / f"start-{os.getpid()}.json")
+    with (arguments.folder / "arguments").open("a") as file:
+        print(json.dumps(vars(arguments), default=str), file=file)
+    print("non-default args:", vars(arguments), *sys.argv, os.environ.get("HF_TOKEN"))
+    if arguments.old and "prefill_skip_draft_verification" in (arguments.speculative_config or {}):
+        sys.exit("prefill_skip_draft_verification\n  Unexpected keyword argument")
     print("\x1b[1;36mLoading the weights\x1b[0m", flush=True)
     if arguments.fault == "crash":
         print("MemoryError: the cards are full", *(f"frame {n}" for n in range(100)), sep="\n")

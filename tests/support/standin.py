@@ -45,6 +45,9 @@ class StandIn:
         self.rewrite = lambda answer: answer
         self.strict = False  # knows only OpenAI's own fields, and so returns no token ids
         self.key = None
+        self.context = 4096  # whatever `models` says
+        self.detokenize = None  # with a function, it offers /detokenize
+        self.generated = None  # with a function, /metrics counts the tokens that it has written
         self.retry_after = "0"
         self.delay = 0.05  # of the faults "slow" and "late"
         self.accepted = None  # with a drafter: what each request adds at each position, over five drafts
@@ -91,6 +94,8 @@ class StandIn:
             for engine, requests in enumerate((total // 2, (total + 1) // 2)):
                 lines.append(f'vllm:{name}_total{{engine="{engine}",{label}}} {each * requests:e}')
             lines.append(f'vllm:{name}_created{{engine="0",{label}}} {time.time()}')
+        if self.generated:
+            lines.append(f'vllm:generation_tokens_total{{engine="0"}} {self.generated()}')
         return "\n".join(lines) + "\n"
 
     def complete(self, body, request_id, send):
@@ -114,8 +119,9 @@ class StandIn:
             return send(int(fault), {"error": {"message": f"stand-in fault {fault}"}})
         if self.strict and (unknown := body.keys() - _STANDARD_FIELDS):
             return send(400, {"error": {"message": f"Unrecognized request argument: {min(unknown)}"}})
-        if len(prompt) + body["max_tokens"] > 4096:
-            return send(400, {"error": {"message": "This model's maximum context length is 4096 tokens."}})
+        if len(prompt) + body["max_tokens"] > self.context:
+            message = f"This model's maximum context length is {self.context} tokens."
+            return send(400, {"error": {"message": message}})
         whole = self.reply(prompt)
         reply = whole[: body["max_tokens"]]
         choice = {"text": self.decode(reply), "finish_reason": "stop" if reply == whole else "length"}
@@ -128,6 +134,8 @@ class StandIn:
         if self.folder is None:
             return send(200, self.rewrite(answer))
         seen = other if fault in ("wrong ids", "wrong file") else prompt
+        if body.get("kv_transfer_params", {}).get("include_output_tokens"):
+            seen = seen + reply[:-1]
         return self._hand_over(seen, request_id, fault, answer, send)
 
     def _hand_over(self, token_ids, request_id, fault, answer, send):
@@ -136,7 +144,7 @@ class StandIn:
             states[-1, 0, 0] = np.nan
         states = states[:-2] if fault == "short" else states
         content = save({"hidden_states": states, "token_ids": np.array(token_ids, np.int64)})
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         path = self.folder / f"cmpl-{request_id}-0-{uuid.uuid4().hex[:8]}.safetensors"
         with path.with_name(f"{path.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -149,7 +157,7 @@ class StandIn:
 
 
 class _Http(ThreadingHTTPServer):
-    request_queue_size = 128
+    request_queue_size = 1024
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
@@ -173,6 +181,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self._authorized():
+            return
+        if self.path == "/detokenize" and self.server.standin.detokenize:
+            self._send(200, {"prompt": self.server.standin.detokenize(body["tokens"])})
             return
         if self.path != "/v1/completions":
             self._send(404, {"detail": "Not Found"})

@@ -24,9 +24,10 @@ def root_url(endpoint: str) -> httpx.URL:
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or url.query or (url.port or 0) > 65535:
-        raise UserError(f"--vllm-endpoint must be an address like http://127.0.0.1:8000, not {endpoint!r}.")
+        # It is not quoted, since nothing tells which part of a malformed address is a password.
+        raise UserError("--vllm-endpoint must be an address like http://127.0.0.1:8000, with no query.")
     path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    return url.copy_with(path=path + "/")
+    return url.copy_with(path=path + "/", fragment=None)
 
 
 def is_loopback(host: str) -> bool:

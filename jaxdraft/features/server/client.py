@@ -1,28 +1,24 @@
 """Requests to an OpenAI-compatible server: many at once, each with a time-out and bounded retries."""
 
 import email.utils
+import os
 import queue
 import random
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
 import httpx
 
-from jaxdraft import console
+from jaxdraft import console, hub
 from jaxdraft.config.common import ServerSettings
+from jaxdraft.credentials import redact, secrets_in
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.server.address import (
-    KEY_VARIABLE,
-    authorization,
-    distinct_endpoints,
-    is_loopback,
-    root_url,
-)
-from jaxdraft.hub import same_model
+from jaxdraft.features.server.address import KEY_VARIABLE, distinct_endpoints, root_url
+from jaxdraft.features.server.connection import Connection
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,7 +54,7 @@ class _NotFound(ServerError):
 
 
 class Server:
-    """A connection that several threads can share. Nothing is sent until it is used."""
+    """Several threads can share it. Nothing is sent until it is used."""
 
     def __init__(
         self, endpoint: str, target: str, request_timeout: float, max_retries: int, concurrency: int
@@ -72,15 +68,9 @@ class Server:
         self.peers: tuple[Server, ...] = ()  # Others of the same model, with which a `Pool` shares the work.
         self._shown: dict[tuple[str, int], float] = {}
         self._showing = threading.Lock()
-        self._client = httpx.Client(
-            base_url=root,
-            headers=authorization(),
-            timeout=httpx.Timeout(request_timeout, pool=None),
-            # vLLM drops a connection that has idled for five seconds.
-            limits=httpx.Limits(max_connections=concurrency, keepalive_expiry=2.0),
-            trust_env=not is_loopback(root.host),
-        )
-        weakref.finalize(self, self._client.close)
+        self._secrets = secrets_in(endpoint)
+        self._places = threading.Semaphore(concurrency)
+        self.connection = Connection(root, request_timeout)
 
     @classmethod
     def from_settings(cls, settings: ServerSettings, target: str) -> "Server | None":
@@ -100,21 +90,45 @@ class Server:
     def model(self) -> dict[str, Any]:
         """The target's entry in the server's list of models."""
         try:
-            cards = self.retry(lambda: _json(self._send("GET", "v1/models"))).get("data")
+            cards = self.retry(lambda: self._json(self._get("v1/models"))).get("data")
         except (_NotFound, BadSample):
             cards = None
         cards = [c for c in cards if isinstance(c, dict) and "id" in c] if isinstance(cards, list) else []
-        if not cards:
-            return {"id": self.target}
-        for alike in (str.__eq__, same_model):
+        card = self._choose(cards) if cards else {"id": self.target}
+        self._require_target(str(card["id"]), str(card.get("root") or card["id"]))
+        return card
+
+    def _choose(self, cards: list[dict[str, Any]]) -> dict[str, Any]:
+        for alike in (str.__eq__, hub.same_model):
             for field in ("id", "root"):
                 if found := [card for card in cards if alike(str(card.get(field)), self.target)]:
                     return found[0]
-        names = ", ".join(str(card["id"]) for card in cards)
         if len(cards) > 1:
+            names = ", ".join(str(card["id"]) for card in cards)
             raise ServerError(f"The server at {self.address} serves {names}, and none is {self.target}.")
-        console.warn(f"the server at {self.address} calls its model {names}; taking it for {self.target}")
         return cards[0]
+
+    def _require_target(self, name: str, loaded: str) -> None:
+        """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
+        message = f"The server at {self.address} serves {loaded}, which is not {self.target}."
+        same = hub.same_weights(loaded, self.target)
+        if same is False:
+            raise ServerError(f"{message} Serve the target, or give that model as --target.")
+        names_a_model = hub.is_hub_name(loaded) or hub.is_at_hand(loaded)
+        if not same and names_a_model and not any(hub.same_model(n, self.target) for n in (loaded, name)):
+            raise ServerError(f"{message} If it is a copy, start it with --served-model-name {self.target}.")
+
+    def detokenize(self, token_ids: list[int]) -> str | None:
+        """None if the server does not offer that."""
+        body = {"model": self.model["id"], "tokens": token_ids}
+        with suppress(Failure, ServerError, BadSample):
+            response = self._send(
+                lambda: self.connection.request("POST", "detokenize", _SECONDS_TO_PROBE, body)
+            )
+            match self._json(response):
+                case {"prompt": str(text)} | {"text": str(text)}:  # vLLM's field, and SGLang's
+                    return text
+        return None
 
     def forget_model(self) -> None:
         vars(self).pop("model", None)
@@ -122,7 +136,7 @@ class Server:
     def is_listening(self) -> bool:
         """Whether anything at all takes a connection at this address."""
         try:
-            self._client.get("v1/models", timeout=_SECONDS_TO_PROBE)
+            self.connection.request("GET", "v1/models", _SECONDS_TO_PROBE)
         except httpx.RequestError as error:
             return not isinstance(error, _UNREACHED)
         return True
@@ -130,7 +144,7 @@ class Server:
     def is_ready(self) -> bool:
         """Asks once."""
         try:
-            self._send("GET", "v1/models", timeout=_SECONDS_TO_PROBE)
+            self._get("v1/models", _SECONDS_TO_PROBE)
         except Failure:
             return False
         except (_NotFound, BadSample):
@@ -139,18 +153,19 @@ class Server:
 
     def read_text(self, path: str) -> str:
         try:
-            return self.retry(lambda: self._send("GET", path).text)
+            return self.retry(lambda: self._get(path).text)
         except BadSample as refusal:
             raise ServerError(f"{self.address}/{path} cannot be read: {refusal}.") from None
 
     def complete(self, prompt: list[int], request_id: str, **fields: Any) -> dict[str, Any]:
         """One attempt at a completion. The answer has a first choice."""
         body = {"model": self.model["id"], "prompt": prompt, **fields}
-        answer = _json(self._send("POST", "v1/completions", json=body, headers={"X-Request-Id": request_id}))
+        with self._places:
+            answer = self._json(self._send(lambda: self.connection.complete(body, request_id)))
         match answer.get("choices"):
             case [dict(), *_]:
                 return answer
-        raise Failure(f"answered without a completion: {_excerpt(answer)}")
+        raise Failure(f"answered without a completion: {self._excerpt(answer)}")
 
     def retry(self, attempt: Callable[[], Result], control: Callable[[], object] | None = None) -> Result:
         """Calls `attempt` until it raises no `Failure`, or the retries are spent.
@@ -190,7 +205,8 @@ class Server:
         """Runs `function` on several items at once, and yields each with its result as it ends.
 
         `share` is the part of the memory budget that an item's result takes. After an error no item
-        starts, and the results of those under way are yielded before it is raised.
+        starts, and the results of those under way are yielded before it is raised. `items` is asked again
+        after each result, since that may have given it more.
         """
         ended: queue.SimpleQueue[tuple[Item, Any]] = queue.SimpleQueue()
         shares: list[float] = []
@@ -210,14 +226,22 @@ class Server:
             else:
                 yield item, result
 
-        for item in items:
-            while shares and (len(shares) >= self.concurrency * servers() or sum(shares) + share(item) > 1):
-                yield from collect()
-            if errors:
+        def is_full(item: Item) -> bool:
+            return len(shares) >= self.concurrency * servers() or sum(shares) + share(item) > 1
+
+        items = iter(items)
+        while not errors:
+            for item in items:
+                while shares and is_full(item):
+                    yield from collect()
+                if errors:
+                    break
+                shares.append(share(item))
+                # A pool's threads would hold up Ctrl-C until every request had timed out.
+                threading.Thread(target=work, args=(item,), daemon=True).start()
+            if not shares:
                 break
-            shares.append(share(item))
-            # A pool's threads would hold up Ctrl-C until every request had timed out.
-            threading.Thread(target=work, args=(item,), daemon=True).start()
+            yield from collect()
         while shares:
             yield from collect()
         if errors:
@@ -235,29 +259,56 @@ class Server:
                     f"retry {retries} of {self.max_retries} in {pause:.0f} s"
                 )
 
-    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
+    def _get(self, path: str, timeout: float | None = None) -> httpx.Response:
+        return self._send(lambda: self.connection.request("GET", path, timeout or self.request_timeout))
+
+    def _send(self, request: Callable[[], httpx.Response]) -> httpx.Response:
         try:
-            response = self._client.request(method, path, **options)
+            response = request()
         except _UNREACHED as error:
-            raise Failure(f"could not be reached ({error})") from None
+            raise Failure(f"could not be reached ({_first_cause(error) or 'timed out'})") from None
         except httpx.TimeoutException:
             raise Failure(
-                f"did not answer within {self.request_timeout:g} s "
-                "(raise --request-timeout, or lower --concurrency)"
+                f"did not answer, and showed no progress for {self.request_timeout:g} s "
+                "(if it is only slow, raise --request-timeout)"
             ) from None
         except httpx.RequestError:
             raise Failure("broke off the connection") from None
         if response.is_success:
             return response
         status = response.status_code
-        cause = f"answered {status} ({_complaint(response)})"
+        cause = f"answered {status} ({self._complaint(response)})"
         if status in (400, 413, 422):
             raise BadSample(f"the server {cause}")
         if status in (408, 409, 425, 429) or status >= 500:
             raise Failure(cause, pause=_retry_after(response), sample_suspected=status == 500)
         mend = f"Set {KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
         kind = _NotFound if status == 404 else ServerError
-        raise kind(f"The server at {self.address} {cause} to /{path}. {mend}.")
+        raise kind(f"The server at {self.address} {cause} to {response.url.path}. {mend}.")
+
+    def _json(self, response: httpx.Response) -> dict[str, Any]:
+        try:
+            value = response.json()
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            raise Failure(f"answered with something other than a JSON object: {self._excerpt(response.text)}")
+        return value
+
+    def _complaint(self, response: httpx.Response) -> str:
+        try:
+            body = self._json(response)
+        except Failure:
+            return self._excerpt(response.text) or response.reason_phrase
+        match body:
+            case {"error": {"message": text}} | {"message": text} | {"error": text} | {"detail": text}:
+                return self._excerpt(text)
+        return self._excerpt(body)
+
+    def _excerpt(self, value: object) -> str:
+        """One printable line of what the server said."""
+        text = redact(str(value)[:10_000], self._secrets)[:300]
+        return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
@@ -266,30 +317,11 @@ def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
         raise Failure("read other token ids than were sent", sample_suspected=True)
 
 
-def _json(response: httpx.Response) -> dict[str, Any]:
-    try:
-        value = response.json()
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        raise Failure(f"answered with something other than a JSON object: {_excerpt(response.text)}")
-    return value
-
-
-def _complaint(response: httpx.Response) -> str:
-    try:
-        body = _json(response)
-    except Failure:
-        return _excerpt(response.text) or response.reason_phrase
-    match body:
-        case {"error": {"message": text}} | {"message": text} | {"error": text} | {"detail": text}:
-            return _excerpt(text)
-    return _excerpt(body)
-
-
-def _excerpt(value: object) -> str:
-    """One printable line of what a server said."""
-    return " ".join("".join(c if c.isprintable() else " " for c in str(value)[:300]).split())
+def _first_cause(error: BaseException) -> str:
+    """The event loop's libraries wrap a refused connection in errors that do not name it."""
+    if cause := error.__cause__ or error.__context__:
+        return _first_cause(cause)
+    return os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
 
 
 def _retry_after(response: httpx.Response) -> float:

@@ -6,37 +6,56 @@ and lets go of the lock. The reader takes a shared lock, reads, and deletes both
 The path comes from another machine, so a file is touched only if all that the protocol implies holds.
 """
 
+import atexit
 import contextlib
 import fcntl
 import itertools
 import os
 import re
+import socket
 import stat
 import threading
 import time
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import safetensors
 
-from jaxdraft.features.server.client import Failure, ServerError
+from jaxdraft.features.server.client import Failure, Server, ServerError
+from jaxdraft.features.server.supervisor import remove
 
 _SUFFIX = ".safetensors"
 _TENSORS = ("token_ids", "hidden_states")
 _SECONDS_TO_APPEAR = 10.0  # A network file system shows another host's files late.
+_HOST = f"jaxdraft-{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def owner() -> str:
+    """Part of the name of every file that a server writes for this process."""
+    return f"{_HOST}-{os.getpid()}-"
+
+
+def remove_orphans(folder: Path) -> None:
+    """Deletes what was written for processes of this host that have been killed since."""
+    for path in folder.glob(f"*{_HOST}-*"):
+        if (named := re.search(rf"{_HOST}-(\d{{1,9}})-", path.name)) and not psutil.pid_exists(int(named[1])):
+            remove(path)
 
 
 class Handover:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._mark = f"jaxdraft-{uuid.uuid4().hex[:16]}-"
+    def __init__(self, server: Server) -> None:
+        self._connection, self._timeout = server.connection, server.request_timeout
+        self._mark = f"{owner()}{uuid.uuid4().hex[:8]}-"
         self._numbers = itertools.count()
         self._under_way: set[str] = set()
-        self._any_failed = False
-        self._folder: Path | None = None
+        self._any_failed = self._closed = False
+        self.folder: Path | None = None  # that of the server's first file
         self._guard = threading.Lock()
 
     @contextlib.contextmanager
@@ -46,6 +65,8 @@ class Handover:
         A request that timed out may get its file at any later time, so each later request ends with a sweep.
         """
         with self._guard:
+            if self._closed:
+                raise CancelledError
             self._under_way.add(request_id := f"{self._mark}{next(self._numbers)}")
         try:
             yield request_id
@@ -55,7 +76,7 @@ class Handover:
         finally:
             self._under_way.discard(request_id)
             if self._any_failed:
-                self.sweep(spare_under_way=True)
+                self._sweep()
 
     def take(self, named: object) -> tuple[np.ndarray, np.ndarray]:
         """Returns the token ids and the states in the file that the server named."""
@@ -70,26 +91,48 @@ class Handover:
         with self._opened(named):
             pass
 
-    def sweep(self, spare_under_way: bool = False) -> None:
-        """Deletes the files of this run's requests that timed out or were interrupted."""
-        for path in self._folder.glob(f"*{self._mark}*{_SUFFIX}*") if self._folder else ():
+    def close(self) -> None:
+        """Cancels the requests under way. vLLM still writes their files, so it waits to delete those."""
+        atexit.unregister(self.close)
+        with self._guard:
+            self._closed = True
+        self._connection.cancel(list(self._under_way))
+        _wait(lambda: not self._under_way and self._sweep(), min(self._timeout, _SECONDS_TO_APPEAR))
+        for path in self._own_files():
+            remove(path)
+
+    def _own_files(self) -> list[Path]:
+        return list(self.folder.glob(f"*{self._mark}*{_SUFFIX}*")) if self.folder else []
+
+    def _sweep(self) -> bool:
+        """Deletes the finished files of requests that were given up. Returns whether no others are left."""
+        spared = False
+        for path in {Path(str(each).removesuffix(".lock")) for each in self._own_files()}:
             named = re.search(rf"{self._mark}\d+", path.name)
-            if spare_under_way and named and named[0] in self._under_way:
-                continue
-            with contextlib.suppress(OSError):
-                path.unlink()
+            if (named and named[0] in self._under_way) or _is_locked(_lock_of(path)):
+                spared = True
+            else:
+                remove(path)
+                remove(_lock_of(path))
+        return not spared
+
+    def _adopt(self, folder: Path) -> None:
+        with self._guard:
+            if self.folder is None:
+                self.folder = folder
+                atexit.register(self.close)
+                remove_orphans(folder)
 
     @contextlib.contextmanager
     def _opened(self, named: object) -> Iterator[Any]:
         path = self._checked(named)
-        lock = path.with_name(f"{path.name}.lock")
+        lock = _lock_of(path)
         patience = min(self._timeout, _SECONDS_TO_APPEAR)
         try:
             # A server can be told to use no locks. Then only the name shows that a file is ours.
             if not _wait(lambda: _appeared(lock) or (self._mark in path.name and _appeared(path)), patience):
                 self._report_missing(lock)
-            with self._guard:
-                self._folder = self._folder or path.parent
+            self._adopt(path.parent)
             if _appeared(lock):
                 self._wait_for_writer(lock)
             # Where locks do not reach across hosts, the file may still be growing.
@@ -115,13 +158,13 @@ class Handover:
             raise ServerError(
                 f"The server named {path}. Give it an absolute shared_storage_path without `..`."
             )
-        if self._folder not in (None, path.parent):
-            raise ServerError(f"The server named {path}, which is outside its folder {self._folder}.")
+        if self.folder not in (None, path.parent):
+            raise ServerError(f"The server named {path}, which is outside its folder {self.folder}.")
         return path
 
     def _report_missing(self, lock: Path) -> None:
-        if self._folder:
-            raise Failure(f"named a file that did not appear in {self._folder}")
+        if self.folder:
+            raise Failure(f"named a file that did not appear in {self.folder}")
         raise ServerError(
             f"The server writes hidden states to {lock.parent}, but this host has no {lock}. "
             "Its shared_storage_path must be a folder that both see under the same path: "
@@ -158,6 +201,16 @@ def _appeared(path: Path) -> bool:
     if not stat.S_ISREG(mode):
         raise ServerError(f"The server named {path}, which is not a plain file.")
     return True
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")
+
+
+def _is_locked(lock: Path) -> bool:
+    with contextlib.suppress(OSError), lock.open("rb") as file:
+        return not _try_lock(file.fileno())
+    return False
 
 
 def _try_lock(descriptor: int) -> bool:

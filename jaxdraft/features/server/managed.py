@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -16,7 +16,8 @@ from jaxdraft import console, timing
 from jaxdraft.errors import UserError
 from jaxdraft.features.server import supervisor
 from jaxdraft.features.server.client import Server, ServerError
-from jaxdraft.features.server.words import command_words
+from jaxdraft.features.server.command import SHARED_FOLDER, Command
+from jaxdraft.features.server.handover import owner, remove_orphans
 
 LOG = "server.log"
 _MARK_FILE = "server.lock"
@@ -25,15 +26,16 @@ _SECONDS_TO_NOTICE = 0.5  # A request can fail a moment before the server's end 
 _SHOWN_LINES = 30
 
 
+class FailedToStart(ServerError):
+    """The server ended before it was ready."""
+
+
 @contextmanager
-def running_server(
-    command: str, flags: Sequence[str], server: Server, folder: Path, timeout: float
-) -> Iterator[None]:
-    """Runs `command` with `flags` added. In the block it answers as `server`, and after it nothing is left.
+def running_server(command: Command, server: Server, folder: Path, timeout: float) -> Iterator[None]:
+    """Runs `command`. In the block it answers as `server`, and after it no process and no file is left.
 
     Each start adds to the log in `folder`. `timeout` is the time that it may take to come up.
     """
-    words = [*command_words(command), *flags]
     folder.mkdir(parents=True, exist_ok=True)
     with _claimed(folder) as mark_file:
         _end(_mark(mark_file))
@@ -42,17 +44,18 @@ def running_server(
                 f"Something answers at {address} already, so --server-command was not run. Stop it, or give "
                 "the command and --vllm-endpoint another port."
             )
+        files = _make_room(command)
         mark = _new_mark(mark_file)
         log = _Log(folder / LOG)
         console.note(f"Starting the server. Its log is {log.path}.")
-        process = _start(words, mark, log.path)
+        process = _start(command, files, mark, log.path)
         try:
             with timing.stage("starting the server", announce=True):
                 _wait_until_ready(process, server, log, timeout)
             with _explaining_failures(process, log):
                 yield
         finally:
-            _stop(process, mark)
+            _stop(process, mark, files)
     if address := _answering(server):
         raise ServerError(
             f"Something still answers at {address}, though the processes of --server-command have ended. "
@@ -65,6 +68,18 @@ def stop_leftover(folder: Path) -> None:
     if (folder / _MARK_FILE).exists():
         with _claimed(folder) as mark_file:
             _end(_mark(mark_file))
+        remove_orphans(SHARED_FOLDER)
+
+
+def _make_room(command: Command) -> Path:
+    """Returns the pattern of what the server writes for this process: files, or a folder of its own."""
+    states = command.states_folder or SHARED_FOLDER
+    if states.name.startswith(owner()):
+        with suppress(OSError):  # The server says why, if it cannot either.
+            states.mkdir(parents=True)
+        states = states.parent
+    remove_orphans(states)
+    return states / f"*{owner()}*"
 
 
 class _Log:
@@ -73,18 +88,18 @@ class _Log:
     def __init__(self, path: Path) -> None:
         self.path, self._start = path, path.stat().st_size if path.exists() else 0
 
-    def error(self, message: str) -> ServerError:
+    def error(self, message: str, kind: type[ServerError] = ServerError) -> ServerError:
         text = ""
         with suppress(OSError), self.path.open("rb") as file:
             file.seek(max(self._start, file.seek(0, os.SEEK_END) - 2**18))
             text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", file.read().decode(errors="replace"))
         lines = [line[:300] for line in text.splitlines() if line.strip()]
         if not lines:
-            return ServerError(console.Lines(message, f"It wrote nothing to its log, {self.path}."))
+            return kind(console.Lines(message, f"It wrote nothing to its log, {self.path}."))
         # vLLM ends on a long traceback of its front end. The cause is a worker's exception, well above that.
         causes = [line for line in lines[:-_SHOWN_LINES] if re.search(r"\w(Error|Exception): ", line)]
         shown = [*(f"{line} [...]" for line in causes[:1]), *lines[-_SHOWN_LINES:]]
-        return ServerError(console.Lines(message, f"From its log, {self.path}:", *(f"  {s}" for s in shown)))
+        return kind(console.Lines(message, f"From its log, {self.path}:", *(f"  {s}" for s in shown)))
 
 
 def _answering(server: Server) -> str:
@@ -115,12 +130,12 @@ def _new_mark(file: BinaryIO) -> str:
     return _mark(file)
 
 
-def _start(words: list[str], mark: str, log: Path) -> subprocess.Popen:
+def _start(command: Command, files: Path, mark: str, log: Path) -> subprocess.Popen:
     # Without SPT_NOENV, the titles that vLLM gives its processes overwrite the mark.
     environment = {"PYTHONUNBUFFERED": "1", **os.environ, "SPT_NOENV": "1", supervisor.MARK: mark}
     with log.open("ab") as output:
         return subprocess.Popen(
-            [sys.executable, "-P", supervisor.__file__, str(_SECONDS_TO_END), *words],
+            [sys.executable, "-P", supervisor.__file__, str(_SECONDS_TO_END), files, *command.words],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -134,11 +149,13 @@ def _wait_until_ready(process: subprocess.Popen, server: Server, log: _Log, time
     while address := next((each.address for each in server.with_peers if not each.is_ready()), None):
         waited = time.monotonic() - began
         if _has_ended(process, min(0.05 + waited / 20, 2.0)):
-            raise log.error(f"The server ended with status {process.returncode} before it was ready.")
+            message = f"The server ended with status {process.returncode} before it was ready."
+            raise log.error(message, FailedToStart)
         if waited > timeout:
             raise log.error(
                 f"The server was not ready at {address} after {timeout:g} s, and is stopped. Check that "
-                "--vllm-endpoint has the port of --server-command, or give it more time."
+                "--vllm-endpoint has the port of --server-command, or raise --server-timeout. A server in a "
+                "container with a network of its own needs --host 0.0.0.0."
             )
 
 
@@ -168,13 +185,14 @@ def _has_ended(process: subprocess.Popen, seconds: float) -> bool:
     return process.returncode is not None
 
 
-def _stop(process: subprocess.Popen, mark: str) -> None:
+def _stop(process: subprocess.Popen, mark: str, files: Path) -> None:
     """The supervisor does it, and finishes even if this process dies. But it may have been killed itself."""
     assert process.stdin
     process.stdin.close()
     process.terminate()
     _has_ended(process, _SECONDS_TO_END + 1)
     _end(mark)
+    supervisor.remove_all(files)
     process.wait()
 
 

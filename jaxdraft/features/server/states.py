@@ -1,13 +1,16 @@
 """Hidden states from a vLLM server."""
 
+import shutil
 import threading
 import time
-import weakref
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
+import psutil
 
+from jaxdraft import console
 from jaxdraft.data.example import Example, Sample
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.errors import BadSample
@@ -18,7 +21,8 @@ from jaxdraft.features.server.launch import tapped_boundaries, with_states_comma
 from jaxdraft.features.server.pool import Pool
 from jaxdraft.models.architecture import TargetConfig
 
-_BYTES_IN_FLIGHT = 4 * 2**30
+_BYTES_IN_FLIGHT = 4 * 2**30  # Several of vLLM's batches, even for the widest target.
+_SHARE_OF_MEMORY, _SHARE_OF_FOLDER = 0.5, 0.8
 _STATE_TYPES = (BFLOAT16, np.dtype(np.float16), np.dtype(np.float32))
 _SECONDS_TO_RESTART = 2.0  # at the very least
 _SHORT_STATES = (
@@ -30,15 +34,18 @@ class ServedStates:
     """The states of a server and its peers, which must all give the same ones for the control prompt."""
 
     def __init__(self, server: Server, config: TargetConfig, boundaries: tuple[int, ...]) -> None:
-        self._extractors: list[_Extractor] = []
+        self._extractors: list[Extractor] = []
         self._pool = Pool(server, partial(_admit, config, boundaries, self._extractors))
         self.control = self._extractors[0].control
+        self._room = min(_BYTES_IN_FLIGHT, *(each.room for each in self._extractors))
+        if self._room < _BYTES_IN_FLIGHT / 4:
+            console.note(self._extractors[0].cramped)
 
     def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example | BadSample]]:
         """Yields each sample's number with its example, in the order that they arrive."""
 
         def share(item: tuple[int, Sample]) -> float:
-            return len(item[1].token_ids) * self._extractors[0].bytes_a_token / _BYTES_IN_FLIGHT
+            return len(item[1].token_ids) * self._extractors[0].bytes_a_token / self._room
 
         for (number, _), example in self._pool.map(lambda each, item: each.example(item[1]), samples, share):
             yield number, example
@@ -49,9 +56,9 @@ class ServedStates:
 
 
 def _admit(
-    config: TargetConfig, boundaries: tuple[int, ...], admitted: list["_Extractor"], server: Server
-) -> "_Extractor":
-    extractor = _Extractor(server, config, boundaries)
+    config: TargetConfig, boundaries: tuple[int, ...], admitted: list["Extractor"], server: Server
+) -> "Extractor":
+    extractor = Extractor(server, config, boundaries)
     for first in admitted[:1]:
         if difference := control_difference(first.control, extractor.control, boundaries):
             message = (
@@ -63,7 +70,7 @@ def _admit(
     return extractor
 
 
-class _Extractor:
+class Extractor:
     """A server that has shown, on the control prompt, that its states reach this host in the right shape.
 
     After a failed request or a silence it may be another server, so it must show the same states again
@@ -74,10 +81,9 @@ class _Extractor:
         self._server, self._config, self._boundaries = server, config, boundaries
         self.address = server.address
         self._shape = (len(tapped_boundaries(config, boundaries)), config.layer.hidden_size)
-        self._handover = Handover(server.request_timeout)
+        self._handover = Handover(server)
         self._heard = self._doubted = self._confirmed = time.monotonic()
         self._confirming = threading.Lock()
-        weakref.finalize(self, self._handover.sweep)
         try:
             example = server.retry(self._control)
         except ServerError as error:
@@ -86,19 +92,42 @@ class _Extractor:
         self._confirmed = time.monotonic()
         self.control = control_record(example)
         self.bytes_a_token = self._shape[0] * example.last_state[0].nbytes
+        # The bytes of states that may be in flight: first as the server's files, then as our arrays.
+        folder, memory = str(self._handover.folder), psutil.virtual_memory().total
+        self.room = max(min(_SHARE_OF_MEMORY * memory, _SHARE_OF_FOLDER * shutil.disk_usage(folder).free), 1)
+        self.cramped = (
+            f"This host limits the server: its memory and {folder} have room for only "
+            f"{console.format_bytes(self.room)} of states in flight."
+        )
 
     def close(self) -> None:
-        self._handover.sweep()
+        self._handover.close()
 
     def example(self, sample: Sample) -> Example:
         example = self._server.retry(lambda: self._attempt(sample), self._control)
+        self.confirm()
+        return example
+
+    def attempt(self, prompt: list[int], **fields: Any) -> tuple[dict[str, Any], np.ndarray]:
+        """A completion's choice, and the states of every token that the server read to write it."""
+        if (now := time.monotonic()) - self._heard > _SECONDS_TO_RESTART:
+            self._doubted = now
+        try:
+            completion = self._complete(prompt, fields)
+        except (Failure, ServerError):
+            self._doubted = time.monotonic()
+            raise
+        self._heard = time.monotonic()
+        return completion
+
+    def confirm(self) -> None:
+        """Call it before passing on the states of an attempt."""
         doubted = self._doubted
         with self._confirming:
             if doubted > self._confirmed:
-                self._confirm()
-        return example
+                self._compare()
 
-    def _confirm(self) -> None:
+    def _compare(self) -> None:
         asked, example = self._server.retry(lambda: (time.monotonic(), self._control()))
         if difference := control_difference(self.control, control_record(example), self._boundaries):
             raise self._with_command(
@@ -118,35 +147,38 @@ class _Extractor:
             raise ServerError(f"{self._server.address} refuses even a few token ids: {refusal}.") from None
 
     def _attempt(self, sample: Sample) -> Example:
-        if (now := time.monotonic()) - self._heard > _SECONDS_TO_RESTART:
-            self._doubted = now
-        try:
-            states = self._states(sample.token_ids.tolist())
-        except (Failure, ServerError):
-            self._doubted = time.monotonic()
-            raise
-        self._heard = time.monotonic()
+        _, states = self.attempt(sample.token_ids.tolist(), max_tokens=1)
         return Example(sample.token_ids, sample.loss_mask, states[:, : len(self._boundaries)], states[:, -1])
 
-    def _states(self, prompt: list[int]) -> np.ndarray:
+    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+        fields = fields | {"return_token_ids": True}
+        if fields["max_tokens"] > 1:
+            fields["kv_transfer_params"] = {"include_output_tokens": True}
         with self._handover.request() as request_id:
-            answer = self._server.complete(prompt, request_id, max_tokens=1, return_token_ids=True)
+            answer = self._server.complete(prompt, request_id, **fields)
             match answer.get("kv_transfer_params"):
                 case {"hidden_states_path": path}:
                     token_ids, states = self._handover.take(path)
                 case _:
                     raise ServerError(f"The server at {self._server.address} does not extract hidden states.")
-        require_echo(answer["choices"][0], prompt)
+        require_echo(choice := answer["choices"][0], prompt)
+        # The last token that it writes is never read.
+        read = prompt + written[:-1] if isinstance(written := choice.get("token_ids"), list) else prompt
         if states.shape[1:] != self._shape or states.dtype not in _STATE_TYPES:
             raise ServerError(
                 f"The server at {self._server.address} gives {states.dtype} states of shape "
                 f"{list(states.shape[1:])} a token. The target and boundaries need {list(self._shape)}."
             )
-        if len(states) != len(prompt):
-            cause = f"wrote {len(states)} rows of states for {len(prompt)} tokens"
-            raise Failure(
-                f"{cause}, {_SHORT_STATES}" if len(states) < len(prompt) else cause, sample_suspected=True
+        if len(states) == len(prompt) < len(read):
+            raise ServerError(
+                f"The server at {self.address} gives no states for the tokens that it writes. Use a newer "
+                "vLLM, or leave out --one-pass."
             )
-        if token_ids.tolist() != prompt:
+        if len(states) != len(read):
+            cause = f"wrote {len(states)} rows of states for {len(read)} tokens"
+            raise Failure(
+                f"{cause}, {_SHORT_STATES}" if len(states) < len(read) else cause, sample_suspected=True
+            )
+        if token_ids.tolist() != read:
             raise Failure("wrote the states of other token ids than were sent", sample_suspected=True)
-        return states
+        return choice, states

@@ -1,21 +1,28 @@
 """The program that runs a server, and ends all its processes once its own standard input closes.
 
-That input is a pipe from jaxdraft, so it closes however jaxdraft dies. This file runs by its path, and
-imports nothing of the package.
+That input is a pipe from jaxdraft, so it closes however jaxdraft dies. It also keeps secrets out of the
+server's log, and deletes the files of states that are left. This file runs by its path, and does not import
+the package.
 """
 
 import contextlib
 import os
+import runpy
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
 MARK = "JAXDRAFT_SERVER"  # An environment variable, which every process of a server inherits.
 _SECONDS_TO_DIE = 120.0  # A killed process can take long to give back its cards' memory.
+_SECONDS_TO_LOG = 5.0
 
 
 def end_processes(mark: str, grace: float) -> list[int]:
@@ -51,18 +58,49 @@ def _processes(mark: str, known: set[psutil.Process]) -> set[psutil.Process]:
     return {process for process, session in sessions.items() if session in own and process.pid != os.getpid()}
 
 
-def _supervise(grace: float, command: list[str]) -> int:
+def remove(path: Path) -> None:
+    """A file or a folder, if it can be."""
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def remove_all(pattern: Path) -> None:
+    for path in pattern.parent.glob(pattern.name):
+        remove(path)
+
+
+def _write_log(lines: Iterable[str], command: list[str]) -> None:
+    """vLLM echoes its arguments."""
+    credentials = runpy.run_path(str(Path(__file__).parents[2] / "credentials.py"))
+    secrets = credentials["secrets_in"](shlex.join(command))
+    for line in lines:
+        with contextlib.suppress(OSError):  # A full disk must not block the server.
+            os.write(1, credentials["redact"](line, secrets).encode())
+
+
+def _supervise(grace: float, files: Path, command: list[str]) -> int:
     """Returns the server's exit status, as a shell gives it."""
     ending: list[object] = []
     signal.signal(signal.SIGTERM, lambda number, _: ending.append(number))
     threading.Thread(target=lambda: ending.append(os.read(0, 1)), daemon=True).start()
-    server = subprocess.Popen(["env", *command], stdin=subprocess.DEVNULL, process_group=0)
+    server = subprocess.Popen(
+        ["env", *command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        process_group=0,
+    )
+    (logging := threading.Thread(target=_write_log, args=(server.stdout, command), daemon=True)).start()
     while not ending and server.poll() is None:
         time.sleep(0.05)
     end_processes(os.environ[MARK], grace)
+    remove_all(files)
+    logging.join(_SECONDS_TO_LOG)
     status = server.wait()
     return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    sys.exit(_supervise(float(sys.argv[1]), sys.argv[2:]))
+    sys.exit(_supervise(float(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

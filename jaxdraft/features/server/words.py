@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shlex
+from collections.abc import Sequence
 
 from jaxdraft.errors import UserError
 
@@ -29,7 +30,7 @@ def command_words(command: str) -> list[str]:
     return [re.sub(r"^([A-Za-z_]\w*=)?~(?=/|$)", lambda found: (found[1] or "") + home, w) for w in words]
 
 
-def split_assignments(words: list[str]) -> tuple[dict[str, str], list[str]]:
+def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
     """The variables that a command sets, and its program with the arguments."""
     assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
     return dict(word.split("=", 1) for word in assignments), words[len(assignments) :]

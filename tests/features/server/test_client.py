@@ -1,13 +1,16 @@
 import email.utils
+import shutil
 import threading
 import time
 
 import pytest
 
+from jaxdraft.config.common import ServerSettings
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.features.server import client as module
 from jaxdraft.features.server.client import Server, ServerError
 from jaxdraft.hub import same_model
+from tests.support import tiny
 from tests.support.standin import StandIn, connect
 
 
@@ -53,20 +56,46 @@ def test_a_wrong_path_is_not_retried_and_a_password_is_not_shown(standin):
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.parametrize("endpoint", ["http://me:sec ret@127.0.0.1", "http://127.0.0.1?pass=secret"])
+def test_a_malformed_endpoint_is_not_quoted(endpoint):
+    with pytest.raises(UserError) as raised:
+        Server.from_settings(ServerSettings(vllm_endpoint=endpoint), "model")
+    assert "sec" not in str(raised.value)
+
+
+def test_a_password_that_the_server_echoes_is_not_shown(standin):
+    standin.rewrite = lambda answer: {"note": "wrong: open-sesame"}
+    with pytest.raises(ServerError, match="wrong: ") as raised:
+        ask(Server(f"http://me:open-sesame@127.0.0.1:{standin.port}#open-sesame", "model", 5, 0, 1))
+    assert "sesame" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
-    ("models", "chosen", "warns"),
+    ("models", "chosen"),
     [
-        ([{"id": "lora", "root": "/adapter"}, {"id": "kimi", "root": "moonshotai/Kimi-K2.5"}], "kimi", False),
-        ([{"id": "/models/Kimi-K2.5/"}], "/models/Kimi-K2.5/", False),
-        ([{"id": "default"}], "default", True),
-        (None, "moonshotai/Kimi-K2.5", False),
+        ([{"id": "lora", "root": "/adapter"}, {"id": "kimi", "root": "moonshotai/Kimi-K2.5"}], "kimi"),
+        ([{"id": "/models/Kimi-K2.5/"}], "/models/Kimi-K2.5/"),
+        ([{"id": "default", "root": "/in-a-container"}], "default"),
+        ([{"id": "moonshotai/Kimi-K2.5", "root": "someone/Kimi-in-four-bits"}], "moonshotai/Kimi-K2.5"),
+        (None, "moonshotai/Kimi-K2.5"),
     ],
 )
-def test_the_served_name_is_discovered(standin, capsys, models, chosen, warns):
+def test_the_served_name_is_discovered(standin, capsys, models, chosen):
     standin.models = models
     ask(connect(standin, "moonshotai/Kimi-K2.5"))
     assert standin.requests[0]["model"] == chosen
-    assert ("calls its model" in capsys.readouterr().err) == warns
+    assert not capsys.readouterr().err
+
+
+def test_a_server_is_known_by_what_it_loaded_and_not_by_its_name(standin, tmp_path):
+    target, other = (tiny.write_target(tmp_path / name / "final", seed=n) for n, name in enumerate("ab"))
+    for card in ({"id": target, "root": other}, {"id": other}, {"id": "default", "root": "Qwen/Qwen3-8B"}):
+        standin.models = [card]
+        with pytest.raises(ServerError, match="which is not"):
+            ask(connect(standin, target))
+    assert not standin.requests
+    standin.models = [{"id": "team/alias", "root": str(shutil.copytree(target, tmp_path / "copy"))}]
+    assert ask(connect(standin, target))
 
 
 def test_several_models_and_none_the_target(standin):

@@ -1,5 +1,5 @@
-import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +10,7 @@ import pytest
 from jaxdraft.errors import UserError
 from jaxdraft.features.server import managed
 from jaxdraft.features.server.client import Server, ServerError
-from jaxdraft.features.server.launch import extraction_flags, server_command
+from jaxdraft.features.server.command import Command
 from jaxdraft.features.server.managed import running_server, stop_leftover
 from jaxdraft.features.server.states import ServedStates
 from jaxdraft.features.server.words import command_words
@@ -21,13 +21,16 @@ from tests.support.standin import StandIn, connect
 
 TARGET = read_target_config(str(DATA / "parity" / "target"))
 BOUNDARIES = (2, 4, 5)
-FLAGS = extraction_flags(TARGET, BOUNDARIES)
 CALLER = """
 import pathlib, sys, time
 from jaxdraft.features.server.client import Server
+from jaxdraft.features.server.command import Command
 from jaxdraft.features.server.managed import running_server
+from jaxdraft.features.server.words import command_words
 assert "jax" not in sys.modules
-with running_server(sys.argv[1], [], Server(sys.argv[2], "", 5, 0, 1), pathlib.Path(sys.argv[3]), 600):
+command, server = Command(command_words(sys.argv[1])).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
+with running_server(command, server, pathlib.Path(sys.argv[3]), 600):
+    server.complete([5], "id", max_tokens=1)
     time.sleep(600)
 """
 
@@ -43,7 +46,8 @@ def served(tmp_path):
 
 
 def running(served, *options, timeout=120):
-    return running_server(served.command(*options), FLAGS, connect(served), served.folder / "out", timeout)
+    command = Command(command_words(served.command(*options))).extracting([*BOUNDARIES, 8])
+    return running_server(command, connect(served), served.folder / "out", timeout)
 
 
 def until(condition):
@@ -55,12 +59,12 @@ def until(condition):
 
 @pytest.fixture
 def caller(served):
-    """A process whose server has started."""
-    command = [served.command("--fault", "hang"), served.endpoint, served.folder / "out"]
+    """A process whose server has a file under way."""
+    command = [served.command("--stall-after", 0), served.endpoint, served.folder / "out"]
     with subprocess.Popen([sys.executable, "-c", CALLER, *command]) as process:
         try:
-            until(lambda: served.starts() or process.poll() is not None)
-            assert len(served.alive()) == 2
+            until(lambda: (served.folder / "stalled").exists() or process.poll() is not None)
+            assert len(served.alive()) == 2 and served.files()
             yield psutil.Process(process.pid)
         finally:
             process.kill()
@@ -86,7 +90,7 @@ def test_a_crash_shows_its_cause_and_the_end_of_its_own_log(served):
     assert (lines[2], lines[-1], len(lines)) == ("  MemoryError: the cards are full [...]", "  frame 99", 33)
     with (
         pytest.raises(ServerError, match=r"(?s)status 127.*no-such-program") as raised,
-        running_server("A=1 no-such-program", FLAGS, connect(served), served.folder / "out", 120),
+        running_server(Command(("A=1", "no-such-program")), connect(served), served.folder / "out", 120),
     ):
         pass
     assert "frame" not in str(raised.value)
@@ -121,9 +125,18 @@ def test_nothing_starts_where_something_answers(served):
     assert not served.starts()
 
 
-def test_the_server_ends_with_a_killed_caller(served, caller):
-    caller.kill()
-    until(lambda: not served.alive())
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_the_server_and_its_files_end_with_the_caller(served, caller, ending):
+    caller.send_signal(ending)
+    until(lambda: not served.alive() and not served.files())
+
+
+def test_the_log_has_no_secret_that_the_server_echoes(served, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "made-up-token")
+    with running(served, "--api-key", "made-up-key"):
+        pass
+    log = (served.folder / "out" / managed.LOG).read_text()
+    assert "non-default args" in log and "made-up" not in log
 
 
 def test_a_rerun_ends_what_a_killed_supervisor_left_and_nothing_else(served, caller, tmp_path):
@@ -135,8 +148,9 @@ def test_a_rerun_ends_what_a_killed_supervisor_left_and_nothing_else(served, cal
     stop_leftover(shutil.copytree(served.folder / "out", tmp_path / "copy"))
     stop_leftover(tmp_path / "absent")
     assert len(served.alive()) == 2
+    caller.wait()
     stop_leftover(served.folder / "out")
-    assert not served.alive()
+    assert not served.alive() and not served.files()
 
 
 @pytest.mark.parametrize(
@@ -169,29 +183,3 @@ def test_a_command_is_split_as_a_shell_would(command, words, monkeypatch):
 def test_what_needs_a_shell_is_refused(command, cause):
     with pytest.raises(UserError, match=cause):
         command_words(command)
-
-
-def test_the_flags_are_those_of_the_printed_command_and_are_not_added_twice():
-    printed = server_command(TARGET, BOUNDARIES)
-    assert command_words(printed)[-4:] == FLAGS == extraction_flags(TARGET, BOUNDARIES, "vllm serve T -dcp 1")
-    assert extraction_flags(TARGET, BOUNDARIES, printed) == []
-    own_folder = shlex.quote(FLAGS[3].replace("/dev/shm", "/scratch"))
-    assert extraction_flags(TARGET, BOUNDARIES, f"vllm --kv_transfer_config={own_folder}") == FLAGS[:2]
-
-
-@pytest.mark.parametrize(
-    "conflict",
-    [
-        """--speculative-config '{"method": "eagle3"}'""",
-        shlex.join(extraction_flags(TARGET, (1, 4, 5))[:2]),
-        "--speculative_config.method=ngram",
-        "-sc.method ngram",
-        "--spec-model drafter",
-        """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'""",
-        "--kv-transfer-config",
-        "-dcp 8",
-    ],
-)
-def test_a_conflicting_flag_is_refused(conflict):
-    with pytest.raises(UserError, match="--server-command has --"):
-        extraction_flags(TARGET, BOUNDARIES, f"vllm serve T {conflict}")

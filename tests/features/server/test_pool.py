@@ -27,6 +27,9 @@ A, B = "http://127.0.0.1:1", "http://127.0.0.1:2"
 class Tokenizer:
     eos_token_id = 2
 
+    def encode(self, text, add_special_tokens):
+        return [5]
+
 
 @pytest.fixture
 def two(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -105,10 +106,44 @@ def test_an_aborted_reply_is_not_taken_for_a_whole_one(standin, replies):
 def test_a_reply_fits_the_servers_context_or_is_refused(standin, replies):
     refused = {}
     standin.faults = lambda prompt, tries: "400" if prompt == [4] else None
-    prompts = [("near", [9] * 4094), ("over", [9] * 4096), ("bad", [4])]
+    prompts = [("near", [9] * 4093), ("over", [9] * 4095), ("bad", [4])]
     made = replies(prompts, on_refusal=refused.__setitem__)
     assert made == {"near": (HI, False), "over": ([], False), "bad": ([], False)}
     assert "context of 4,096" in str(refused["over"]) and "fault 400" in str(refused["bad"])
+
+
+@pytest.mark.parametrize("listed", [{}, {"max_model_len": 4096}])
+def test_a_reply_is_shortened_to_the_context_that_a_refusal_names(standin, replies, target, listed):
+    standin.models, standin.context = [{"id": target} | listed], 12
+    assert replies([("near", [9] * 9), ("over", [9] * 11)]) == {"near": (HI, False), "over": ([], False)}
+
+
+def test_a_server_with_another_tokenizer_is_refused_before_any_prompt(standin, replies, tokenizer):
+    standin.detokenize = lambda token_ids: " " + tokenizer.decode(token_ids)
+    assert replies() == {"a": ([*HI, END], True)}
+    standin.detokenize = lambda token_ids: tokenizer.decode([token + 1 for token in token_ids])
+    with pytest.raises(ServerError, match="does not serve"):
+        replies([("a", [4, 4])])
+    assert [4, 4] not in [request["prompt"] for request in standin.requests]
+
+
+def test_a_later_turn_does_not_wait_for_the_other_conversations(standin, target, tokenizer):
+    class Ready(list):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if not self:
+                raise StopIteration
+            return self.pop()
+
+    ready, went_on = Ready([("slow", [4]), ("first", [5])]), threading.Event()
+    standin.reply = lambda prompt: [END] if prompt != [4] or went_on.wait(30) else []
+    keys = []
+    for reply in generate(connect(standin, target), ready, max_new_tokens=8, tokenizer=tokenizer):
+        keys.append(reply.key)
+        ready.append(("second", [6])) if reply.key == "first" else went_on.set()
+    assert keys == ["first", "second", "slow"]
 
 
 def test_sampling_is_plain_and_seeded_by_the_key(standin, replies):
@@ -125,7 +160,7 @@ def test_sampling_is_plain_and_seeded_by_the_key(standin, replies):
 
 
 def test_truncations_reach_the_server(standin, replies):
-    replies(sampling=(sampling := Sampling(0.7, min_p=0.05, top_k=20, top_p=0.9)))
+    replies(sampling=(sampling := Sampling(0.7, min_p=0.05, top_k=20, top_p=0.9, presence_penalty=1.5)))
     assert vars(sampling).items() <= standin.requests[-1].items()
 
 

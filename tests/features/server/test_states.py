@@ -1,5 +1,10 @@
 import json
+import os
 import shlex
+import subprocess
+import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +13,7 @@ from safetensors.numpy import save_file
 from jaxdraft.data.example import Sample
 from jaxdraft.errors import BadSample
 from jaxdraft.features.server.client import ServerError
+from jaxdraft.features.server.handover import owner
 from jaxdraft.features.server.launch import server_command
 from jaxdraft.features.server.states import ServedStates
 from jaxdraft.models.target import read_target_config
@@ -155,3 +161,44 @@ def test_no_other_file_is_taken_or_deleted(standin, tmp_path, monkeypatch, case)
         fetch(source)
     source.close()
     assert set(tmp_path.rglob("mine*")) == before
+
+
+def test_no_more_states_are_in_flight_than_the_servers_folder_holds(standin, monkeypatch, capsys):
+    a_sample = made_up_states(SAMPLE.token_ids).nbytes
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=3 * a_sample))
+    standin.faults = lambda prompt, tries: "slow"
+    assert len(list(start(standin, concurrency=8).examples(enumerate([SAMPLE] * 8)))) == 8
+    assert standin.most_at_once <= 2
+    assert "This host limits the server" in capsys.readouterr().err
+
+
+def test_closing_cancels_what_is_under_way_and_waits_for_its_files(standin, monkeypatch):
+    """As vLLM does, the stand-in writes the file of an aborted request, and holds its lock until then."""
+    monkeypatch.setattr("jaxdraft.features.server.handover._SECONDS_TO_APPEAR", 60)
+    source, answering = start(standin), threading.Event()
+
+    def hold(answer):
+        if len(answer["choices"][0]["prompt_token_ids"]) == 2:
+            answering.set()
+            time.sleep(0.5)
+        else:
+            answering.wait(60)
+        return answer
+
+    standin.rewrite, short = hold, Sample(SAMPLE.token_ids[:2], SAMPLE.loss_mask[:2])
+    next(source.examples(enumerate([short, SAMPLE])))
+    source.close()
+    standin.wait_until_idle()
+    assert not list(standin.folder.iterdir())
+
+
+def test_the_files_of_a_killed_command_go_at_the_next_start_and_a_living_ones_stay(standin):
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    standin.folder.mkdir()
+    names = [owner().replace(f"-{os.getpid()}-", f"-{pid}-") for pid in (ended.pid, os.getppid())]
+    for name in [*names, f"jaxdraft-elsewhere-{ended.pid}-"]:
+        (standin.folder / f"cmpl-{name}0-0.safetensors").touch()
+    start(standin).close()
+    left = [path.name for path in standin.folder.iterdir()]
+    assert len(left) == 2 and not any(names[0] in name for name in left)
