@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from jaxdraft import console, files
+from jaxdraft import console, files, hub
 from jaxdraft.data.dumps import torch_files
 from jaxdraft.data.dumps.listing import TORCH_FILE, Paths, in_natural_order, series_of, torch_file_names
 from jaxdraft.data.dumps.torch_files import Tensor
@@ -140,12 +140,16 @@ class _TorchLayout:
         origins = {path: _read_data_config(path, num_boundaries) for path in configs if path}
         if not origins:
             return None, None
-        first, (target, boundaries) = next(iter(origins.items()))
+        # One that names a target, if any does.
+        first, (target, boundaries) = min(origins.items(), key=lambda each: each[1][0] is None)
         for path, (other_target, other_boundaries) in origins.items():
             if other_boundaries != boundaries:
                 raise UserError(f"{first} and {path} name different layers. Train on one of these dumps.")
-            if other_target != target:
-                console.warn(f"{first} names the target {target}, and {path} names {other_target}")
+            if target and other_target and not hub.same_model(target, other_target):
+                raise UserError(
+                    f"{first} names the target {target}, and {path} names {other_target}. Train on one of "
+                    "these dumps, or if the model is the same, give it one name in both files."
+                )
         if None in configs:
             console.warn(
                 f"{configs[None]} has no data_config.json, so its layers are unknown. "

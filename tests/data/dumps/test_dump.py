@@ -145,6 +145,20 @@ def test_every_subfolder_must_record_the_same_layers(dump):
     assert opened(dump).info.boundaries is None
 
 
+def test_subfolders_that_name_different_targets_are_refused(dump):
+    def name(folder, target):
+        config = {"hidden_states": {"layer_ids": [1, 3, 4, 7]}, "model": {"target_model_path": target}}
+        (dump / folder / "data_config.json").write_text(json.dumps(config))
+
+    for folder, target in {"a": "", "b": "/absent/model", "c": "/moved/model"}.items():
+        copy("speculators-0.3", dump / folder)
+        name(folder, target)
+    assert opened(dump).info.target.endswith("/model")
+    name("c", "/absent/other")
+    with pytest.raises(UserError, match=r"names the target /absent/.*, and .* names /absent/"):
+        opened(dump)
+
+
 def zeros(*shape):
     return np.zeros(shape, np.float32)
 

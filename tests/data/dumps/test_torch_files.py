@@ -1,7 +1,7 @@
-import contextlib
 import gzip
 import pickle
 import zipfile
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -141,15 +141,27 @@ def mutated(draw, originals):
     return bytes(content)
 
 
-@settings(max_examples=500)
-@given(
-    mutated(list(SPELLINGS.values()))
-    | mutated([MEMBERS["data.pkl"]]).map(lambda data: archive(b"", MEMBERS | {"data.pkl": data}))
-)
-def test_a_mutated_file_gives_plain_values_or_a_user_error(path, content):
-    path.write_bytes(content)
-    with contextlib.suppress(UserError):
-        assert is_plain(load(path))
+def test_a_mutated_file_gives_plain_values_or_a_user_error(path):
+    """Many changes fall on a tensor's bytes or on padding, so both outcomes must be common."""
+    outcomes = Counter()
+
+    @settings(max_examples=500, derandomize=True, database=None)
+    @given(
+        mutated(list(SPELLINGS.values()))
+        | mutated([MEMBERS["data.pkl"]]).map(lambda data: archive(b"", MEMBERS | {"data.pkl": data}))
+    )
+    def try_loading(content):
+        path.write_bytes(content)
+        try:
+            assert is_plain(load(path))
+        except UserError:
+            assert content not in SPELLINGS.values()
+            outcomes["refused"] += 1
+        else:
+            outcomes["loaded"] += 1
+
+    try_loading()
+    assert outcomes["loaded"] > 25 and outcomes["refused"] > 25, outcomes
 
 
 LEAVES = st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | st.text()
