@@ -1,7 +1,15 @@
 #!/usr/bin/env python
-"""Times the input side: planning a run, and writing and reading a store of Kimi-K2.5's width."""
+"""Times the input side: planning a run, and writing and reading a store of Kimi-K2.5's width.
 
+With --baseline, it compares the store with another checkout's, whose Python runs this same file.
+"""
+
+import argparse
+import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -16,7 +24,7 @@ from jaxdraft.data.parcels import Packer
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.data.rows import RowReader
 from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.features import Storage, Store
+from jaxdraft.data.store.features import Storage, Store, store_bytes
 from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.data.timetable import (
     Grouping,
@@ -29,35 +37,69 @@ from jaxdraft.data.timetable import (
 from jaxdraft.train.feed import read_ahead
 
 SAMPLES, TOKENS, ROWS, EXCHANGE = 4, 2048, 24, 128
+WRITTEN, READ = "tokens written a second", "tokens read a second"
 INFO = FeatureInfo(None, (2, 30, 58), 3, 7168, False, BFLOAT16)
 
 
-def time_store(folder: Path, storage: Storage, examples: list[Example]) -> str:
-    """The row holds the last samples, which are those that borrow the most."""
-    length = SAMPLES * TOKENS
-    started = time.perf_counter()
+def time_writing(folder: Path, storage: Storage, examples: list[Example]) -> dict[str, float]:
+    started, cpu_started = time.perf_counter(), time.process_time()
     with StoreWriter(folder, INFO, storage) as writer:
         for example in examples:
             writer.add(example)
         writer.finish(examples)
+    seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
     tokens = sum(len(example.token_ids) for example in examples)
-    written, size = tokens / (time.perf_counter() - started), sum(p.stat().st_size for p in folder.iterdir())
+    supervised = sum(int(example.loss_mask.sum()) for example in examples)
+    return {
+        "bytes a token": sum(path.stat().st_size for path in folder.iterdir()) / tokens,
+        WRITTEN: tokens / seconds,
+        "MB of states a CPU-second": store_bytes(INFO, tokens, supervised, "bfloat16") / cpu_seconds / 1e6,
+    }
 
-    store = Store(folder)
-    pieces = cut_pieces(store.index, np.arange(len(examples))[-SAMPLES:], length, steps=3, overlap=2)
+
+def time_reading(store: Store) -> dict[str, float]:
+    """The row holds the last samples, which are those that borrow the most."""
+    length, numbers = SAMPLES * TOKENS, np.arange(len(store.index.lengths))[-SAMPLES:]
+    pieces = cut_pieces(store.index, numbers, length, steps=3, overlap=2)
     plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.default_rng(0))
     reader = RowReader(store, plan, length, Skips(0))
-    rates, cpu_rates = [], []
-    for _ in range(5):
-        started, cpu_started = time.perf_counter(), time.process_time()
-        parcels = read_ahead(Packer(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)
-        rates.append(sum(length for _ in parcels) / (time.perf_counter() - started))
-        cpu_rates.append(ROWS * length / (time.process_time() - cpu_started))
-    return (
-        f"{storage}: {size / tokens:,.0f} bytes a token, writes {written:,.0f} tokens/s, "
-        f"reads {statistics.median(rates):,.0f} "
-        f"({min(rates):,.0f} to {max(rates):,.0f}), or {statistics.median(cpu_rates):,.0f} a CPU-second"
-    )
+    started, cpu_started = time.perf_counter(), time.process_time()
+    parcels = read_ahead(Packer(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)
+    tokens = sum(length for _ in parcels)
+    return {
+        READ: tokens / (time.perf_counter() - started),
+        "tokens read a CPU-second": tokens / (time.process_time() - cpu_started),
+    }
+
+
+def time_store(storage: Storage, examples: list[Example]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        return time_writing(Path(folder), storage, examples) | time_reading(Store(Path(folder)))
+
+
+def show(name: str, passes: list[dict[str, float]]) -> dict[str, float]:
+    """Prints each figure's median and range, and returns the medians."""
+    print(f"{name}:")
+    medians = {}
+    for key in passes[0]:
+        values = [each[key] for each in passes]
+        medians[key] = statistics.median(values)
+        print(f"  {medians[key]:9,.0f} {key} ({min(values):,.0f} to {max(values):,.0f})")
+    return medians
+
+
+def compare(baseline: str, samples: int, passes: int) -> None:
+    """Each pass of each case has a process of its own, and the cases take turns."""
+    cases = {"baseline int8": (baseline, "int8"), **{n: (sys.executable, n) for n in ("int8", "int4")}}
+    found: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
+    for name, (python, storage) in [*cases.items()] * passes:
+        command = [python, __file__, "--once", storage, "--samples", str(samples)]
+        environment = os.environ | {"PYTHONPATH": ""} if name.startswith("baseline") else None
+        found[name].append(json.loads(subprocess.check_output(command, env=environment)))
+    before, int8, int4 = (show(name, each) for name, each in found.items())
+    print(f"int8 is written {int8[WRITTEN] / before[WRITTEN]:.2f} times as fast as the baseline's")
+    print(f"int4 is written {int4[WRITTEN] / int8[WRITTEN]:.2f} times as fast as int8")
+    print(f"int4 is read {int4[READ] / int8[READ]:.2f} times as fast as int8")
 
 
 def time_planning(samples: int) -> float:
@@ -78,7 +120,7 @@ def time_planning(samples: int) -> float:
     return seconds
 
 
-def workloads() -> dict[str, list[Example]]:
+def workloads(unshared: int) -> dict[str, list[Example]]:
     """Each ends with samples of `TOKENS` tokens, whose second half is supervised."""
     states = np.random.default_rng(0).standard_normal((TOKENS, 4, 7168), np.float32).astype(BFLOAT16)
     ids = np.arange(TOKENS)
@@ -93,19 +135,30 @@ def workloads() -> dict[str, list[Example]]:
 
     history = [turn(length) for length in range(EXCHANGE, TOKENS, EXCHANGE)]
     return {
-        "nothing shared": [sample(n, 0) for n in range(SAMPLES)],
+        "nothing shared": [sample(n, 0) for n in range(unshared)],
         "90% shared": [sample(n, TOKENS * 9 // 10) for n in range(SAMPLES + 1)],
         f"a history in parts of {EXCHANGE}": history + [sample(n, TOKENS - 8) for n in range(SAMPLES)],
     }
 
 
 def main() -> None:
-    print(f"ten times the samples: {time_planning(1_000_000) / time_planning(100_000):.1f} times the time")
-    storage: Storage
-    for name, examples in workloads().items():
-        for storage in ("bfloat16", "int8"):
-            with tempfile.TemporaryDirectory() as folder:
-                print(f"{name}, {time_store(Path(folder), storage, examples)}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--baseline", metavar="PYTHON", help="The Python of another checkout's environment.")
+    parser.add_argument("--samples", type=int, default=16, help="How many that share nothing are written.")
+    parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--once", metavar="STORAGE", help="Time one store, and print JSON.")
+    options = parser.parse_args()
+    if options.once:
+        print(json.dumps(time_store(options.once, workloads(options.samples)["nothing shared"])))
+    elif options.baseline:
+        compare(options.baseline, options.samples, options.passes)
+    else:
+        ratio = time_planning(1_000_000) / time_planning(100_000)
+        print(f"ten times the samples: {ratio:.1f} times the time")
+        storage: Storage
+        for name, examples in workloads(options.samples).items():
+            for storage in ("bfloat16", "int8", "int4"):
+                show(f"{name}, {storage}", [time_store(storage, examples) for _ in range(options.passes)])
 
 
 if __name__ == "__main__":
