@@ -63,9 +63,9 @@ class Quantized:
     def encode(self, states: Float[np.ndarray, "tokens *states hidden"]) -> tuple[np.ndarray, ...]:
         arrays = tuple(np.empty(*each) for each in self.layout(states.shape))
         for block in blocks(states.shape):
-            bits = np.ascontiguousarray(states[block], BFLOAT16).view(np.uint16)
+            bits = np.ascontiguousarray(states[block], BFLOAT16).view(np.uint16).reshape(-1, states.shape[-1])
             for array, values in zip(arrays, self._encode(bits), strict=True):
-                array[block] = values
+                array[block] = values.reshape(array[block].shape)
         return arrays
 
     def decode(self, arrays: Sequence[np.ndarray], hidden_size: int) -> np.ndarray:
@@ -81,32 +81,34 @@ class Quantized:
         states = self._values(codes, grid, hidden_size, jnp)
         return jnp.put_along_axis(states, jnp.astype(channels, np.int32), outliers, -1, inplace=False)
 
-    def _encode(self, bits: UInt16[np.ndarray, "*states hidden"]) -> tuple[np.ndarray, ...]:
+    def _encode(self, bits: UInt16[np.ndarray, "states hidden"]) -> tuple[np.ndarray, ...]:
         """It works on bit patterns, for which NumPy has fast loops, and which order as magnitudes do."""
         hidden_size = bits.shape[-1]
         rest = hidden_size - self.outliers(hidden_size)
-        sizes = np.left_shift(bits & 0x7FFF, 16, dtype=np.uint32)
+        sizes = (bits & 0x7FFF).astype(np.uint32)
+        sizes <<= 16
         # With its channel in the low half, no key has an equal, and none needs the slow `argpartition`.
         keys = sizes | np.arange(hidden_size, dtype=np.uint32)
         keys.partition(rest - 1)
-        channels = np.sort(keys[..., rest:]).astype(np.uint16)
-        grid = self._grid(sizes, keys[..., rest - 1 : rest] & 0xFFFF0000)
+        channels = np.sort(keys[:, rest:]).astype(np.uint16)
+        outliers = channels + np.arange(0, bits.size, hidden_size)[:, None]
+        grid = self._grid(sizes, keys[:, rest - 1 : rest] & 0xFFFF0000)
         knee, step = self._knee_and_step(grid)
 
-        np.put_along_axis(sizes, channels, 0, -1)
         np.add(sizes.view(np.float32), knee.view(np.float32), out=sizes.view(np.float32))
         sizes -= knee - step // 2
         sizes //= step
         codes = sizes.astype(np.uint8)
+        codes.put(outliers, 0)
         codes += (bits >= 0x8000).view(np.uint8) * np.uint8(self._sign)
-        return self._packed(codes), grid, channels, np.take_along_axis(bits, channels, -1).view(BFLOAT16)
+        return self._packed(codes), grid, channels, bits.take(outliers).view(BFLOAT16)
 
     def _grid(
-        self, sizes: UInt32[np.ndarray, "*states hidden"], largest: UInt32[np.ndarray, "*states 1"]
-    ) -> UInt8[np.ndarray, "*states 2"]:
-        some = np.sort(sizes[..., :: max(1, sizes.shape[-1] // _KNEE_CHANNELS)])
-        dead = np.count_nonzero(some == 0, axis=-1, keepdims=True)
-        lower_quartile = np.take_along_axis(some, (3 * dead + some.shape[-1] - 1) // 4, -1)
+        self, sizes: UInt32[np.ndarray, "states hidden"], largest: UInt32[np.ndarray, "states 1"]
+    ) -> UInt8[np.ndarray, "states 2"]:
+        some = np.sort(sizes[:, :: max(1, sizes.shape[-1] // _KNEE_CHANNELS)])
+        dead = (some == 0).sum(axis=-1)
+        lower_quartile = some[np.arange(len(some)), (3 * dead + some.shape[-1] - 1) // 4, None]
         small, large = ((each >> _MANTISSA).astype(np.int32) for each in (lower_quartile, largest))
         # Spread over more octaves than this, the levels would be too coarse for every value.
         exponent = np.clip(small + 3, large - (2 * self.bits - 3), large + 1).clip(*_KNEE_EXPONENTS)

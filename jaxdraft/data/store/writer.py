@@ -23,8 +23,10 @@ from jaxdraft.data.store.shards import OWN_ROWS, Entry, Shard, digest, own_last_
 from jaxdraft.data.store.tensor_files import shard_path
 from jaxdraft.errors import BadSample, UserError
 
-# Of coded states. The writer holds five times this at most, and a sample more in each shard.
-SHARD_BYTES = 256 << 20
+# Of coded states. Small shards let the disk start early; large ones make few files.
+SHARD_BYTES = 64 << 20
+# Of states that wait to be encoded. With three shards and a sample, it bounds the writer's memory.
+WAITING_BYTES = 512 << 20
 # A shard also ends after this time, which bounds the work that a kill loses.
 _SHARD_SECONDS = 60
 
@@ -67,7 +69,7 @@ class StoreWriter:
             for partial in self._folder.glob(".shard-*.partial"):
                 partial.unlink()
             self._stored_info = read_info(self._folder, self.manifest)
-            self._backlog = stack.enter_context(closing(Backlog(self._stored_info.codec, 2 * SHARD_BYTES)))
+            self._backlog = stack.enter_context(closing(Backlog(self._stored_info.codec, WAITING_BYTES)))
             self._lock = stack.pop_all()
         return self
 

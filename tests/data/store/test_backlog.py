@@ -51,12 +51,12 @@ def added_without_waiting(folder, held):
 
 
 def test_the_caller_goes_on_until_two_shards_wait_for_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "Backlog", lambda codec, _: backlog.Backlog(codec, 10**6))
     assert added_without_waiting(tmp_path, Held(monkeypatch, writer, "write_shard")) == 2
 
 
 def test_the_caller_goes_on_until_too_many_bytes_wait_to_be_encoded(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "SHARD_BYTES", 2 * SAMPLE_BYTES)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 10**6)
+    monkeypatch.setattr(writer, "WAITING_BYTES", 4 * SAMPLE_BYTES)
     held = Held(monkeypatch, Quantized, "encode")
     assert added_without_waiting(tmp_path, held) == 4
 
@@ -72,7 +72,6 @@ def test_an_interrupt_while_the_caller_waits_loses_nothing(tmp_path, monkeypatch
         raise KeyboardInterrupt
 
     given = []
-    monkeypatch.setattr(writer, "Backlog", lambda codec, _: backlog.Backlog(codec, 10**6))
     Held(monkeypatch, writer, "write_shard", interrupt)
     with pytest.raises(KeyboardInterrupt), StoreWriter(tmp_path, make_info(), "float32") as store:
         for example in EXAMPLES:
@@ -121,8 +120,8 @@ def test_the_log_says_once_when_the_writer_is_the_limit(
     """The clock moves only while the caller waits."""
     clock = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    if owner is writer:
-        monkeypatch.setattr(writer, "Backlog", lambda codec, _: backlog.Backlog(codec, 10**6))
+    if owner is Quantized:
+        monkeypatch.setattr(writer, "WAITING_BYTES", 1)
     added_without_waiting(tmp_path, Held(monkeypatch, owner, name, lambda: clock.insert(0, seconds)))
     said = " ".join(capsys.readouterr().err.split())
     assert said.count("The host is the limit") == bool(cause) and cause in said

@@ -347,6 +347,7 @@ def test_threads_read_large_samples_without_copies_or_open_files(tmp_path, shard
 
 def test_memory_is_bounded_whatever_the_input(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 500_000)
+    monkeypatch.setattr("jaxdraft.data.store.writer.WAITING_BYTES", 500_000)
 
     def peak(count):
         def examples():
