@@ -6,7 +6,8 @@ import zipfile
 
 import pytest
 
-from scripts.gpu_check import wheels
+from jaxdraft.errors import UserError
+from jaxdraft.jobs.gpu_check import check, wheels
 from tests.support.paths import ROOT
 
 
@@ -53,10 +54,40 @@ def test_a_part_that_fails_does_not_stop_the_next(tmp_path):
 
 def test_only_the_wheels_that_are_missing_are_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [name] * (name != "grain"))
-    with pytest.raises(SystemExit, match="lacks grain"):
+    with pytest.raises(UserError, match="lacks grain"):
         wheels.unpack_missing(tmp_path, tmp_path / "site")
     for name in ("grain", "portpicker"):
         with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}.py", "")
     wheels.unpack_missing(tmp_path, tmp_path / "site")
     assert [path.name for path in (tmp_path / "site").iterdir()] == ["grain.py"]
+
+
+def test_only_an_essential_part_fails_for_want_of_time(jaxdraft, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_command", lambda *_: ["sleep", "500"])
+    monkeypatch.setattr(check, "_WHOLE_SECONDS", 0)
+    monkeypatch.setattr(check, "_ESSENTIAL_SECONDS", 0)
+    command = ["gpu-check", "--out", tmp_path, "--parts", "options"]
+    assert "options: skipped" in jaxdraft(*command).out
+    assert "--parts step --no-limit" in jaxdraft(*command, "step", code=1).out
+    monkeypatch.setattr(check, "_command", lambda *_: ["sleep", "0.1"])
+    assert "step: ok" in jaxdraft(*command, "step", "--no-limit").out
+
+
+@pytest.mark.parametrize("flags", [["--parts", "steps"], ["--torch-python", "no-such-python"]])
+def test_a_wrong_flag_is_refused_before_any_part(jaxdraft, tmp_path, flags):
+    assert flags[0] in jaxdraft("gpu-check", "--out", tmp_path / "out", *flags, code=2).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_installed_package_packs_its_own_files(tmp_path, monkeypatch):
+    kept = ["jaxdraft/a.py", "jaxdraft-1.dist-info/METADATA", "jaxdraft-1.dist-info/RECORD"]
+    listed = [*kept, "jaxdraft/__pycache__/a.pyc", "../bin/jaxdraft"]
+    for name in listed:
+        (path := tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("Name: jaxdraft\nVersion: 1\n" if "METADATA" in name else ",,\n".join([*listed, ""]))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr(wheels, "ROOT", tmp_path / "site")
+    monkeypatch.setattr(wheels, "_pip", lambda *arguments: None)
+    assert "python -m jaxdraft.cli gpu-check" in wheels.pack(tmp_path, "3.12")
+    assert zipfile.ZipFile(tmp_path / "jaxdraft-1-py3-none-any.whl").namelist() == kept

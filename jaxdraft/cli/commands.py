@@ -9,6 +9,7 @@ from jaxdraft.config.declare import Settings
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.config.export import ExportSettings
 from jaxdraft.config.extract import ExtractSettings
+from jaxdraft.config.gpu_check import GpuCheckSettings
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.config.prepare import InspectSettings, PrepareSettings
 from jaxdraft.config.run import ReportSettings, RunSettings
@@ -17,7 +18,8 @@ from jaxdraft.jobs.result import Result
 from jaxdraft.runs.folder import DRAFTER, REPORT
 
 
-def carry_out(settings: Settings) -> None:
+def carry_out(settings: Settings) -> int:
+    """Returns the exit code."""
     # `run` has the settings of `prepare` among its own, so it comes first.
     match settings:
         case RunSettings():
@@ -71,6 +73,13 @@ def carry_out(settings: Settings) -> None:
             from jaxdraft.jobs.report import report
 
             console.result(report(settings))
+        case GpuCheckSettings():
+            from jaxdraft.jobs.gpu_check.check import gpu_check
+
+            parts, text = gpu_check(settings)
+            console.result(console.Lines(*text.split("\n")))
+            return 0 if all(part["ok"] for part in parts.values()) else 1
+    return 0
 
 
 def _print(result: Result, settings: ResultSettings) -> None:

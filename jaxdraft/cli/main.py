@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        carry_out(parse_command(sys.argv[1:] if arguments is None else arguments)[1])
+        return carry_out(parse_command(sys.argv[1:] if arguments is None else arguments)[1])
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:

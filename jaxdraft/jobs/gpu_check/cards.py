@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_check.sizes import Figures, Size
 from jaxdraft import files
 from jaxdraft.devices import gpus, nvml
 from jaxdraft.devices.hosts import exchange_rate
 from jaxdraft.devices.kernels import TOLERANCE, HeadShape, make_trial, plan_kernel, pull_back, relative_errors
 from jaxdraft.devices.programs import compile_for
+from jaxdraft.jobs.gpu_check.sizes import Figures, Size
 from jaxdraft.ops.products import Scaled, dot
 from jaxdraft.sharding import compute_dtype, device_mesh
 

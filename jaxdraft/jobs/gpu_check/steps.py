@@ -17,8 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpu_check.cards import MATRIX_RATE
-from gpu_check.sizes import Figures, Size
 from jaxdraft import files
 from jaxdraft.config.train import TrainSettings
 from jaxdraft.data.example import Example, FeatureInfo
@@ -33,6 +31,8 @@ from jaxdraft.devices.hosts import start_devices
 from jaxdraft.devices.pools import free_device_bytes
 from jaxdraft.devices.profiler import TIME_SHARES, Profiler
 from jaxdraft.drafters.families import family_named
+from jaxdraft.jobs.gpu_check.cards import MATRIX_RATE
+from jaxdraft.jobs.gpu_check.sizes import Figures, Size
 from jaxdraft.jobs.resolve import build_step, drafter_kernel
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.runs.checkpoint import State

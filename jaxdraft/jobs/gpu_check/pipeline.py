@@ -8,9 +8,12 @@ import numpy as np
 from flax import nnx
 from safetensors.numpy import save_file
 
-import jaxdraft
-from gpu_check.sizes import Figures, Size
 from jaxdraft import files
+from jaxdraft.config.prepare import PrepareSettings
+from jaxdraft.config.run import RunSettings
+from jaxdraft.jobs.gpu_check.sizes import Figures, Size
+from jaxdraft.jobs.prepare import prepare
+from jaxdraft.jobs.run import run as run_pipeline
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.layers import DecoderLayer
 from jaxdraft.models.parts import weights_of
@@ -35,21 +38,15 @@ def run(size: Size, work: Path) -> Figures:
         files.write_text(work / f"{name}.txt", prompts)
     shared: dict[str, Any] = {"target": target, "max_new_tokens": 32, "dtype": "bfloat16"}
     # Apart, so that the target extracts too; `run` alone would keep the states that it generated.
-    prepared = jaxdraft.prepare_data(data_path=work / "train.txt", save_path=work / "prepared", **shared)
+    prepare(PrepareSettings(data_path=(str(work / "train.txt"),), save_path=work / "prepared", **shared))
     recipe: dict[str, Any] = {
         "total_seq_len": 16 * size.prompts,
         "max_steps": 40,
         "lr": 0.01,
         "train_data_ratio": 0.8,
     }
-    jaxdraft.run_pipeline(
-        data_path=prepared,
-        prompts=work / "test.txt",
-        save_path=out,
-        ttt_steps=size.ttt_steps,
-        **shared,
-        **recipe,
-    )
+    inputs: dict[str, Any] = {"data_path": work / "prepared", "prompts": work / "test.txt"}
+    run_pipeline(RunSettings(save_path=out, ttt_steps=size.ttt_steps, **inputs, **shared, **recipe))
     losses = [line["loss"] for line in read_metrics(out / "training") if "loss" in line]
     accepted = files.read_json(out / "evaluation.json")["acceptance_length"]
     yield {"first_loss": losses[0], "last_loss": losses[-1], "acceptance_length": accepted}

@@ -2,20 +2,24 @@
 
 It is no peer's code and has no peer's tuning. Samples have equal lengths and need no packing; attention is
 SDPA under a dense mask; products run under bfloat16 autocast; `torch.compile` fuses what it can.
+
+It is run as a script, by a Python that may have nothing but PyTorch, so it imports nothing of jaxdraft.
 """
 
 import importlib.util
+import json
 import statistics
+import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
-
-from gpu_check.sizes import Figures, Size
 
 _SAMPLES_AT_ONCE = 2
 
 
-def pytorch(size: Size, work: Path) -> Figures:
+def pytorch(size: SimpleNamespace) -> Iterator[dict[str, Any]]:
     if importlib.util.find_spec("torch") is None:
         yield {"skipped": "this Python has no PyTorch; --torch-python names one that has"}
         return
@@ -46,7 +50,7 @@ def pytorch(size: Size, work: Path) -> Figures:
     yield {"tokens_per_second": size.row / statistics.median(times[1:])}
 
 
-def _unrolled_loss(size: Size) -> tuple[list[Any], Any]:
+def _unrolled_loss(size: SimpleNamespace) -> tuple[list[Any], Any]:
     """The trained weights, and the KL summed over the draft steps as a function of a batch."""
     import torch
     from torch import nn
@@ -99,3 +103,9 @@ def _unrolled_loss(size: Size) -> tuple[list[Any], Any]:
         return total
 
     return [*linear.parameters(), *norm.parameters()], loss
+
+
+if __name__ == "__main__":
+    with Path(sys.argv[2]).open("a") as file:
+        for figures in pytorch(SimpleNamespace(**json.loads(sys.argv[1]))):
+            print(json.dumps(figures), file=file, flush=True)
