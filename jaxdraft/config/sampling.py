@@ -80,7 +80,9 @@ class GenerationSettings(Settings):
         help="The generation_config.json that gives the sampling where no flag does: a file, its folder, or "
         "auto for the target's own. A file that is named here means a temperature of 1 if it gives none.",
     )
-    generation_slots: int = setting(64, help="Replies that the built-in target writes at once.", minimum=1)
+    generation_slots: int = setting(
+        256, help="The most replies that the built-in target writes at once.", minimum=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

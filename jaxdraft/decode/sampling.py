@@ -1,13 +1,50 @@
-"""The distribution that the target draws from: its logits at a temperature, truncated as vLLM does it."""
+"""The distribution that the target draws from: its logits, penalized and truncated as in vLLM."""
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.config.sampling import Sampling
 
 # A float32 from 0 to 1 is an integer of this many bits, and the two have the same order.
 _BITS = 30
+_BLOCK = 128
+
+
+def penalized(
+    logits: Float[Array, "vocab"],
+    token_ids: Int[Array, "tokens"],
+    prompt_length: Array,
+    position: Array,
+    sampling: Sampling,
+) -> Float[Array, "vocab"]:
+    """For the token that follows the one at `position`. Only the repetition penalty counts the prompt."""
+    places = jnp.arange(len(token_ids))
+
+    def counts_from(first: Array | int) -> Array:
+        return jnp.zeros_like(logits).at[token_ids].add((first <= places) & (places <= position))
+
+    scale = jnp.where(counts_from(0) > 0, sampling.repetition_penalty, 1)
+    replied = counts_from(prompt_length)
+    logits = jnp.where(logits > 0, logits / scale, logits * scale)
+    return logits - sampling.frequency_penalty * replied - sampling.presence_penalty * (replied > 0)
+
+
+def draw(key: Array, logits: Float[Array, "vocab"], sampling: Sampling) -> Int[Array, ""]:
+    """Draws a block of the vocabulary and then a token in it, which takes a hundredth of the random numbers.
+
+    The k likeliest tokens lie in the k blocks with the largest logits, so top-k looks at no other block.
+    """
+    size = min(_BLOCK, len(logits))
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    numbers = jnp.arange(len(blocks))
+    noise = jax.random.gumbel(jax.random.fold_in(key, _BLOCK), numbers.shape)
+    if 0 < sampling.top_k < len(blocks):
+        numbers = jax.lax.top_k(blocks.max(-1), sampling.top_k)[1].sort()
+        blocks, noise = blocks[numbers], noise[numbers]
+    blocks = truncated(blocks.ravel(), sampling).reshape(blocks.shape)
+    best = (jax.nn.logsumexp(blocks, axis=-1) + noise).argmax()
+    return numbers[best] * size + jax.random.categorical(key, blocks[best])
 
 
 def truncated(logits: Float[Array, "*tokens vocab"], sampling: Sampling) -> Float[Array, "*tokens vocab"]:

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +19,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxdraft.config.sampling import Sampling
 from jaxdraft.data.example import require_known_ids
-from jaxdraft.decode.cache import Cache, attend_cached, empty_cache, resized, write
+from jaxdraft.decode.cache import FREE, PAGE_TOKENS, Cache, attend_cached, empty_cache, resized, write
 from jaxdraft.decode.prefill import Packed, embed, in_rows, padded, prefill, rounded_size
-from jaxdraft.decode.sampling import truncated
+from jaxdraft.decode.sampling import draw, penalized
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.parts import Weights
 from jaxdraft.models.target import Target, build_layer, head_logits
@@ -33,6 +34,9 @@ _REFILL_SHARE = 1 / 16
 # Below this many slots, a smaller batch saves less than its compilation costs.
 _FEWEST_SLOTS = 8
 _SLOT_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_FEWEST_PAGES = 32
+# No request starts beyond this share of the cache's memory. The rest is for those that run to grow into.
+_STARTING_SHARE = 3 / 4
 
 
 @dataclass(eq=False)
@@ -43,6 +47,7 @@ class Request:
     prompt_length: int
     limit: int  # on the length of `tokens`
     fed: int = 0  # the tokens that the target has read
+    pages: int = 0  # of the cache
     finished: bool = False  # by an end token
     states: list[Float[np.ndarray, "tokens boundaries hidden"]] = field(default_factory=list)  # one a pass
 
@@ -57,7 +62,7 @@ class Request:
 
 @dataclass(eq=False)
 class Slots:
-    """The requests in flight and their caches, whose shape follows the requests' number and length."""
+    """The requests in flight and their caches, whose size follows the sum of the requests' lengths."""
 
     target: Target
     prompts: Prompts
@@ -74,11 +79,11 @@ class Slots:
         self.caches: list[Cache] = []
         self.refused: list[Request] = []
         self._layers = (self.target.config.layer,) * self.target.config.num_layers + self.drafter_layers
-        self._capacity = 0
-        self._waiting = self._read_prompts()
-        self._next: Request | None = None  # read, but short of memory to start
+        self._table = np.zeros((0, 2), np.int32)  # of all the caches
+        self._unread = self._read_prompts()
+        self._waiting: deque[Request] = deque()  # for want of memory
         token_size = sum(math.prod(layer.key_shape) + math.prod(layer.value_shape) for layer in self._layers)
-        self._most_cached_tokens = _cache_budget() // (token_size * self.target.dtype.itemsize)
+        self._most_pages = _cache_budget() // (PAGE_TOKENS * token_size * self.target.dtype.itemsize)
 
     @property
     def running(self) -> list[tuple[int, Request]]:
@@ -86,13 +91,18 @@ class Slots:
 
     def refill(self) -> list[tuple[int, Request]]:
         """Starts waiting prompts, and gives each its first token. Makes room for the next `advance`."""
+        while len(self.running) > 1 and self._pages_wanted() > self._most_pages:
+            self._preempt(*min(self.running, key=lambda entry: len(entry[1].tokens)))
         admitted = self._admit()
-        self._fit([request for _, request in self.running] + admitted)
+        if not (admitted or self.running):
+            return []
+        self._fit_slots(len(self.running) + len(admitted))
         free = (slot for slot, request in enumerate(self.requests) if not request)
         started = list(zip(free, admitted, strict=False))
         for slot, request in started:
             self.requests[slot] = request
-        for row in in_rows(started, lambda entry: entry[1].prompt_length):
+        self._give_pages()
+        for row in in_rows(started, lambda entry: len(entry[1].tokens)):
             self._prefill(row)
         return started
 
@@ -102,14 +112,14 @@ class Slots:
         The target picks its own token at every position, and a draft token is accepted if it is that token.
         """
         token_ids = np.zeros((len(self.requests), 1 + self.num_draft_tokens), np.int32)
-        starts, streams = np.zeros(len(token_ids), np.int32), np.zeros(len(token_ids), np.uint32)
+        starts = np.zeros(len(token_ids), np.int32)
         for slot, request in self.running:
-            token_ids[slot, 0], starts[slot], streams[slot] = request.tokens[-1], request.fed, request.stream
+            token_ids[slot, 0], starts[slot] = request.tokens[-1], request.fed
         if drafts is not None:
             token_ids[:, 1:] = drafts
         positions = starts[:, None] + np.arange(token_ids.shape[1], dtype=np.int32)
         passed = self._extend(token_ids, jnp.asarray(positions))
-        picked = self._pick(passed[-1], streams, positions)
+        picked = self._pick(passed[-1], self.running, positions, token_ids[:, 1:])
         accepted = np.cumprod(picked[:, :-1] == token_ids[:, 1:], axis=1).sum(axis=1)
         states = [np.asarray(passed[boundary]) for boundary in self.boundaries]
         for slot, request in self.running:
@@ -126,7 +136,7 @@ class Slots:
             yield self.refused.pop(0)
         for slot, request in self.running:
             if complete(request):
-                self.requests[slot] = None
+                self._vacate(slot)
                 yield request
 
     def _read_prompts(self) -> Iterator[Request]:
@@ -141,51 +151,71 @@ class Slots:
             else:
                 self.refused.append(request)
 
+    def _pages_of(self, request: Request) -> int:
+        """Enough for a prefill and the `advance` after it."""
+        return -(-(len(request.tokens) + 1 + self.num_draft_tokens) // PAGE_TOKENS)
+
+    def _pages_wanted(self) -> int:
+        return sum(self._pages_of(request) for _, request in self.running)
+
+    def _vacate(self, slot: int) -> None:
+        self.requests[slot] = None
+        self._table[self._table[:, 0] == slot, 0] = FREE
+
+    def _preempt(self, slot: int, request: Request) -> None:
+        """A later prefill makes its keys and states again, and picks the same last token."""
+        self._vacate(slot)
+        request.tokens.pop()
+        request.pages, request.finished, request.states = 0, False, []
+        self._waiting.appendleft(request)
+
     def _admit(self) -> list[Request]:
-        requests = [request for _, request in self.running]
-        before = len(requests)
-        if self.most_slots - before < self.most_slots * _REFILL_SHARE:
+        admitted: list[Request] = []
+        free, pages = self.most_slots - len(self.running), self._pages_wanted()
+        if free < self.most_slots * _REFILL_SHARE:
             return []
-        while len(requests) < self.most_slots:
-            self._next = self._next or next(self._waiting, None)
-            if not self._next or len(requests) >= self._slot_counts([*requests, self._next])[-1]:
+        while len(admitted) < free:
+            if not (request := self._waiting.popleft() if self._waiting else next(self._unread, None)):
                 break
-            requests.append(self._next)
-            self._next = None
-        return requests[before:]
+            if pages and pages + self._pages_of(request) > self._most_pages * _STARTING_SHARE:
+                self._waiting.appendleft(request)
+                break
+            pages += self._pages_of(request)
+            admitted.append(request)
+        return admitted
 
-    def _longest(self, requests: list[Request]) -> int:
-        """The most capacity that these requests can come to need."""
-        return -(-(max(request.limit for request in requests) + self.num_draft_tokens) // 16) * 16
-
-    def _slot_counts(self, requests: list[Request]) -> list[int]:
-        """The batch sizes to choose from, ascending, as far as their caches fit in memory."""
-        most = self._most_cached_tokens // self._longest(requests)
-        counts = [count for count in _SLOT_COUNTS if count < self.most_slots] + [self.most_slots]
-        return [count for count in counts if count <= most] or [1]
-
-    def _fit(self, requests: list[Request]) -> None:
-        """Attention reads the whole cache, so it is kept no larger than these requests need."""
-        if not requests:
+    def _fit_slots(self, needed: int) -> None:
+        """An idle slot costs as much arithmetic as a busy one."""
+        counts = (count for count in _SLOT_COUNTS if count >= max(needed, _FEWEST_SLOTS))
+        if (count := min(next(counts, self.most_slots), self.most_slots)) == len(self.requests):
             return
-        counts = self._slot_counts(requests)
-        count = next(count for count in counts if count >= max(len(requests), min(_FEWEST_SLOTS, counts[-1])))
-        needed = max(len(request.tokens) for request in requests) + 1 + self.num_draft_tokens
-        capacity = min(rounded_size(needed), max(self._longest(requests), rounded_size(1)))
-        if count == len(self.requests):
-            roomy = self._capacity > 2 * capacity or count * self._capacity > self._most_cached_tokens
-            if capacity == self._capacity or (needed <= self._capacity and not roomy):
-                return
         running = self.running
-        if running:
-            kept = padded(np.array([slot for slot, _ in running], np.int32), count)
-            for number, cache in enumerate(self.caches):
-                self.caches[number] = jax.block_until_ready(resized(cache, kept, capacity))
-        else:
-            self.caches.clear()
-            self.caches += [empty_cache(layer, count, capacity, self.target.dtype) for layer in self._layers]
+        for new, (old, _) in enumerate(running):
+            self._table[self._table[:, 0] == old, 0] = new
         self.requests = [*(request for _, request in running), *[None] * (count - len(running))]
-        self._capacity = capacity
+
+    def _give_pages(self) -> None:
+        """Attention reads every page, so the caches have few to spare."""
+        wanted = self._pages_wanted()
+        # Shrinking waits for a margin, or a steady load would resize at every step.
+        if not wanted <= len(self._table) <= rounded_size(wanted * 9 // 8, _FEWEST_PAGES):
+            self._resize(min(rounded_size(wanted, _FEWEST_PAGES), max(self._most_pages, wanted)))
+        free = iter(np.flatnonzero(self._table[:, 0] == FREE))
+        for slot, request in self.running:
+            while request.pages < self._pages_of(request):
+                self._table[next(free)] = slot, request.pages
+                request.pages += 1
+        table = self._table.copy()  # A device may read it after it has changed.
+        self.caches = [cache._replace(table=table) for cache in self.caches]
+
+    def _resize(self, pages: int) -> None:
+        used = np.flatnonzero(self._table[:, 0] != FREE).astype(np.int32)
+        self._table = padded(self._table[used], pages, FREE)
+        if not self.caches:
+            self.caches = [empty_cache(layer, self._table, self.target.dtype) for layer in self._layers]
+            return
+        for number, cache in enumerate(self.caches):  # One at a time, so that only one exists twice.
+            self.caches[number] = jax.block_until_ready(resized(cache, padded(used, pages)))
 
     def _prefill(self, row: list[tuple[int, Request]]) -> None:
         slots, requests = zip(*row, strict=True)
@@ -200,10 +230,9 @@ class Slots:
         )
         count = max(1 << (len(row) - 1).bit_length(), _FEWEST_SLOTS)
         last = padded(packed.token_at[packed.starts[1:] - 1], count)[:, None]
-        streams = padded(np.array([request.stream for request in requests], np.uint32), count)
-        picked = self._pick(states[last, -1], streams, packed.positions[last])
+        picked = self._pick(states[last, -1], list(enumerate(requests)), packed.positions[last], last[:, 1:])
         for number, request in enumerate(requests):
-            request.fed = request.prompt_length
+            request.fed = len(request.tokens)
             if self.boundaries:
                 request.states.append(states[packed.tokens_of(number), :-1])
             self._append(request, picked[number])
@@ -219,9 +248,27 @@ class Slots:
             states.append(hidden)
         return states
 
-    def _pick(self, last_state: Array | np.ndarray, streams: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        layer, head = self.target.config.layer, self.target.head
-        return np.asarray(_pick(layer, self.sampling, head, last_state, self.seed, streams, positions))
+    def _pick(
+        self,
+        last_state: Array | np.ndarray,
+        rows: list[tuple[int, Request]],
+        positions: Int[np.ndarray, "rows width"],
+        drafts: Int[np.ndarray, "rows width-1"],
+    ) -> Int[np.ndarray, "rows width"]:
+        # Only penalties look at the tokens so far.
+        length = max(1 << int(positions.max()).bit_length(), 1024)
+        token_ids = np.zeros((len(positions), length if self.sampling.penalties else 0), np.int32)
+        streams, prompt_lengths = np.zeros(len(positions), np.uint32), np.zeros(len(positions), np.int32)
+        for row, request in rows:
+            streams[row], prompt_lengths[row] = request.stream, request.prompt_length
+            if self.sampling.penalties:
+                token_ids[row, : positions[row, -1] + 1] = [*request.tokens, *drafts[row]]
+        layer, head, sequences = (
+            self.target.config.layer,
+            self.target.head,
+            (streams, token_ids, prompt_lengths),
+        )
+        return np.asarray(_pick(layer, self.sampling, head, last_state, self.seed, positions, *sequences))
 
     def _append(self, request: Request, token_ids: np.ndarray) -> None:
         for token in token_ids.tolist():
@@ -257,15 +304,20 @@ def _pick(
     head: Weights,
     last_state: Float[Array, "slots width hidden"],
     seed: int,
-    streams: Int[Array, "slots"],
     positions: Int[Array, "slots width"],
+    streams: Int[Array, "slots"],
+    token_ids: Int[Array, "slots tokens"],
+    prompt_lengths: Int[Array, "slots"],
 ) -> Int[Array, "slots width"]:
     logits = head_logits(config, head, last_state)
     if sampling.greedy:
         return logits.argmax(-1)
 
-    def draw(logits: Array, stream: Array, position: Array) -> Array:
+    def pick(logits: Array, position: Array, stream: Array, token_ids: Array, prompt_length: Array) -> Array:
+        if sampling.penalties:
+            logits = penalized(logits, token_ids, prompt_length, position, sampling)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), position)
-        return jax.random.categorical(key, logits)
+        return draw(key, logits, sampling)
 
-    return jax.vmap(jax.vmap(draw, (0, None, 0)))(truncated(logits, sampling), streams, positions)
+    of_slot = jax.vmap(pick, (0, 0, None, None, None))
+    return jax.vmap(of_slot)(logits, positions, streams, token_ids, prompt_lengths)

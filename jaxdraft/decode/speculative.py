@@ -73,7 +73,7 @@ def speculate(
     )
     history: dict[Request, list[list[int]]] = defaultdict(list)
     while (started := batch.refill()) or batch.running or batch.refused:
-        for row in in_rows(started, lambda entry: entry[1].prompt_length):
+        for row in in_rows(started, lambda entry: entry[1].fed):
             proposer.start(batch, row)
         drafting = [
             (slot, request, len(request.tokens)) for slot, request in batch.running if not request.ended

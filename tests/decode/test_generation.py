@@ -1,11 +1,16 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from jaxdraft.config.sampling import Sampling
+from jaxdraft.config.sampling import GREEDY, Sampling
+from jaxdraft.data.example import Sample
 from jaxdraft.decode import slots
 from jaxdraft.decode.generation import generate
 from jaxdraft.decode.prefill import Packed
-from tests.support.plain import endless, random_prompts, whole_pass
+from jaxdraft.features.builtin import compute_examples
+from jaxdraft.models.target import head_logits
+from tests.support.plain import endless, random_prompts, short_of_memory, whole_pass
 
 
 def assert_greedy(target, prompts, replies, max_new_tokens, boundaries):
@@ -50,15 +55,50 @@ def test_prompts_are_read_as_slots_come_free(target):
     assert len(list(prompts)) == 92
 
 
-def test_fewer_slots_are_used_when_memory_is_short(target, monkeypatch):
-    token_bytes = 3 * 2 * 2 * 16 * 4
-    monkeypatch.setattr(slots, "_cache_budget", lambda: 8 * 64 * token_bytes)
-    prompts, target = random_prompts(30, longest=9), endless(target)
+def test_requests_wait_and_are_preempted_when_memory_is_short(target, monkeypatch):
+    preempted = short_of_memory(monkeypatch, pages=8)
+    prompts, target = random_prompts(12, longest=9), endless(target)
     waiting = iter(prompts)
-    replies = generate(target, waiting, max_new_tokens=49, slots=16)
+    replies = generate(target, waiting, max_new_tokens=80, slots=16, boundaries=(2,))
     first = next(replies)
-    assert waiting.__length_hint__() == 30 - 8 - 1
-    assert_greedy(target, prompts, [first, *replies], 49, ())
+    assert waiting.__length_hint__() == 12 - 6 - 1
+    assert_greedy(target, prompts, [first, *replies], 80, (2,))
+    assert preempted
+
+
+def test_the_cache_follows_the_sum_of_the_lengths_and_not_the_longest_or_the_limit(target):
+    target = endless(target)
+    target = dataclasses.replace(target, config=dataclasses.replace(target.config, max_positions=10**5))
+    prompts = [(0, [3] * 1500), *random_prompts(64)[1:]]
+    batch = slots.Slots(target, prompts, 64, 8192, GREEDY, 0, ())
+    assert len(batch.refill()) == 64
+    assert len(batch.caches[0].keys) == 96  # 24 pages and 63, where slots of one length would have 1,536.
+    list(batch.release(lambda request: request.key > 0))
+    batch.refill()
+    assert len(batch.caches[0].keys) == 32 and len(batch.requests) == 8
+    for _ in range(40):  # Into a new page, with the others moved.
+        batch.advance()
+        batch.refill()
+    tokens = np.array(batch.running[0][1].tokens)
+    (example,) = compute_examples(target, [Sample(tokens, tokens > 0)], (1,))
+    logits = head_logits(target.config.layer, target.head, example.last_state[1499:-1])
+    np.testing.assert_array_equal(tokens[1500:], logits.argmax(-1))
+
+
+def test_penalties_are_those_of_vllm(target):
+    sampling = Sampling(1, top_k=1, repetition_penalty=1.5, presence_penalty=0.3, frequency_penalty=0.2)
+    target, prompts = endless(target), random_prompts(8)
+    changed = 0
+    for reply in generate(target, prompts, max_new_tokens=12, slots=8, sampling=sampling):
+        prompt, written = prompts[reply.key][1], reply.token_ids.tolist()
+        logits = whole_pass(target, [*prompt, *written])[1][len(prompt) - 1 : -1].copy()
+        changed += (logits.argmax(-1) != written).sum()
+        for count, row in enumerate(logits):
+            for token in {*prompt, *written[:count]}:
+                row[token] = row[token] / 1.5 if row[token] > 0 else row[token] * 1.5
+                row[token] -= 0.3 * (token in written[:count]) + 0.2 * written[:count].count(token)
+        assert logits.argmax(-1).tolist() == written
+    assert changed
 
 
 def test_a_sampled_reply_depends_on_its_seed_and_key_but_not_on_the_batch(target):

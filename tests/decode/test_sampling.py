@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.config.sampling import Sampling
-from jaxdraft.decode.sampling import truncated
+from jaxdraft.decode.sampling import draw, truncated
 from tests.support.plain import sampled_shares
 
 CASES = [
@@ -44,3 +44,15 @@ def test_the_cuts_are_those_of_a_sorted_vocabulary(sampling):
 def test_the_order_of_the_cuts(sampling, kept):
     chances = [0.15, 0.4, 0.15 if sampling == Sampling(1, top_k=3) else 0.11, 0.3, 0.04]
     assert np.flatnonzero(shares(np.log(chances), sampling)).tolist() == kept
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.3), Sampling(2, top_k=4), CASES[3]], ids=Sampling.text)
+def test_drawing_by_blocks_follows_the_sorted_vocabulary(sampling):
+    logits = (
+        (3 * np.random.default_rng(1).normal(size=700).clip(max=2)).round().astype(np.float32)
+    )  # Many ties.
+    keys = jax.random.split(jax.random.key(0), 10_000)
+    drawn = jax.jit(jax.vmap(lambda key: draw(key, jax.numpy.asarray(logits), sampling)))(keys)
+    counts, expected = np.bincount(drawn, minlength=700), sampled_shares(logits, sampling) * len(keys)
+    assert not counts[expected == 0].any()
+    assert (abs(counts - expected) < 4 * expected**0.5 + 3).all()

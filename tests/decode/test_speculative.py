@@ -17,7 +17,14 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.parts import weights_of
 from jaxdraft.ops.attention import Ranges, attend_densely, merge_own_keys
-from tests.support.plain import endless, random_prompts, sampled_shares, speculate, whole_pass
+from tests.support.plain import (
+    endless,
+    random_prompts,
+    sampled_shares,
+    short_of_memory,
+    speculate,
+    whole_pass,
+)
 
 STEPS = 3
 CUT = Sampling(6, min_p=0.3, top_k=7, top_p=0.9)
@@ -95,8 +102,22 @@ def test_drafts_and_counts_equal_a_replay_without_caches(target, changes):
     assert {0, 1, 2} <= {count for result in results.values() for count in result.accepted}
 
 
+def test_preemption_changes_no_draft(target, monkeypatch):
+    def decode():
+        settings = {"num_draft_tokens": STEPS, "max_new_tokens": 70, "slots": 8, "sampling": Sampling(1.5)}
+        results = speculate(endless(target), random_drafter(target), random_prompts(6, longest=9), **settings)
+        return {each.key: (each.token_ids.tolist(), each.proposed.tolist()) for each in results}
+
+    expected, preempted = decode(), short_of_memory(monkeypatch, pages=11)
+    assert decode() == expected and preempted
+
+
+PENALIZED = Sampling(1.5, repetition_penalty=1.5, frequency_penalty=0.5)
+
+
 @pytest.mark.parametrize(
-    ("sampling", "num_draft_tokens"), [(GREEDY, 1), (GREEDY, STEPS), (Sampling(1.5), STEPS), (CUT, STEPS)]
+    ("sampling", "num_draft_tokens"),
+    [(GREEDY, 1), (GREEDY, STEPS), (Sampling(1.5), STEPS), (CUT, STEPS), (PENALIZED, STEPS)],
 )
 def test_replies_equal_plain_generation_up_to_the_end_token(target, sampling, num_draft_tokens):
     prompts = [*random_prompts(60), (60, [3] * 96)]

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxdraft.data.example import Sample
-from jaxdraft.decode import speculative
+from jaxdraft.decode import slots, speculative
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.features.builtin import compute_examples
 from jaxdraft.models.parts import weights_of
@@ -35,6 +35,14 @@ def random_prompts(count, longest=20):
 
 def endless(target):
     return dataclasses.replace(target, config=dataclasses.replace(target.config, eos_token_ids=()))
+
+
+def short_of_memory(monkeypatch, pages):
+    """Of the decoding tests' target. Returns the list that gains each preempted request."""
+    preempted, preempt = [], slots.Slots._preempt
+    monkeypatch.setattr(slots, "_cache_budget", lambda: pages * slots.PAGE_TOKENS * 3 * 2 * 2 * 16 * 4)
+    monkeypatch.setattr(slots.Slots, "_preempt", lambda *given: (preempted.append(given), preempt(*given)))
+    return preempted
 
 
 def speculate(target, drafter, prompts, **settings):
