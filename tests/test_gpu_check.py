@@ -38,7 +38,7 @@ def test_every_part_runs_on_a_cpu(tmp_path):
     assert results["blocks"]["fp8"]["loss"] != results["blocks"]["resident"]["loss"]
     step, options = results["step"], results["options"]
     assert step["fed"]["loss"] == pytest.approx(step["resident"]["loss"], rel=1e-6)
-    assert step["fed"]["loss"] != step["fed from int8"]["loss"]
+    assert step["fed"]["loss"] != step["fed from int8"]["loss"] != step["fed from int4"]["loss"]
     assert options["ttt-keep 0.7"]["loss"] < options["all off"]["loss"] != options["fp8"]["loss"]
     assert options["bfloat16 reduce-scatter"]["gradient_norm"] != options["all off"]["gradient_norm"]
     assert 0 < results["kernels"]["long row, pallas"]["error"] < 0.02

@@ -56,8 +56,9 @@ def step(size: Size, work: Path) -> Figures:
     yield {"planned_gib": compiled.peak_bytes / memory.GIB}
     yield {"resident": bench.resident(compiled)}
     yield {"fed": (fed := bench.fed(compiled))}
-    yield {"fed from int8": (coded := bench.fed(compiled, "int8"))}
-    _require_close("int8 rows", coded, fed)
+    for storage in ("int8", "int4"):
+        yield {f"fed from {storage}": (coded := bench.fed(compiled, storage))}
+        _require_close(f"{storage} rows", coded, fed)
 
 
 def async_dispatch(size: Size, work: Path) -> Figures:
