@@ -33,7 +33,7 @@ class HeadSettings(BlockSettings):
     )
     num_key_value_heads: int | None = setting(None, help="Key heads. Default: the target's.", minimum=1)
     head_dim: int | None = setting(
-        None, help="The size of an attention head. Default: the target's.", minimum=2
+        None, help="The size of an attention head. Default: the target's, or 128 on Kimi and DeepSeek.", minimum=2
     )
     intermediate_size: int | None = setting(
         None,
@@ -52,7 +52,8 @@ class HeadSettings(BlockSettings):
     )
     sliding_window: int | None = setting(
         None,
-        help="The most keys that a query sees. 0 is no limit. Default: 0, or 2048 in a block drafter.",
+        help="The most keys that a query sees. 0 is no limit. Default: the target's, if all its layers have "
+        "one, or else 0; 2048 in a block drafter.",
         minimum=0,
     )
     full_attention_indices: tuple[int, ...] = setting(

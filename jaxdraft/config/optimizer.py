@@ -5,7 +5,7 @@ from typing import Literal
 
 from jaxdraft.config.declare import Custom, Settings, setting
 
-DEFAULT_LR = 1e-3
+DEFAULT_LR, WARMUP_RATIO = 1e-3, 0.01
 # Scion's default step size is this over the number of steps, which is what the BST rule keeps fixed.
 SCION_TRAVEL = 0.9
 
@@ -54,7 +54,7 @@ class OptimizerSettings(ScionSettings):
         minimum=0,
     )
     scheduler_warmup_ratio: float = setting(
-        0.01, help="The warm-up's share of the run.", minimum=0, maximum=1
+        WARMUP_RATIO, help="The warm-up's share of the run. With --scheduler-type none, the default gives none.", minimum=0, maximum=1
     )
     scheduler_total_steps: int | None = setting(
         None, help="The step at which the schedule ends. Default: the run's last.", minimum=1

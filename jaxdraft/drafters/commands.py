@@ -1,5 +1,6 @@
 """The one place that makes a command to start an engine, with the flags that the target needs."""
 
+import math
 import os
 import shlex
 from collections.abc import Iterator
@@ -10,18 +11,25 @@ from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.models.architecture import LayerConfig, TargetConfig
 
 VLLM, SGLANG = "vLLM", "SGLang"
+OLD_VLLM = "vLLM 0.32"  # for what 0.36 has mended
 _PROGRAMS = {VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
 
-# For weights and cache on a card of 96 GB: vLLM takes 92% of its 95 GiB, and about 6 GiB go to activations.
-_CARD_BYTES = (0.92 * 95 - 6) * 2**30
+_CARD_BYTES = 95 * 2**30  # of a card of 96 GB
+# For activations, CUDA graphs and collectives. It gives Kimi's published FP8 cache of 480,000 tokens.
+_RESERVED_BYTES = 10.4 * 2**30
+# vLLM 0.32 takes only 92% of a card, which leaves less. A command must start in either version.
+_OLD_CARD_BYTES = _CARD_BYTES - 3.2 * 2**30
 _LEAST_TOKENS = 16_384
 
-# Architectures whose code, in vLLM 0.32 and in SGLang 1.0.1, hands no states to a drafter.
-IN_NEITHER = ("DeciLM", "Ernie4_5_Moe", "Exaone", "Gemma", "GraniteMoe", "Mixtral", "Olmoe")
+# Architectures whose code hands no states to a drafter.
+_IN_NEITHER = ("DeciLM", "Ernie4_5_Moe", "Exaone4", "Glm4", "Mixtral")
+NEVER_IN_SGLANG = (*_IN_NEITHER, "Exaone", "Gemma", "Gemma2", "Granite", "GraniteMoe", "MiMo", "Olmoe")
 _WITHOUT_TAPS = {
-    VLLM: (*IN_NEITHER, "Exaone4", "ExaoneMoe", "Gemma3", "Glm4", "Glm4Moe", "Glm4MoeLite", "Qwen2Moe"),
-    SGLANG: (*IN_NEITHER, "Exaone4", "Gemma2", "Glm4", "Granite", "KimiLinear", "MiMo", "NemotronH"),
+    VLLM: (*_IN_NEITHER, "ExaoneMoe", "ExaoneMoE", "Gemma3", "Glm4Moe", "Glm4MoeLite"),
+    OLD_VLLM: ("Exaone", "Gemma", "GraniteMoe", "Olmoe", "Qwen2Moe"),
+    SGLANG: (*NEVER_IN_SGLANG, "KimiLinear", "NemotronH"),
 }
+_VERSIONS = {VLLM: "in versions 0.32 and 0.36, ", OLD_VLLM: "", SGLANG: "in version 1.0.1, "}
 
 
 @dataclass(frozen=True)
@@ -39,19 +47,23 @@ class Host:
         if self.target.remote_code:
             words.append("--trust-remote-code")
         # vLLM does not start unless one request of the whole context fits. SGLang lowers the limit itself.
-        if engine == VLLM and self._is_large:
+        if engine == VLLM and (self._is_large or self.states):
             words.append("--max-model-len auto")
         *continued, last = [" ".join(words), *(f"  {line}" for line in lines)]
         return console.Lines(*(f"{line} \\" for line in continued), last)
 
     def remarks(self) -> list[str]:
+        old = [f"{OLD_VLLM} would {problem}" for problem in without_taps(OLD_VLLM, self.target) if self.states]
         if not self._is_large:
-            return []
+            return old
         hosts = ", on several hosts that need the engine's own flags too" if self.cards > 8 else ""
+        plain, fp8 = (round(self._tokens(self.cards, _CARD_BYTES, each) / 5000) * 5000 for each in (False, True))
+        narrower = f", or {fp8:,} with --kv-cache-dtype fp8" if fp8 > plain else ""
         return [
+            *old,
             f"This is sized for {self.cards} x 96 GB{hosts}. By an estimate from the target's config, its "
-            f"weights take {console.format_bytes(self.target.weight_bytes)}, and vLLM then holds about "
-            f"{round(self._tokens(self.cards) / 5000) * 5000:,} tokens, for all requests together."
+            f"weights take {console.format_bytes(self.target.weight_bytes)}, and vLLM 0.36 then holds about "
+            f"{plain:,} tokens for all requests together{narrower}. Version 0.32 holds fewer.",
         ]
 
     @property
@@ -65,13 +77,23 @@ class Host:
     def _is_large(self) -> bool:
         return self.cards > 1 or self._tokens(1) < self.target.max_positions
 
-    def _tokens(self, cards: int) -> int:
-        """That fit in the cache. Its values take two bytes, and every card holds the states whole."""
+    def cache_bytes(self, cards: int, card_memory: float = _CARD_BYTES) -> float:
+        """What vLLM 0.36 has left for the cache, on each card."""
+        return card_memory - _RESERVED_BYTES - self.target.weight_bytes / cards
+
+    def token_bytes(self, cards: int, fp8: bool = False) -> int:
+        """In each card's cache. Every card holds the states whole, and in 16 bits."""
         target, drafter = self.target, self.drafter
-        values = target.cached_layers * _cached_values(target.layer, cards)
-        values += drafter.num_layers * _cached_values(drafter.layer, cards) if drafter else 0
-        values += self.states * target.layer.hidden_size
-        return int((_CARD_BYTES - target.weight_bytes / cards) / max(2 * values, 1))
+        each = 1 if fp8 or target.fp8_cache else 2
+        layer, states = each * _cached_values(target.layer, cards), 2 * self.states * target.layer.hidden_size
+        if states and 0 < target.cached_layers < target.num_layers:
+            # Beside sliding or linear layers, states take whole blocks, which have a page for each full layer.
+            states = target.cached_layers * layer * 2 ** max(math.ceil(math.log2(states / layer)), 0)
+        own = each * drafter.num_layers * _cached_values(drafter.layer, cards) if drafter else 0
+        return max(target.cached_layers * layer + states + own, 1)
+
+    def _tokens(self, cards: int, card_memory: float = _OLD_CARD_BYTES, fp8: bool = False) -> int:
+        return int(self.cache_bytes(cards, card_memory) / self.token_bytes(cards, fp8))
 
 
 def _cached_values(layer: LayerConfig, cards: int) -> int:
@@ -86,8 +108,7 @@ def without_taps(engine: str, target: TargetConfig, untapped: tuple[str, ...] = 
     architectures, for a family that has other ones than EAGLE-3."""
     for name in target.architectures[:1]:
         if name.removesuffix("ForCausalLM") in (untapped or _WITHOUT_TAPS[engine]):
-            version = "0.32" if engine == VLLM else "1.0.1"
-            yield f"not start: in version {version}, its code for {name} hands out no hidden states."
+            yield f"not start: {_VERSIONS[engine]}its code for {name} hands out no hidden states."
 
 
 def untapped_in_vllm(target: TargetConfig, boundaries: tuple[int, ...]) -> Iterator[str]:
@@ -96,7 +117,7 @@ def untapped_in_vllm(target: TargetConfig, boundaries: tuple[int, ...]) -> Itera
     if 0 in boundaries and target.model_type in ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25"):
         yield "crash on boundary 0 of a Kimi or DeepSeek target. Start --target-layer-ids at 2."
     if target.num_layers in boundaries and target.model_type in ("deepseek_v32", "glm_moe_dsa"):
-        yield f"not tap boundary {target.num_layers}, this target's last: its code in vLLM 0.32 skips it."
+        yield f"not tap boundary {target.num_layers}, this target's last: its code skips it."
 
 
 def quoted(word: str) -> str:

@@ -1,9 +1,9 @@
-"""Where vLLM 0.32 and SGLang 1.0.1 would misread or refuse a drafter of any family."""
+"""Where vLLM 0.32 and 0.36, and SGLang 1.0.1, would misread or refuse a drafter of any family."""
 
 import math
 from collections.abc import Iterator
 
-from jaxdraft.drafters.commands import SGLANG, VLLM, untapped_in_vllm
+from jaxdraft.drafters.commands import OLD_VLLM, SGLANG, VLLM, untapped_in_vllm, without_taps
 from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.drafters.serving import SPECULATORS, Fault
 from jaxdraft.models.architecture import TargetConfig
@@ -22,6 +22,8 @@ def is_deepseek(target: TargetConfig) -> bool:
 def common_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault]:
     for problem in untapped_in_vllm(target, config.boundaries):
         yield Fault((VLLM,), problem)
+    for problem in without_taps(OLD_VLLM, target):
+        yield Fault((OLD_VLLM,), problem)
     taps_last = is_deepseek(target) or target.model_type == "gpt_oss"
     if config.boundaries[-1] == target.num_layers and not taps_last:
         yield Fault(
@@ -30,11 +32,8 @@ def common_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault
         )
     if config.layer.hidden_size != config.target_hidden_size:
         yield Fault((SPECULATORS,), "refuse a head whose hidden size is not the target's.")
-    if all(target.windows) and not all(config.windows):
-        yield Fault(
-            (VLLM,),
-            f"silently apply the target's sliding window. Train with a window of {target.windows[0]}.",
-        )
+    if (window := target.shared_window) and not all(config.windows) and not config.layer.latent:
+        yield Fault((VLLM,), f"silently apply the target's sliding window. Train with a window of {window}.")
     rope = config.layer.rope
     both_given = rope.mscale is not None and rope.mscale_all_dim is not None
     amplitude = deepseek_amplitude(rope) if both_given else rope.yarn_gain(1)

@@ -1,14 +1,14 @@
 """The programs that read an export, and what a family says of serving a drafter with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from jaxdraft.drafters.commands import SGLANG, VLLM, Host
+from jaxdraft import console
+from jaxdraft.drafters.commands import OLD_VLLM, SGLANG, VLLM, Host
 
 ExportFormat = Literal["hf", "speculators"]
 
 SPECULATORS = "speculators"
-_READERS = {"hf": (VLLM, SGLANG), "speculators": (VLLM, SPECULATORS)}
 
 # The key that tells jaxdraft's own exports, and names their target.
 STAMP = "jaxdraft"
@@ -26,29 +26,38 @@ class Serving:
     host: Host
     flags: dict[str, list[str]]  # by engine, the lines that its command needs
     faults: list[Fault]
-    reminders: dict[str, str]  # by engine, of a flag without which it would misread the drafter
+    reminders: dict[str, str] = field(default_factory=dict)  # by engine, of a flag that its command must keep
+    sglang_formats: tuple[ExportFormat, ...] = ("hf",)
 
     def warnings(self, format: ExportFormat = "hf") -> list[str]:
         """A sentence for each way in which a reader of the format would not compute what was trained."""
-        readers = _READERS[format]
+        readers = self._readers(format)
         affected = (
             ([e for e in engines if e in readers], problem) for engines, problem, _ in self._in(format)
         )
-        faults = [f"{' and '.join(engines)} would {problem}" for engines, problem in affected if engines]
-        return faults + [text for engine, text in self.reminders.items() if engine in readers]
+        return [f"{' and '.join(engines)} would {problem}" for engines, problem in affected if engines]
 
-    def remarks(self) -> list[str]:
-        """On the size of vLLM's command, if there is one."""
-        return self.host.remarks() if VLLM in self.commands() else []
+    def remarks(self, format: ExportFormat = "hf") -> list[str]:
+        """On the commands that there are."""
+        engines = self.commands(format)
+        sizes = self.host.remarks() if VLLM in engines else []
+        return sizes + [text for engine, text in self.reminders.items() if engine in engines]
 
     def commands(self, format: ExportFormat = "hf") -> dict[str, str]:
         """Only for the engines that compute what was trained."""
         faulty = {engine for fault in self._in(format) for engine in fault.engines}
-        return {
+        commands: dict[str, str] = {
             engine: self.host.command(engine, *lines)
             for engine, lines in self.flags.items()
-            if engine in _READERS[format] and engine not in faulty
+            if engine in self._readers(format) and engine not in faulty
         }
+        if VLLM in commands and OLD_VLLM in faulty:
+            commands[VLLM] = console.Lines("# This needs vLLM 0.36.", commands[VLLM])
+        return commands
+
+    def _readers(self, format: ExportFormat) -> set[str]:
+        readers = {VLLM, OLD_VLLM, SPECULATORS} if format == "speculators" else {VLLM, OLD_VLLM}
+        return readers | {SGLANG} if format in self.sglang_formats else readers
 
     def _in(self, format: ExportFormat) -> list[Fault]:
         return [fault for fault in self.faults if format in fault.formats]

@@ -1,7 +1,9 @@
 """A new drafter's decoder layer, from the settings and the target; and a pretrained one's, against them."""
 
+import dataclasses
 import json
 import math
+from typing import Any
 
 from jaxdraft.config.declare import flag
 from jaxdraft.config.head import HeadSettings
@@ -9,6 +11,8 @@ from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
 from jaxdraft.ops.rope import Rope
+
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 def new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
@@ -22,7 +26,7 @@ def new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
         intermediate_size=settings.intermediate_size or _default_width(target),
         num_heads=heads,
         num_kv_heads=heads if latent else kv_heads,
-        head_dim=settings.head_dim or base.head_dim,
+        head_dim=settings.head_dim or (base.head_dim if latent else _default_head_dim(base)),
         rms_norm_eps=base.rms_norm_eps,
         rope=_rope(settings, base.rope),
         qk_norm=settings.draft_arch == "qwen3",
@@ -37,6 +41,22 @@ def new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
     if not latent and layer.head_dim % 2:
         raise UserError(f"--head-dim is {layer.head_dim}, and RoPE needs an even one.")
     return layer
+
+
+def with_own_defaults(settings: HeadSettings, begun: DrafterConfig) -> HeadSettings:
+    """These defaults depend on the release, so a run that has begun keeps its own."""
+    own: dict[str, Any] = {
+        "num_attention_heads": begun.layer.num_heads,
+        "intermediate_size": begun.layer.intermediate_size,
+        "head_dim": None if begun.layer.latent else begun.layer.head_dim,
+        "sliding_window": max(window or 0 for window in begun.windows),
+    }
+    return dataclasses.replace(settings, **{n: own[n] for n in own if getattr(settings, n) is None})
+
+
+def _default_head_dim(base: LayerConfig) -> int:
+    """An MLA target's `head_dim` is a mere quotient, such as 56, for which SGLang may have no kernel."""
+    return next((n for n in (base.head_dim, base.value_shape[1]) if n in _FLASHINFER_HEAD_DIMS), base.head_dim)
 
 
 def _default_heads(settings: HeadSettings, base: LayerConfig) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _ROPE_NEEDS = {
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "original_max_position_embeddings"),
 }
+# Families for which transformers fills in absent layer_types, with full layers among the sliding ones.
+_ALTERNATING = re.compile("gemma|gpt_oss|exaone|olmo3|qwen[23]$")
 
 
 @dataclass(frozen=True)
@@ -104,10 +107,18 @@ class TargetConfig:
     remote_code: bool = False  # whether an engine must run code that comes with the target
     weight_bytes: int = 0
     cached_layers: int = 0
+    fp8_cache: bool = False  # whether its config asks an engine for one
+    unlisted_window: int | None = None  # a sliding_window that the config gives without layer_types
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def shared_window(self) -> int | None:
+        """vLLM gives it to every layer that has none of its own, and so to a drafter's."""
+        window = self.windows[0] if all(self.windows) else self.unlisted_window
+        return window if window and window < self.max_positions else None
 
     @classmethod
     def from_dict(cls, whole: dict[str, Any], name: str) -> "TargetConfig":
@@ -136,6 +147,8 @@ class TargetConfig:
             remote_code=bool(config.get("auto_map")),
             weight_bytes=footprint.weight_bytes(config, 2 * heads * layer.value_shape[1]),
             cached_layers=footprint.cached_layers(config),
+            fp8_cache=footprint.has_fp8_cache(config),
+            unlisted_window=_unlisted_window(config, source),
         )
 
     @classmethod
@@ -175,7 +188,16 @@ def _with_usual_keys(config: dict[str, Any]) -> dict[str, Any]:
         ),
         "rms_norm_eps": config.get("layer_norm_epsilon") or config.get("norm_eps"),
     }
-    return config | {key: value for key, value in spelled.items() if value and config.get(key) is None}
+    implied = {"sliding_window": 4096} if config.get("model_type") == "mistral" else {}  # by transformers
+    return implied | config | {key: value for key, value in spelled.items() if value and not config.get(key)}
+
+
+def _unlisted_window(config: dict[str, Any], source: str) -> int | None:
+    family = config.get("model_type", "")
+    if config.get("layer_types") or _ALTERNATING.match(family) or not config.get("sliding_window"):
+        return None
+    is_used = config.get("use_sliding_window", not family.startswith("qwen"))
+    return size(config, "sliding_window", source) if is_used else None
 
 
 def restored_fields(stored: dict[str, Any]) -> dict[str, Any]:
@@ -188,7 +210,8 @@ def restored_fields(stored: dict[str, Any]) -> dict[str, Any]:
 def size(config: dict[str, Any], key: str, source: str) -> int:
     value = config.get(key)
     if type(value) is not int or value < 1:
-        raise UserError(f"{source} must give {key} as a positive whole number, not {value!r}.")
+        mend = " If it has the value under another name, add this key in a local copy." * (value is None)
+        raise UserError(f"{source} must give {key} as a positive whole number, not {value!r}.{mend}")
     return value
 
 
@@ -210,7 +233,7 @@ def well_typed(source: str) -> Iterator[None]:
 def _rope_values(config: dict[str, Any]) -> dict[str, Any]:
     """From either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
     given = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
-    given = given.get("full_attention") or given
+    given = given.get("full_attention") or given.get("sliding_attention") or given
     values = {key: value for key, value in given.items() if value is not None}
     values.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
     kind = values.get("rope_type") or values.get("type", "default")

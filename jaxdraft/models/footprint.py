@@ -6,6 +6,7 @@ from typing import Any
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _FOUR_BITS = re.compile(r'bits": 4|fp4|4bit": true', re.IGNORECASE)
+_NARROW_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)": ["{]')
 
 
 def expert_width(config: dict[str, Any]) -> int:
@@ -19,6 +20,10 @@ def cached_layers(config: dict[str, Any]) -> int:
     if not isinstance(kinds, list):
         return config["num_hidden_layers"]
     return sum(kind not in ("sliding_attention", "linear_attention", "mamba", "moe", "mlp") for kind in kinds)
+
+
+def has_fp8_cache(config: dict[str, Any]) -> bool:
+    return bool(_NARROW_CACHE.search(json.dumps(config.get("quantization_config"))))
 
 
 def weight_bytes(config: dict[str, Any], attention_width: int) -> int:

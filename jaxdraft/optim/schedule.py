@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft.config.optimizer import DEFAULT_LR, SCION_TRAVEL, OptimizerSettings
+from jaxdraft.config.optimizer import DEFAULT_LR, SCION_TRAVEL, WARMUP_RATIO, OptimizerSettings
 
 _TRAPEZOID_DECAY_SHARE = 0.28
 
@@ -18,16 +18,16 @@ def schedule(
     settings: OptimizerSettings, steps: int, tokens: Float[np.ndarray, "steps"] | None = None
 ) -> Float[np.ndarray, "steps"]:
     """Given each step's `tokens`, it decays by tokens instead of steps. No step within it gets 0."""
-    if settings.scheduler_type == "none":
-        return np.ones(steps)
     horizon = settings.scheduler_total_steps or steps
     warmup = settings.scheduler_warmup_steps
     if warmup is None:
-        warmup = int(settings.scheduler_warmup_ratio * horizon)
+        constant = settings.scheduler_type == "none" and settings.scheduler_warmup_ratio == WARMUP_RATIO
+        warmup = 0 if constant else int(settings.scheduler_warmup_ratio * horizon)
     done = np.arange(steps)
     elapsed = done if tokens is None else (np.cumsum(tokens) - tokens) / tokens.sum() * steps
     progress = np.clip((elapsed - warmup) / max(horizon - warmup, 1), 0, 1)
     decay = {
+        "none": 1,
         "linear": 1 - progress,
         "cosine": (1 + np.cos(np.pi * progress)) / 2,
         "trapezoid": np.minimum((1 - progress) / _TRAPEZOID_DECAY_SHARE, 1),

@@ -1,19 +1,18 @@
-"""How vLLM 0.32 and SGLang 1.0.1 serve a block drafter, and where they would misread or refuse one."""
+"""How vLLM and SGLang serve a block drafter, and where they would misread or refuse one."""
 
 import json
 from collections.abc import Iterator
 
 from jaxdraft.drafters.blocks.config import BlockConfig, DSparkConfig
-from jaxdraft.drafters.commands import IN_NEITHER, SGLANG, VLLM, Host, quoted, without_taps
+from jaxdraft.drafters.commands import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, VLLM, Host, quoted, without_taps
 from jaxdraft.drafters.faults import common_faults
 from jaxdraft.drafters.serving import Fault, Serving
 from jaxdraft.models.architecture import TargetConfig
 
 # SGLang taps a target for these families by other code than for EAGLE-3. It has none for these.
 _UNTAPPED_IN_SGLANG = (
-    *IN_NEITHER,
-    *("Apertus", "Exaone4", "ExaoneMoe", "Gemma2", "Gemma3", "Glm4", "Glm4Moe", "Granite", "LongcatFlash"),
-    *("MiMo", "MiniMaxM2", "Qwen2", "Qwen2Moe"),
+    *NEVER_IN_SGLANG,
+    *("Apertus", "ExaoneMoe", "Gemma3", "Glm4Moe", "LongcatFlash", "MiniMaxM2", "Qwen2", "Qwen2Moe"),
     *(f"{name}ForConditionalGeneration" for name in ("Gemma3", "Llama4", "Qwen2_5_VL")),
 )
 _TAPPED_ONLY_FOR_DSPARK = ("DeepseekV4", "KimiLinear")
@@ -31,7 +30,11 @@ def serving(config: BlockConfig, target: TargetConfig, drafter: str, draft_token
         ],
     }
     faults = [*common_faults(config, target), *_sglang_faults(config, target), *_family_faults(config)]
-    return Serving(Host(target, config), flags, faults, {})
+    if not isinstance(config, DSparkConfig):
+        return Serving(Host(target, config), flags, faults)
+    if not config.sample_from_anchor:  # It takes the config's block_size for the number of guesses.
+        flags[SGLANG].append(f"--speculative-dspark-block-size {config.guesses}")
+    return Serving(Host(target, config), flags, faults, sglang_formats=("hf", "speculators"))
 
 
 def _sglang_faults(config: BlockConfig, target: TargetConfig) -> Iterator[Fault]:
@@ -59,10 +62,11 @@ def _family_faults(config: BlockConfig) -> Iterator[Fault]:
         return
     if config.sample_from_anchor:
         yield Fault(
-            (VLLM, SGLANG),
+            (SGLANG,),
             "take each of DFlash's guesses from the wrong slot. Train with --no-sample-from-anchor, or with "
             "--speculator-type dspark.",
         )
+        yield Fault((OLD_VLLM,), "refuse DFlash with --sample-from-anchor.")
     if len(set(config.causal)) > 1:
         yield Fault(
             (VLLM,),

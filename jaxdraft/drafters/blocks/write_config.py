@@ -22,7 +22,6 @@ def drafter_config_json(
         else _for_speculators(config, target, layer)
     )
     heads = _heads(config) if isinstance(config, DSparkConfig) else {}
-    # vLLM refuses even DSpark if sample_from_anchor is true in dflash_config.
     return (
         own
         | block
@@ -36,14 +35,17 @@ def _flat(
     config: BlockConfig, target: TargetConfig, layer: dict[str, Any], block: dict[str, int]
 ) -> dict[str, Any]:
     ids = {"target_layer_ids": [boundary - 1 for boundary in config.boundaries]}
+    dspark = isinstance(config, DSparkConfig)
+    # vLLM 0.32 refuses what has this in dflash_config. That is wrong for DSpark, but it would misread DFlash.
+    anchor = {"sample_from_anchor": True} if config.sample_from_anchor and not dspark else {}
     return {
-        "architectures": ["Qwen3DSparkModel" if isinstance(config, DSparkConfig) else "DFlashDraftModel"],
+        "architectures": ["Qwen3DSparkModel" if dspark else "DFlashDraftModel"],
         **layer,
         # Without the key, the layers that have a window are causal and the others are not.
         **({"is_causal": config.causal[0]} if len(set(config.causal)) == 1 else {}),
         **ids,
         "num_target_layers": target.num_layers,
-        "dflash_config": block | ids,
+        "dflash_config": block | ids | anchor,
     }
 
 

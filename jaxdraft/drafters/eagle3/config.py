@@ -31,9 +31,12 @@ def new_config(
     settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
 ) -> Eagle3Config:
     layers = settings.num_layers or 1
+    window = _window(settings, layers)
+    if window is None and settings.draft_arch != "mla":  # Engines give an MLA head no window.
+        window = target.shared_window
     return Eagle3Config(
         layer=new_layer(settings, target),
-        windows=(_window(settings, layers) or None,) * layers,
+        windows=(window or None,) * layers,
         boundaries=boundaries,
         target_hidden_size=target.layer.hidden_size,
         vocab_size=target.vocab_size,

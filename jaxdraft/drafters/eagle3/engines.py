@@ -1,4 +1,4 @@
-"""How vLLM 0.32 and SGLang 1.0.1 serve an EAGLE-3 drafter, and where they would misread or refuse one."""
+"""How vLLM and SGLang serve an EAGLE-3 drafter, and where they would misread or refuse one."""
 
 import json
 import math
@@ -28,19 +28,12 @@ def serving(config: Eagle3Config, target: TargetConfig, drafter: str, draft_toke
         *_layer_faults(config),
         *(_latent_faults(config) if config.layer.latent else _grouped_faults(config)),
     ]
-    reminders = {}
-    if flag := sglang_window_flag(config):
-        flags[SGLANG].append(flag)
-        reminders[SGLANG] = f"SGLang does not read a drafter's sliding window. Start it with {flag}."
-    return Serving(Host(target, config), flags, faults, reminders)
-
-
-def sglang_window_flag(config: Eagle3Config) -> str | None:
-    window = config.windows[0]
-    if window is None or len(set(config.windows)) > 1 or config.layer.latent:
-        return None
+    if not (window := config.windows[0]):
+        return Serving(Host(target, config), flags, faults)
     # Its attention does not count the query's own key.
-    return f"--speculative-draft-window-size {window - 1}"
+    flags[SGLANG].append(flag := f"--speculative-draft-window-size {window - 1}")
+    reminder = f"SGLang does not read a drafter's sliding window, so its command needs {flag}."
+    return Serving(Host(target, config), flags, faults, {SGLANG: reminder})
 
 
 def _boundary_faults(config: Eagle3Config, target: TargetConfig) -> Iterator[Fault]:
