@@ -33,7 +33,9 @@ class HeadSettings(BlockSettings):
     )
     num_key_value_heads: int | None = setting(None, help="Key heads. Default: the target's.", minimum=1)
     head_dim: int | None = setting(
-        None, help="The size of an attention head. Default: the target's, or 128 on Kimi and DeepSeek.", minimum=2
+        None,
+        help="The size of an attention head. Default: the target's, or 128 on Kimi and DeepSeek.",
+        minimum=2,
     )
     intermediate_size: int | None = setting(
         None,

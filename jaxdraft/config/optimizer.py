@@ -54,7 +54,10 @@ class OptimizerSettings(ScionSettings):
         minimum=0,
     )
     scheduler_warmup_ratio: float = setting(
-        WARMUP_RATIO, help="The warm-up's share of the run. With --scheduler-type none, the default gives none.", minimum=0, maximum=1
+        WARMUP_RATIO,
+        help="The warm-up's share of the run. With --scheduler-type none, the default gives none.",
+        minimum=0,
+        maximum=1,
     )
     scheduler_total_steps: int | None = setting(
         None, help="The step at which the schedule ends. Default: the run's last.", minimum=1

@@ -53,11 +53,15 @@ class Host:
         return console.Lines(*(f"{line} \\" for line in continued), last)
 
     def remarks(self) -> list[str]:
-        old = [f"{OLD_VLLM} would {problem}" for problem in without_taps(OLD_VLLM, self.target) if self.states]
+        old = [
+            f"{OLD_VLLM} would {problem}" for problem in without_taps(OLD_VLLM, self.target) if self.states
+        ]
         if not self._is_large:
             return old
         hosts = ", on several hosts that need the engine's own flags too" if self.cards > 8 else ""
-        plain, fp8 = (round(self._tokens(self.cards, _CARD_BYTES, each) / 5000) * 5000 for each in (False, True))
+        plain, fp8 = (
+            round(self._tokens(self.cards, _CARD_BYTES, each) / 5000) * 5000 for each in (False, True)
+        )
         narrower = f", or {fp8:,} with --kv-cache-dtype fp8" if fp8 > plain else ""
         return [
             *old,
@@ -87,7 +91,7 @@ class Host:
         each = 1 if fp8 or target.fp8_cache else 2
         layer, states = each * _cached_values(target.layer, cards), 2 * self.states * target.layer.hidden_size
         if states and 0 < target.cached_layers < target.num_layers:
-            # Beside sliding or linear layers, states take whole blocks, which have a page for each full layer.
+            # Beside sliding or linear layers, states take whole blocks, with a page for each full layer.
             states = target.cached_layers * layer * 2 ** max(math.ceil(math.log2(states / layer)), 0)
         own = each * drafter.num_layers * _cached_values(drafter.layer, cards) if drafter else 0
         return max(target.cached_layers * layer + states + own, 1)
@@ -109,6 +113,10 @@ def without_taps(engine: str, target: TargetConfig, untapped: tuple[str, ...] = 
     for name in target.architectures[:1]:
         if name.removesuffix("ForCausalLM") in (untapped or _WITHOUT_TAPS[engine]):
             yield f"not start: {_VERSIONS[engine]}its code for {name} hands out no hidden states."
+
+
+def is_tapped(target: TargetConfig) -> bool:
+    return not (any(without_taps(VLLM, target)) and any(without_taps(SGLANG, target)))
 
 
 def untapped_in_vllm(target: TargetConfig, boundaries: tuple[int, ...]) -> Iterator[str]:

@@ -1,12 +1,20 @@
 """The families that there are."""
 
+import dataclasses
+from collections.abc import Collection
 from typing import Any
 
+from jaxdraft import console
+from jaxdraft.config.head import HeadSettings
 from jaxdraft.drafters.blocks.family import DFLASH, DSPARK
-from jaxdraft.drafters.config import DrafterConfig
+from jaxdraft.drafters.commands import SGLANG, is_tapped
+from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.family import Family
+from jaxdraft.drafters.serving import ENDS, SPECULATORS, Fault, Serving
+from jaxdraft.drafters.shape import with_own_defaults
 from jaxdraft.errors import UserError
+from jaxdraft.models.architecture import TargetConfig
 
 _FAMILIES: dict[str, Family[Any]] = {family.config_type.family: family for family in (EAGLE3, DFLASH, DSPARK)}
 
@@ -20,6 +28,46 @@ def family_named(name: str | None) -> Family[Any]:
 
 def family_of(config: DrafterConfig) -> Family[Any]:
     return _FAMILIES[config.family]
+
+
+def new_drafter(
+    settings: HeadSettings,
+    target: TargetConfig,
+    boundaries: tuple[int, ...],
+    draft_vocab_size: int,
+    manifest: dict[str, Any] | None,
+) -> DrafterConfig:
+    """Refuses a shape that no engine would serve, unless the run of this `manifest` has begun with it."""
+    family = family_named(settings.speculator_type)
+    if manifest:
+        settings = with_own_defaults(settings, config_in_manifest(manifest))
+    config = family.new_config(settings, target, boundaries, draft_vocab_size)
+    serving = family.serving(config, target, "", 1)
+    if not (manifest or serving.commands()) and is_tapped(target):
+        raise UserError(console.Lines("No engine would serve this drafter.", *serving.warnings()))
+    return config
+
+
+def borrowed_ends(config: DrafterConfig) -> tuple[str, ...]:
+    """The weights for which SGLang takes the target's."""
+    whole = family_of(config).whole_vocabulary and config.draft_vocab_size == config.vocab_size
+    return (EMBEDDING, LM_HEAD) if whole else (EMBEDDING,)
+
+
+def serving_of(
+    config: DrafterConfig, target: TargetConfig, drafter: str, draft_tokens: int, own_ends: Collection[str]
+) -> Serving:
+    """`own_ends` are the weights that began as the target's, and are so no more."""
+    serving = family_of(config).serving(config, target, drafter, draft_tokens)
+    replaced = [
+        Fault(
+            (SGLANG, SPECULATORS) if name == LM_HEAD else (SGLANG,),
+            f"silently replace the drafter's own {ENDS[name]} with the target's.",
+        )
+        for name in borrowed_ends(config)
+        if name in own_ends
+    ]
+    return dataclasses.replace(serving, faults=serving.faults + replaced)
 
 
 def config_in_manifest(manifest: dict[str, Any]) -> DrafterConfig:

@@ -50,6 +50,8 @@ def read_shape(
 ) -> dict[str, Any]:
     """A `DrafterConfig`'s fields, but for its boundaries. `fixed` has the family's own fixed settings."""
     _require_objects(flat, _LAYER_OBJECTS, source)
+    windows = _read_windows(flat, source)
+    flat = flat | {key: _for_all_layers(flat.get(key), windows, source) for key in _LAYER_OBJECTS}
     for settings in (flat, nested, *(flat.get(key) or {} for key in _LAYER_OBJECTS)):
         for key, value in {**_FIXED, **fixed}.items():
             if settings.get(key) not in (None, value):
@@ -60,7 +62,7 @@ def read_shape(
     sizes = {"target_hidden_size": layer.hidden_size, "draft_vocab_size": vocab_size}
     sizes |= {key: size(flat, key, source) for key in sizes if flat.get(key) is not None}
     target.require_sizes(sizes["target_hidden_size"], vocab_size, source)
-    return {"layer": layer, "windows": _read_windows(flat, source), "vocab_size": vocab_size, **sizes}
+    return {"layer": layer, "windows": windows, "vocab_size": vocab_size, **sizes}
 
 
 def read_ids(place: dict[str, Any], key: str, source: str) -> tuple[int, ...]:
@@ -75,7 +77,7 @@ def require_recorded(chosen: tuple[int, ...], readings: list[tuple[int, ...]], s
     if readings and chosen not in readings:
         raise UserError(
             f"{source} is for boundaries {list(readings[0])}, not {list(chosen)}. "
-            "Use features of those boundaries, and leave --target-layer-ids out."
+            "Use features of those boundaries, and leave --target-layer-ids out or give it those."
         )
 
 
@@ -96,6 +98,19 @@ def _require_objects(config: dict[str, Any], keys: tuple[str, ...], source: str)
     for key in keys:
         if not isinstance(config.get(key), dict | None):
             raise UserError(f"{source} must give {key} as an object, not {config[key]!r}.")
+
+
+def _for_all_layers(rope: dict[str, Any] | None, windows: tuple[int | None, ...], source: str) -> Any:
+    """RoPE's settings may be nested by the type of a layer."""
+    if not rope or not any(isinstance(value, dict) for value in rope.values()):
+        return rope
+    first, *others = (rope.get("sliding_attention" if window else "full_attention") for window in windows)
+    if not isinstance(first, dict) or any(other != first for other in others):
+        raise UserError(
+            f"{source} gives RoPE's settings by layer type, and no one entry covers all of its layers. "
+            "jaxdraft has one RoPE for all. If it was trained with one, give only that, in a local copy."
+        )
+    return first
 
 
 def _read_windows(flat: dict[str, Any], source: str) -> tuple[int | None, ...]:

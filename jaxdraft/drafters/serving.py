@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from jaxdraft import console
 from jaxdraft.drafters.commands import OLD_VLLM, SGLANG, VLLM, Host
+from jaxdraft.drafters.config import EMBEDDING, LM_HEAD
 
 ExportFormat = Literal["hf", "speculators"]
 
@@ -13,6 +14,8 @@ SPECULATORS = "speculators"
 # The key that tells jaxdraft's own exports, and names their target.
 STAMP = "jaxdraft"
 STAMP_VERSION = 1
+# The weights that an engine may take from the target. Under the stamp, this key lists those that differ.
+ENDS, OWN_ENDS = {EMBEDDING: "embedding", LM_HEAD: "output layer"}, "own_weights"
 
 
 class Fault(NamedTuple):

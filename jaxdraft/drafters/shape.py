@@ -56,7 +56,9 @@ def with_own_defaults(settings: HeadSettings, begun: DrafterConfig) -> HeadSetti
 
 def _default_head_dim(base: LayerConfig) -> int:
     """An MLA target's `head_dim` is a mere quotient, such as 56, for which SGLang may have no kernel."""
-    return next((n for n in (base.head_dim, base.value_shape[1]) if n in _FLASHINFER_HEAD_DIMS), base.head_dim)
+    return next(
+        (n for n in (base.head_dim, base.value_shape[1]) if n in _FLASHINFER_HEAD_DIMS), base.head_dim
+    )
 
 
 def _default_heads(settings: HeadSettings, base: LayerConfig) -> int:

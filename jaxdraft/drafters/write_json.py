@@ -4,20 +4,18 @@ import dataclasses
 from typing import Any
 
 from jaxdraft.drafters.config import DrafterConfig
-from jaxdraft.drafters.serving import STAMP, STAMP_VERSION
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.ops.rope import Rope
 
 
-def shared_json(config: DrafterConfig, target: TargetConfig, dtype: str) -> dict[str, Any]:
+def shared_json(config: DrafterConfig, dtype: str) -> dict[str, Any]:
     """At the top in both formats."""
     return {
         "draft_vocab_size": config.draft_vocab_size,
         "target_hidden_size": config.target_hidden_size,
         "tie_word_embeddings": False,
         "dtype": dtype,
-        STAMP: {"version": STAMP_VERSION, "target": target.name},
     }
 
 
@@ -31,6 +29,7 @@ def speculators_json(
             "algorithm": config.family,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
+            # speculators opens this, so it is the one place where an export may have a local path.
             "verifier": {"architectures": list(target.architectures), "name_or_path": target.name},
         },
         "transformer_layer_config": layer,

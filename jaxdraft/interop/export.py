@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ import safetensors
 import safetensors.numpy
 from jax.typing import ArrayLike
 
-from jaxdraft import files
+from jaxdraft import files, hub
 from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.drafters.families import family_of
-from jaxdraft.drafters.serving import STAMP, ExportFormat
+from jaxdraft.drafters.serving import OWN_ENDS, STAMP, STAMP_VERSION, ExportFormat
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.hub import CONFIG, WEIGHTS
-from jaxdraft.interop import seal
+from jaxdraft.interop import seal, target_names
 from jaxdraft.models.architecture import TargetConfig
 
 _STAGING = ".export.partial"
@@ -32,14 +32,34 @@ def export_drafter(
     dtype: str = "bfloat16",
     draft_tokens: int = 3,
     beside: Mapping[str, str] | None = None,
+    origin: seal.Origin | None = None,
+    own_ends: Collection[str] = (),
 ) -> None:
     """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
     stored, tensors = family_of(config).to_engine(config, weights, target, format, dtype, draft_tokens)
+    named = target_names.name_in_stamp(target.name, folder)
+    origin = origin or seal.Origin(hub.fingerprint(target.name))
+    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_ends)}
     texts = {**(beside or {}), CONFIG: json.dumps(stored, indent=2) + "\n"}
-    earlier = _replaceable_files(folder, texts)
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     with files.locked(folder):
-        _write(folder, tensors, texts, earlier)
+        earlier = _replaceable_files(folder, texts)
+        require_same_target(folder, target.name, origin.fingerprint)
+        _write(folder, tensors, texts, origin, earlier)
+
+
+def require_same_target(folder: Path, target: str, fingerprint: str = "") -> None:
+    """Of the export that is there, if there is a whole one."""
+    try:
+        stored, known_as = files.read_json(folder / CONFIG), seal.origin_of(folder / WEIGHTS).fingerprint
+    except DamagedFile:
+        return
+    found = target_names.find_target(stored, folder, known_as)
+    if found and not hub.same_model(found, target, known_as, fingerprint):
+        raise UserError(
+            f"{folder} holds a drafter that was made for {hub.other_model(found, target)}. This export would "
+            "replace it. Remove it, or choose another --save-path."
+        )
 
 
 def earlier_export(folder: Path) -> dict[str, str]:
@@ -89,7 +109,13 @@ def _converted(name: str, weight: np.ndarray, dtype: str) -> np.ndarray:
     )
 
 
-def _write(folder: Path, tensors: dict[str, np.ndarray], texts: dict[str, str], earlier: list[str]) -> None:
+def _write(
+    folder: Path,
+    tensors: dict[str, np.ndarray],
+    texts: dict[str, str],
+    origin: seal.Origin,
+    earlier: list[str],
+) -> None:
     """No reader takes a folder without config.json for a drafter, so that file goes first and comes last."""
     staging = folder / _STAGING
     staging.mkdir(exist_ok=True)
@@ -97,7 +123,7 @@ def _write(folder: Path, tensors: dict[str, np.ndarray], texts: dict[str, str], 
         for name, text in texts.items():
             files.write_text(staging / name, text)
         with files.atomic(staging / WEIGHTS) as partial:
-            safetensors.numpy.save_file(tensors, partial, seal.metadata_for(tensors, texts))
+            safetensors.numpy.save_file(tensors, partial, seal.metadata_for(tensors, texts, origin))
             shutil.copymode(staging / CONFIG, partial)  # An engine often runs as another user.
         for name in (CONFIG, *earlier):
             (folder / name).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Loading a drafter that jaxdraft, speculators, SpecForge or the code of a family's authors wrote."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxdraft import console, files, hub
+from jaxdraft.config.declare import Unconfirmed
 from jaxdraft.data.dumps import torch_files
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, DrafterConfig, HostWeights
-from jaxdraft.drafters.families import family_in_config
-from jaxdraft.drafters.serving import STAMP
+from jaxdraft.drafters.families import borrowed_ends, family_in_config
+from jaxdraft.drafters.read_json import require_recorded
+from jaxdraft.drafters.serving import ENDS, STAMP
 from jaxdraft.errors import UserError
 from jaxdraft.hub import CONFIG, WEIGHTS
-from jaxdraft.interop import seal
+from jaxdraft.interop import seal, target_names
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import describe_target
 from jaxdraft.models.teacher import read_stored_ends
@@ -35,20 +38,32 @@ def load_with_target(
 ) -> tuple[DrafterConfig, HostWeights, TargetConfig]:
     stored = hub.read_config(source)
     exported = _config_before_change(source, stored)
-    recorded = _recorded_target(stored)
-    target_config = _find_target(source, recorded) if target is None else describe_target(str(target))
-    family = family_in_config(stored)
-    config = family.read_config(stored, target_config, boundaries, f"{source}/{CONFIG}")
+    known_as = origin_of(source).fingerprint
+    recorded = target_names.find_target(stored, Path(source).expanduser(), known_as)
+    target_config = describe_target(str(target)) if target else _own_target(source, recorded, known_as)
+    if recorded and not target:
+        note_new_place(source, target_names.recorded_names(stored)[0], recorded)
+    family, chosen = family_in_config(stored), None if isinstance(boundaries, Unconfirmed) else boundaries
+    config = family.read_config(stored, target_config, chosen, f"{source}/{CONFIG}")
+    require_recorded(boundaries or config.boundaries, [config.boundaries], f"{source}/{CONFIG}")
     if exported and STAMP in stored:
-        _require_same(config, family.read_config(exported, target_config, boundaries, str(source)), source)
-    warn_of_other_target(source, recorded, target_config.name)
+        _require_same(config, family.read_config(exported, target_config, chosen, str(source)), source)
+    warn_of_other_target(source, recorded, target_config.name, known_as)
     weights = family.from_engine(config, stored, _stored_tensors(source), source)
-    if STAMP not in stored:
-        shares_lm_head = family.whole_vocabulary and config.draft_vocab_size == config.vocab_size
-        _warn_of_own_ends(weights, shares_lm_head, target_config.name, source)
+    for name in [] if STAMP in stored else own_ends(config, weights, target_config.name):
+        console.warn(
+            f"The {ENDS[name]} in {source} is not that of {target_config.name}. Either it is another "
+            "target's drafter, or it trained its own, and then only vLLM can serve it."
+        )
     if EMBEDDING not in weights or LM_HEAD not in weights:
         weights = _from_target(target_config.name, weights[DRAFT_IDS]) | weights
     return config, weights, target_config
+
+
+def origin_of(source: str | Path) -> seal.Origin:
+    """Another trainer's drafter records none."""
+    weights = hub.fetch(source, WEIGHTS) if STAMP in hub.read_config(source) else None
+    return seal.origin_of(weights) if weights else seal.Origin()
 
 
 def note_new_place(source: str | Path, recorded: str, found: str) -> None:
@@ -56,13 +71,15 @@ def note_new_place(source: str | Path, recorded: str, found: str) -> None:
         console.note(f"{source} records the target {recorded}, which is gone. Taking {found} for it.")
 
 
-def _find_target(source: str | Path, recorded: str | None) -> TargetConfig:
+def _own_target(source: str | Path, recorded: str | None, known_as: str) -> TargetConfig:
     if recorded is None:
         raise UserError(f"{source} does not record its target. Give it as --target.")
-    name = hub.locate(recorded, Path(source).expanduser())
-    note_new_place(source, recorded, name)
+    if hub.same_weights("", recorded, known_as) is False:
+        raise UserError(
+            f"{source}/{WEIGHTS} was made for other weights than {recorded} has now. Give its own --target."
+        )
     try:
-        return describe_target(name)
+        return describe_target(recorded)
     except UserError as error:
         raise UserError(
             f"{source} records the target {recorded}. Give its place as --target: {error}"
@@ -85,10 +102,10 @@ def _require_same(config: DrafterConfig, exported: DrafterConfig, source: str | 
         )
 
 
-def warn_of_other_target(source: str | Path, recorded: str | None, given: str) -> None:
-    """Not an error, because a model also goes by the names of its local and quantized copies."""
-    if recorded and not hub.same_model(recorded, given):
-        console.warn(f"{source} was trained for {recorded}. It will draft badly if {given} is another model.")
+def warn_of_other_target(source: str | Path, recorded: str | None, given: str, known_as: str = "") -> None:
+    """Not an error: people measure a drafter on a fine-tuned target, and train it further for that."""
+    if recorded and not hub.same_model(recorded, given, known_as):
+        console.warn(f"{source} was trained for {recorded}. It may draft badly if {given} is another model.")
 
 
 def _stored_tensors(source: str | Path) -> HostWeights:
@@ -111,22 +128,16 @@ def _from_target(target: str, draft_ids: np.ndarray) -> HostWeights:
     return {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T}
 
 
-def _warn_of_own_ends(weights: HostWeights, shares_lm_head: bool, target: str, source: str | Path) -> None:
-    own = {"embedding": weights[EMBEDDING]} if EMBEDDING in weights else {}
-    if shares_lm_head and LM_HEAD in weights:
-        own["output layer"] = weights[LM_HEAD].T
-    if not own:
-        return
+def own_ends(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> list[str]:
+    """Of the weights that an engine may take from the target, those that are not the target's."""
+    if not (held := [name for name in borrowed_ends(config) if name in weights]):
+        return []
     try:
         ends = read_stored_ends(target)
     except UserError:
-        return  # A whole drafter can be converted with only its target's config at hand.
-    for name, table in own.items():
-        if _differ(table, ends.embedding if name == "embedding" else ends.head):
-            console.warn(
-                f"The {name} in {source} is not that of {target}. Either it is another target's drafter, or "
-                f"it trained its own {name}, which SGLang would silently replace with the target's."
-            )
+        return []  # A whole drafter can be converted with only its target's config at hand.
+    theirs = {EMBEDDING: ends.embedding, LM_HEAD: ends.head.T}
+    return [name for name in held if _differ(weights[name], theirs[name])]
 
 
 def _differ(own: np.ndarray, expected: np.ndarray) -> bool:
@@ -134,13 +145,3 @@ def _differ(own: np.ndarray, expected: np.ndarray) -> bool:
         return False
     own, expected = (table[:: len(table) // 1024 + 1].astype(np.float32) for table in (own, expected))
     return not np.allclose(own, expected, rtol=2**-7, atol=1e-5)  # Either may have been rounded to bfloat16.
-
-
-def _recorded_target(stored: dict[str, Any]) -> str | None:
-    for path in ((STAMP, "target"), ("speculators_config", "verifier", "name_or_path")):
-        value: Any = stored
-        for key in path:
-            value = value.get(key) if isinstance(value, dict) else None
-        if value and isinstance(value, str):
-            return value
-    return None

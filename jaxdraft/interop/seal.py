@@ -9,7 +9,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -22,14 +22,32 @@ from jaxdraft.hub import CONFIG
 _CHECKSUM, _CONFIG_COPY = "jaxdraft_checksum", "jaxdraft_config"
 
 
-def metadata_for(tensors: Mapping[str, np.ndarray], texts: Mapping[str, str]) -> dict[str, str]:
+class Origin(NamedTuple):
+    """What a drafter was trained on. Either is empty if it is not known."""
+
+    fingerprint: str = ""  # of the target
+    samples: str = ""
+
+
+_ORIGIN = Origin("jaxdraft_target_fingerprint", "jaxdraft_samples")
+
+
+def metadata_for(
+    tensors: Mapping[str, np.ndarray], texts: Mapping[str, str], origin: Origin
+) -> dict[str, str]:
     digests = json.dumps({name: digest(text.encode()) for name, text in texts.items()})
     return {
         "format": "pt",
         STAMP: digests,
-        _CHECKSUM: _checksum(tensors, digests),
+        _CHECKSUM: _checksum(tensors, digests + "".join(origin)),
         _CONFIG_COPY: texts[CONFIG],
+        **dict(zip(_ORIGIN, origin, strict=True)),
     }
+
+
+def origin_of(weights: Path) -> Origin:
+    metadata = _metadata(weights)
+    return Origin(*(metadata.get(key, "") for key in _ORIGIN))
 
 
 def vouched_files(weights: Path) -> dict[str, str] | None:
@@ -58,7 +76,8 @@ def config_before_change(weights: Path, config: Path) -> dict[str, Any] | None:
 
 def require_whole(weights: Path, tensors: Mapping[str, np.ndarray]) -> None:
     metadata = _metadata(weights)
-    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, metadata.get(STAMP, "")):
+    vouched = "".join(metadata.get(key, "") for key in (STAMP, *_ORIGIN))
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, vouched):
         raise UserError(
             f"{weights} has changed since it was exported. Copy or export it again. If you changed its "
             f"tensors on purpose, save them without the metadata key {_CHECKSUM}."
@@ -79,8 +98,8 @@ def _metadata(weights: Path) -> dict[str, str]:
         ) from error
 
 
-def _checksum(tensors: Mapping[str, np.ndarray], digests: str) -> str:
-    total = zlib.crc32(digests.encode())
+def _checksum(tensors: Mapping[str, np.ndarray], vouched: str) -> str:
+    total = zlib.crc32(vouched.encode())
     for name, tensor in sorted(tensors.items()):
         total = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), total)
         total = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, total)

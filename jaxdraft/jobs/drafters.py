@@ -14,7 +14,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
 from jaxdraft.hub import CONFIG
-from jaxdraft.interop.load import load_with_target, note_new_place, warn_of_other_target
+from jaxdraft.interop.load import load_with_target, note_new_place, origin_of, warn_of_other_target
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import as_it_is_now, describe_target
 from jaxdraft.report.card import Measured
@@ -51,7 +51,7 @@ def open_drafter(
         return _open_run(folder, target, step, boundaries)
     if step != "last":
         raise UserError(f"{source} is not a training run, so it has no step {step}. Leave --step out.")
-    return OpenedDrafter(*load_with_target(source, target, boundaries))
+    return OpenedDrafter(*load_with_target(source, target, boundaries), None, *origin_of(source))
 
 
 def _open_run(
@@ -73,7 +73,7 @@ def _open_run(
     elif hub.full_name(target) != target_config.name:
         target_config = describe_target(target)
         config.require_fit(target_config, str(folder))
-        warn_of_other_target(folder, trained.target.name, target)
+        warn_of_other_target(folder, trained.target.name, target, trained.fingerprint)
     if boundaries not in (None, config.boundaries):
         raise UserError(
             f"{folder} was trained on boundaries {list(config.boundaries)}, not {list(boundaries or ())}. "

@@ -1,13 +1,18 @@
 """`jaxdraft export`."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from jaxdraft import console, hub
 from jaxdraft.config.export import ExportSettings
 from jaxdraft.drafters.families import family_of
+from jaxdraft.errors import UserError
 from jaxdraft.interop.export import earlier_export, export_drafter
-from jaxdraft.jobs.drafters import open_drafter
-from jaxdraft.report.card import CARD, Measured, model_card, tokens_to_serve
+from jaxdraft.interop.load import own_ends
+from jaxdraft.interop.seal import Origin
+from jaxdraft.jobs.drafters import OpenedDrafter, open_drafter
+from jaxdraft.report.card import CARD, Measured, model_card, shared_serving, tokens_to_serve, trained_ends
+from jaxdraft.runs.folder import RUN
 
 TORCH_MODULE = "modeling_drafter.py"
 
@@ -18,14 +23,29 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
     earlier_export(folder)  # Refuses other people's folders before the checkpoint is read.
     drafter = open_drafter(settings.checkpoint, settings.target, settings.step, settings.target_layer_ids)
     config, target, family = drafter.config, drafter.target, family_of(drafter.config)
-    acceptance = acceptance or drafter.acceptance
+    if hub.same_weights("", target.name, drafter.fingerprint) is False:
+        raise UserError(
+            f"{settings.checkpoint} was trained for other weights than {target.name} has. Give its own "
+            "target as --target, or train it further for this one with --from-pretrained."
+        )
+    acceptance, own = acceptance or drafter.acceptance, _own_ends(drafter)
     draft_tokens = tokens_to_serve(acceptance.num_draft_tokens if acceptance else None)
-    serving = family.serving(config, target, str(folder.absolute()), draft_tokens)
-    beside = {CARD: model_card(config, target.name, serving, format, acceptance)}
+    serving = shared_serving(config, target, folder, draft_tokens, own)
+    beside = {CARD: model_card(config, serving, format, acceptance)}
     if settings.torch_module:
         beside[TORCH_MODULE] = family.torch_module(config)
+    origin = Origin(drafter.fingerprint or hub.fingerprint(target.name), drafter.samples)
     export_drafter(
-        config, drafter.weights, target, folder, format, settings.export_dtype, draft_tokens, beside
+        config,
+        drafter.weights,
+        target,
+        folder,
+        format,
+        settings.export_dtype,
+        draft_tokens,
+        beside,
+        origin,
+        own,
     )
     if not hub.is_hub_name(target.name) and not hub.is_at_hand(target.name):
         console.warn(
@@ -34,3 +54,12 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
     for warning in serving.warnings(format):
         console.warn(warning)
     return folder
+
+
+def _own_ends(drafter: OpenedDrafter) -> Collection[str]:
+    """A run from scratch began with the target's, so there is no need to fetch and compare those."""
+    manifest = RUN.read(drafter.run) if drafter.run else {}
+    own = set(trained_ends(manifest))
+    if manifest and not manifest["a warm start"]:
+        return own
+    return own.union(own_ends(drafter.config, drafter.weights, drafter.target.name))

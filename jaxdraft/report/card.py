@@ -3,15 +3,20 @@
 import html
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from jaxdraft import console, hub
-from jaxdraft.drafters.config import DrafterConfig
-from jaxdraft.drafters.families import family_of
+from jaxdraft.drafters.config import LM_HEAD, DrafterConfig
+from jaxdraft.drafters.families import family_of, serving_of
 from jaxdraft.drafters.serving import ExportFormat, Serving
+from jaxdraft.interop.target_names import public_name
+from jaxdraft.models.architecture import TargetConfig
 
 CARD = "README.md"
+FOLDERS = "In these commands, a name that starts with ./ stands for that folder's path."
 
 _USUAL_DRAFT_TOKENS = 3
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")  # Within a word, _ is plain.
@@ -43,9 +48,22 @@ def tokens_to_serve(measured: int | None) -> int:
     return measured or _USUAL_DRAFT_TOKENS
 
 
+def trained_ends(manifest: dict[str, Any]) -> list[str]:
+    return [LM_HEAD] if manifest.get("settings", {}).get("train_lm_head") else []
+
+
+def shared_serving(
+    config: DrafterConfig, target: TargetConfig, export: Path, draft_tokens: int, own_ends: Collection[str]
+) -> Serving:
+    """For a page that people share, so its commands name folders without their paths."""
+    named = replace(target, name=public_name(target.name))
+    return serving_of(config, named, public_name(str(export.resolve())), draft_tokens, own_ends)
+
+
 def model_card(
-    config: DrafterConfig, target: str, serving: Serving, format: ExportFormat, acceptance: Measured | None
+    config: DrafterConfig, serving: Serving, format: ExportFormat, acceptance: Measured | None
 ) -> str:
+    target = serving.host.target.name
     base_model = f"base_model: {json.dumps(target)}\n" if hub.is_hub_name(target) else ""
     table = [
         f"| Format | {format} |",
@@ -54,7 +72,7 @@ def model_card(
     ]
     blocks = [
         f"---\n{base_model}tags: [{config.family}, speculative-decoding, jaxdraft]\n---",
-        f"# {family_of(config).title} drafter for {_text(target)}",
+        f"# {family_of(config).title} drafter for {_text(target.removeprefix('./'))}",
         "\n".join(table),
         "## Acceptance",
         f"Acceptance length **{acceptance.length:.2f}** with {acceptance.num_draft_tokens} draft tokens. "
@@ -62,8 +80,9 @@ def model_card(
         if acceptance
         else "Not measured. `jaxdraft eval` measures it.",
         "## Serving",
+        FOLDERS if serving.commands(format) else "",
         *(f"{engine}:\n\n```sh\n{command}\n```" for engine, command in serving.commands(format).items()),
-        *serving.remarks(),
+        *serving.remarks(format),
         "\n".join(f"- {warning}" for warning in serving.warnings(format)),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

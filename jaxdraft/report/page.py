@@ -1,5 +1,6 @@
 """`report.html`: one self-contained page on a run, finished or not."""
 
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -9,13 +10,17 @@ import jinja2
 import numpy as np
 
 from jaxdraft import console, files
+from jaxdraft.credentials import redact
 from jaxdraft.devices.profiler import TIME_SHARES
 from jaxdraft.drafters.commands import quoted
 from jaxdraft.drafters.families import config_in_manifest, family_of
-from jaxdraft.drafters.serving import Serving
+from jaxdraft.drafters.read_json import is_speculators
+from jaxdraft.drafters.serving import OWN_ENDS, STAMP, ExportFormat, Serving
+from jaxdraft.hub import CONFIG, FINGERPRINT
+from jaxdraft.interop.target_names import public_name
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import as_it_is_now
-from jaxdraft.report.card import tokens_to_serve
+from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_ends
 from jaxdraft.report.figures import (
     is_acceptance,
     is_shares,
@@ -30,6 +35,7 @@ from jaxdraft.runs.folder import DRAFTER, EVALUATION, PROFILE, REPORT, RUN, SETT
 from jaxdraft.runs.metrics import Record
 
 _MOST_POINTS = 300
+_FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
 _CHARTS = {
     "Loss": ("loss", "validation_loss"),
     "Validation acceptance length": ("validation_acceptance_length",),
@@ -57,11 +63,13 @@ def write_report(run: Path, folder: Path | None = None) -> Path:
     steps = [record for record in records if "tokens" in record]
     validation = next(filter(None, map(validation_in, reversed(records))), None)
     evaluation, drafter = read_optional(folder / EVALUATION, is_acceptance), (folder / DRAFTER).absolute()
-    serving = _serving(manifest, run, drafter, evaluation or validation)
+    exported = read_optional(drafter / CONFIG)
+    format: ExportFormat = "speculators" if is_speculators(exported) else "hf"
+    serving = _serving(manifest, run, drafter, exported, evaluation or validation)
     page = _template().render(
         name=folder.resolve().name,
         family=family_of(config_in_manifest(manifest)).title,
-        target=serving.host.target.name,
+        target=serving.host.target.name.removeprefix("./"),
         steps=steps,
         validation=validation,
         validation_sets=sets_in(validation),
@@ -72,9 +80,9 @@ def write_report(run: Path, folder: Path | None = None) -> Path:
         time_shares=read_optional(run / PROFILE / TIME_SHARES, is_shares),
         commands=[
             *([] if drafter.exists() else [_export_command(run, drafter)]),
-            *serving.commands().values(),
+            *serving.commands(format).values(),
         ],
-        remarks=[*serving.remarks(), *serving.warnings()],
+        remarks=[FOLDERS, *serving.remarks(format), *serving.warnings(format)],
         settings=read_settings(run / SETTINGS),
         versions=read_optional(run / VERSIONS),
     )
@@ -84,10 +92,17 @@ def write_report(run: Path, folder: Path | None = None) -> Path:
 
 def _template() -> jinja2.Template:
     def shown(value: Any) -> Any:
-        return console.printable(value) if type(value) is str else value
+        if isinstance(value, list):
+            return ", ".join(str(shown(item)) for item in value)
+        return console.printable(_without_paths(redact(value))) if type(value) is str else value
 
     environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
+
+
+def _without_paths(text: str) -> str:
+    """People share the page, so of a path it has only the last name."""
+    return public_name(text) if text.startswith("/") and " -" not in text else _FOLDERS_ABOVE.sub("./", text)
 
 
 def _chart(title: str, keys: tuple[str, ...], records: list[Record]) -> _Chart | None:
@@ -113,12 +128,14 @@ def _ticks(highest: float, lowest: float) -> list[float]:
     return (lowest + gap * np.arange(np.ceil(span / gap - 1e-9) + 1)).tolist()
 
 
-def _serving(manifest: Record, run: Path, drafter: Path, figures: Record | None) -> Serving:
+def _serving(manifest: Record, run: Path, drafter: Path, exported: Record, figures: Record | None) -> Serving:
     config = config_in_manifest(manifest)
-    target = as_it_is_now(TargetConfig.from_stored(manifest["target"]), run)
+    target = as_it_is_now(TargetConfig.from_stored(manifest["target"]), run, manifest.get(FINGERPRINT, ""))
     measured = len(figures["accepted_per_position"]) if figures else None
-    return family_of(config).serving(config, target, str(drafter), tokens_to_serve(measured))
+    own = [*trained_ends(manifest), *exported.get(STAMP, {}).get(OWN_ENDS, ())]
+    return shared_serving(config, target, drafter, tokens_to_serve(measured), own)
 
 
 def _export_command(run: Path, drafter: Path) -> str:
-    return f"jaxdraft export --checkpoint {quoted(str(run.absolute()))} --save-path {quoted(str(drafter))}"
+    checkpoint, folder = (quoted(public_name(str(path.resolve()))) for path in (run, drafter))
+    return f"jaxdraft export --checkpoint {checkpoint} --save-path {folder}"

@@ -18,7 +18,7 @@ _MENDS = {
     "loading": "Each start reads its checkpoint and the target's ends. A longer run or turn hides that.",
     "compiling": "Compiled programs are kept for the next start, and a longer run hides the rest.",
     "training": "The devices are busy. More cards, a lower --ttt-keep or --matmul-dtype fp8 may shorten it.",
-    WAITING: "Use a faster disk or --hidden-states-dtype int8; with --online, more servers.",
+    WAITING: "Use a faster disk or --hidden-states-dtype int4; with --online, more servers.",
     "validating": "Validate less often with --checkpoint-steps, or on less with --train-data-ratio.",
     "saving": "Save less often with --checkpoint-steps, or to a faster disk.",
     "exporting": "It does not grow with the data.",

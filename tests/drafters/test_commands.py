@@ -6,9 +6,11 @@ import pytest
 
 from jaxdraft import console
 from jaxdraft.config.commands import parse_command
+from jaxdraft.drafters.commands import Host
 from jaxdraft.drafters.eagle3.config import new_config
 from jaxdraft.drafters.eagle3.engines import serving
 from jaxdraft.features.server import launch
+from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import bundled_target, describe_target
 from tests.support import tiny
 from tests.support.heads import TARGET, head
@@ -40,14 +42,15 @@ def test_the_kimi_guide_has_the_commands_and_the_figures_that_are_printed():
     assert extracting == words(launch.server_command(KIMI, BOUNDARIES))
     assert served == words(kimi_serving().commands()["vLLM"])
     printed = launch.with_states_command("Start:", KIMI, BOUNDARIES), *kimi_serving().remarks()
-    for text, figure in zip(printed, ("about 105,000 tokens", "about 180,000 tokens"), strict=True):
+    for text, figure in zip(printed, ("about 130,000 tokens", "about 225,000 tokens"), strict=True):
         assert figure in text and figure in guide.replace("\n", " ")
     assert "--decode-context-parallel-size" in printed[0] and "--decode-context-parallel-size" in guide
 
 
-def test_a_small_target_gets_no_flag_or_remark():
+def test_a_small_target_gets_no_remark_and_only_the_flag_that_states_always_need():
     message, *command = console.printable(launch.with_states_command("Start:", TARGET, (2, 4, 5))).split("\n")
-    assert (message, len(command), command[0]) == ("Start:", 3, f"vllm serve {TARGET.name} \\")
+    assert (message, command[0]) == ("Start:", f"vllm serve {TARGET.name} --max-model-len auto \\")
+    assert command[-1].startswith("  --")
     assert not serving(head(), TARGET, "drafter", 3).remarks()
 
 
@@ -56,7 +59,32 @@ def test_code_that_comes_with_the_model_or_its_tokenizer_is_trusted_in_the_comma
     target = tiny.write_target(tmp_path)
     assert not describe_target(target).remote_code
     (tmp_path / name).write_text('{"auto_map": {"Auto": "own.Class"}, ' + (tmp_path / name).read_text()[1:])
-    assert launch.with_replies_command("Start:", target) == f"Start:\nvllm serve {target} --trust-remote-code"
+    command = f"vllm serve {target} --trust-remote-code \\\n  --host 127.0.0.1"
+    assert launch.with_replies_command("Start:", target) == f"Start:\n{command}"
+
+
+def test_the_cache_takes_what_vllms_planner_gives_it():
+    assert [Host(KIMI, states=n).token_bytes(8, fp8) for fp8 in (False, True) for n in (0, 4)] == [
+        70_272,
+        127_616,
+        35_136,
+        92_480,
+    ]
+    assert Host(KIMI).cache_bytes(8) / 35_136 == pytest.approx(480_000, rel=0.02)
+    sizes = {"hidden_size": 2880, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+    layers = {"num_hidden_layers": 36, "layer_types": ["sliding_attention", "full_attention"] * 18}
+    assert (
+        Host(TargetConfig.from_dict(tiny.CONFIG | sizes | layers, "hybrid"), states=4).token_bytes(1)
+        == 626_688
+    )
+
+
+@pytest.mark.parametrize(("scheme", "size"), [(None, 2), ({"num_bits": 8, "type": "float"}, 1)])
+def test_a_target_may_ask_for_an_fp8_cache(scheme, size):
+    target = TargetConfig.from_dict(
+        tiny.CONFIG | {"quantization_config": {"kv_cache_scheme": scheme}}, "target"
+    )
+    assert Host(target).token_bytes(1) == size * Host(target).token_bytes(1, fp8=True)
 
 
 def test_a_target_that_no_engine_taps_has_no_command_and_no_remark():

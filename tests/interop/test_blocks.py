@@ -52,6 +52,10 @@ FLAT = {
     "dflash_config": {"mask_token_id": 157, "target_layer_ids": [1, 3, 4]},
 }
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+ROPE_BY_TYPE = {
+    "full_attention": {"rope_theta": 7e5, "partial_rotary_factor": 0.5},
+    "sliding_attention": {"rope_theta": 5e4},
+}
 DSPARK_HEADS = {"markov_rank": 12, "markov_head_type": "vanilla", "enable_confidence_head": True}
 
 
@@ -61,7 +65,7 @@ def export(folder, config, format="hf", target=TARGET, acceptance=None, **more):
     settings = ExportSettings(
         checkpoint="open", save_path=folder, format=format, export_dtype="float32", **more
     )
-    with mock.patch.object(job, "open_drafter", return_value=drafter):
+    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_ends=lambda *_: []):
         job.export(settings, acceptance)
     return read_files(folder)
 
@@ -127,6 +131,10 @@ def test_the_slot_layout_is_always_written_and_only_at_the_top(name, format, tmp
     assert json.dumps(stored).count("sample_from_anchor") == 1
 
 
+def test_dflash_from_the_anchor_is_written_where_an_earlier_vllm_refuses_it(tmp_path):
+    assert export(tmp_path, HEADS["dflash-from-anchor"])[0]["dflash_config"]["sample_from_anchor"] is True
+
+
 @pytest.mark.parametrize(
     ("changes", "is_causal"),
     [
@@ -160,7 +168,11 @@ def test_an_export_serves_the_block_that_was_trained(name, title, tokens, accept
 
     assert f"# {title} drafter for" in card and f"tags: [{name}," in card
     speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1])
-    assert speculative == {"method": name, "model": str(tmp_path), "num_speculative_tokens": tokens + 4}
+    assert speculative == {
+        "method": name,
+        "model": f"./{tmp_path.name}",
+        "num_speculative_tokens": tokens + 4,
+    }
     assert f"--speculative-algorithm {name.upper()} " in card
     assert f"--speculative-num-draft-tokens {tokens + 5}\n" in card
     stored, _ = export(tmp_path, config, "speculators", acceptance=acceptance)
@@ -176,6 +188,16 @@ def test_an_export_serves_the_block_that_was_trained(name, title, tokens, accept
         (SLIDING, dflash(**MIXED)),
         (SLIDING | {"is_causal": False}, dflash(windows=(8, None))),
         (nested(causal=True), dflash(causal=(True, True))),
+        (nested(causal_head=True, loss_decay_gamma=7, novelty=None), dflash(causal=(True, True))),
+        ({"num_target_layers": 3}, dflash()),
+        (
+            {"rope_theta": None, "rope_parameters": ROPE_BY_TYPE | {"full_attention": {"rope_theta": 5e4}}},
+            dflash(),
+        ),
+        (
+            {"rope_parameters": ROPE_BY_TYPE, "layer_types": ["sliding_attention"] * 2, "sliding_window": 8},
+            dflash(**CAUSAL),
+        ),
         (nested(use_swa=True, swa_window_size=8), dflash(windows=(8, 8))),
         (nested(shift_label=True), dflash(sample_from_anchor=True)),
         ({"model_type": "llama", "head_dim": None}, dflash(head_dim=10)),
@@ -232,6 +254,12 @@ def test_published_flat_drafters_are_read(changes, wanted, tmp_path, capsys):
         ({"is_causal": "false"}, "is_causal as true or false"),
         ({"dflash_config": [1]}, "dflash_config as an object"),
         ({"block_size": 1}, "holds no guess"),
+        (nested(gate=True, scale=0), "has gate, scale under dflash_config"),
+        ({"dspark_config": {"window_size": 8}}, "has window_size under dspark_config"),
+        ({"num_target_layers": 36}, "num_target_layers as 36, and .* has 8 layers"),
+        (SLIDING | {"rope_parameters": ROPE_BY_TYPE}, "RoPE's settings by layer type"),
+        ({"rope_parameters": ROPE_BY_TYPE}, "partial_rotary_factor to 0.5"),
+        ({"architectures": ["Qwen3DFlashDraftModel"]}, "write its usual name .* DFlashDraftModel"),
         ({"architectures": ["Qwen3DSparkModel"], **DSPARK_HEADS}, "lacks .*markov_w1.weight"),
     ],
 )

@@ -45,7 +45,7 @@ def export(
     config = config or head()
     drafter = OpenedDrafter(config, random_weights(config) | dict(changed), target)
     settings = ExportSettings(checkpoint="open", save_path=folder, format=format, export_dtype=dtype, **more)
-    with mock.patch.object(job, "open_drafter", return_value=drafter):
+    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_ends=lambda *_: []):
         job.export(settings, acceptance)
     return read_files(folder)
 
@@ -224,9 +224,9 @@ def test_the_card_has_commands_that_a_shell_reads_and_says_how_acceptance_was_me
     card = (folder / "README.md").read_text()
 
     vllm, sglang = (shlex.split(part.split("```")[0].replace("\\\n", "")) for part in card.split("```sh")[1:])
-    assert json.loads(vllm[-1]) == {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 5}
+    assert json.loads(vllm[-1]) == {"method": "eagle3", "model": "./it's here", "num_speculative_tokens": 5}
     flags = dict(zip(sglang[3::2], sglang[4::2], strict=True))
-    assert flags["--speculative-draft-model-path"] == str(folder)
+    assert flags["--speculative-draft-model-path"] == "./it's here"
     assert [flags[f"--speculative-{key}"] for key in ("num-steps", "num-draft-tokens")] == ["5", "6"]
     assert flags["--speculative-draft-window-size"] == "7"
     assert "**2.50** with 5 draft tokens. An estimate" in card

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 from safetensors.numpy import save_file
 
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
@@ -40,7 +41,7 @@ GAINS = np.linspace(0.5, 1.5, 40, dtype=np.float32)
 def load(tmp_path):
     """Loads SpecForge's layout with some changes. A tensor of None is left out."""
 
-    def run(settings=(), tensors=(), boundaries=None):
+    def run(settings=(), tensors=(), boundaries=(2, 4, 5)):
         kept = {name: t for name, t in (FLAT_TENSORS | dict(tensors)).items() if t is not None}
         return load_drafter(write_files(tmp_path, FLAT | dict(settings), kept), TARGET.name, boundaries)
 
@@ -59,7 +60,7 @@ def test_speculators_drafters_load_without_a_word(case, capsys):
 
 def test_specforges_layout_gives_the_same_drafter(load, capsys):
     np.testing.assert_equal(load(), load_drafter(PARITY / "eagle3"))
-    assert "Taking boundaries [2, 4, 5], as SGLang does" in capsys.readouterr().err
+    assert not capsys.readouterr().err
 
 
 def test_the_eagle_authors_layout_is_read_from_its_pickle(capsys):
@@ -106,22 +107,45 @@ def test_older_spellings_of_the_norm_flags(load):
 
 
 @pytest.mark.parametrize(
-    ("target", "top", "nested", "boundaries", "doubtful"),
+    ("target", "top", "nested", "readings"),
     [
-        (TARGET, [1, 3, 6], None, (1, 3, 6), False),
-        (TARGET, [1, 3, 6], [0, 2, 5], (1, 3, 6), False),
-        (TARGET, [1, 3, 6], [1, 3, 6], (1, 3, 6), True),
-        (TARGET, None, [1, 3, 6], (2, 4, 7), True),
-        (TARGET, None, None, (2, 4, 5), True),
-        (dataclasses.replace(TARGET, model_type="gpt_oss"), None, [1, 3, 8], (1, 3, 8), True),
-        (KIMI, None, [1, 29, 57], (2, 30, 58), True),
-        (KIMI, None, [2, 30, 58], (2, 30, 58), True),
-        (KIMI, [2, 30, 58], [1, 29, 57], (2, 30, 58), False),
+        (TARGET, [1, 3, 6], None, [(1, 3, 6)]),
+        (TARGET, [1, 3, 6], [0, 2, 5], [(1, 3, 6)]),
+        (TARGET, [1, 3, 6], [1, 3, 6], [(1, 3, 6), (2, 4, 7)]),
+        (TARGET, None, [1, 3, 6], [(2, 4, 7), (1, 3, 6)]),
+        (TARGET, None, [1, 3, 8], [(1, 3, 8)]),
+        (TARGET, None, None, [(2, 4, 5)]),
+        (dataclasses.replace(TARGET, model_type="gpt_oss"), None, [1, 3, 8], [(1, 3, 8)]),
+        (KIMI, None, [1, 29, 57], [(2, 30, 58), (1, 29, 57)]),
+        (KIMI, None, [2, 30, 58], [(2, 30, 58), (3, 31, 59)]),
+        (KIMI, [2, 30, 58], [1, 29, 57], [(2, 30, 58)]),
     ],
 )
-def test_layer_ids_become_boundaries(target, top, nested, boundaries, doubtful, capsys):
-    assert read_boundaries({IDS: top, "eagle_config": {IDS: nested}}, target, None, "config") == boundaries
-    assert ("--target-layer-ids" in capsys.readouterr().err) == doubtful
+def test_layer_ids_become_boundaries_or_an_error_names_both_readings(target, top, nested, readings):
+    config = {IDS: top, "eagle_config": {IDS: nested}}
+    assert [read_boundaries(config, target, reading, "config") for reading in readings] == readings
+    if len(readings) == 1:
+        assert read_boundaries(config, target, None, "config") == readings[0]
+        return
+    with pytest.raises(UserError, match=".*".join(re.escape(str(list(reading))) for reading in readings)):
+        read_boundaries(config, target, None, "config")
+
+
+def test_a_config_files_layer_ids_settle_a_doubt_only_about_its_own_drafter(jaxdraft, tmp_path):
+    def export(settings, *flags, code=0):
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump({"target_layer_ids": [1, 3, 4]} | settings))
+        places = "--target", TARGET.name, "--save-path", tmp_path / "out"
+        return jaxdraft("export", "--config", tmp_path / "job.yaml", *places, *flags, code=code).err
+
+    doubtful = write_files(tmp_path / "doubtful", FLAT, FLAT_TENSORS)
+    assert "[2, 4, 5], as SGLang reads them, or [1, 3, 4]" in export({}, "--checkpoint", doubtful, code=2)
+    for certain in (PARITY / "eagle3", DATA / "eagle-authors"):
+        assert "is for boundaries [2, 4, 5], not [1, 3, 4]" in export({}, "--checkpoint", certain, code=2)
+    export({"target_layer_ids": [2, 4, 5]}, "--checkpoint", PARITY / "eagle3")
+    export({"checkpoint": str(doubtful)})
+    assert read_files(tmp_path / "out")[0][IDS] == [1, 3, 4]
+    export({}, "--checkpoint", doubtful, "--target-layer-ids", 2, 4, 5)
+    assert read_files(tmp_path / "out")[0][IDS] == [2, 4, 5]
 
 
 def test_chosen_boundaries_settle_a_doubt_but_cannot_contradict_the_drafter(load, capsys):
@@ -163,7 +187,11 @@ def test_doubts_are_voiced(settings, tensors, warning, load, capsys):
         ({"fc_norm": "false"}, {}, "fc_norm as true or false"),
         ({"eagle_config": {"norm_output": True}}, {}, "no engine reads it"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {}, "sets use_aux_hidden_state to False"),
-        ({"eagle_config": {IDS: [1, 3, 4, 6]}}, {}, r"fc of input size \[120\], which does not fit the 4"),
+        (
+            {"eagle_config": None, IDS: [1, 3, 4, 6]},
+            {},
+            r"fc of input size \[120\], which does not fit the 4",
+        ),
         ({"eagle_config": {IDS: [1, 15, 28]}}, {}, "does not fit this target"),
         ({"eagle_config": {IDS: "1,3,4"}}, {}, "list of whole numbers"),
         ({"eagle_config": None, "target_layer_ids": [1, 3, 4]}, {}, "gives target_layer_ids"),
@@ -183,7 +211,7 @@ def test_doubts_are_voiced(settings, tensors, warning, load, capsys):
 )
 def test_what_would_be_misread_is_refused(settings, tensors, message, load):
     with pytest.raises(UserError, match=message):
-        load(settings, tensors)
+        load(settings, tensors, None if "eagle_config" in settings else (2, 4, 5))
 
 
 def test_speculators_configs_that_leave_the_head_open_are_refused(tmp_path):

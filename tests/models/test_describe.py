@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from jaxdraft.interop.target_names import recorded_names
 from tests.support.heads import read_files
 from tests.support.paths import DATA, PARITY
 
@@ -16,7 +17,7 @@ def project(tmp_path, monkeypatch):
 
 
 def named_in(export):
-    return read_files(export)[0]["jaxdraft"]["target"]
+    return recorded_names(read_files(export)[0])[0]
 
 
 def test_a_relative_target_is_found_from_elsewhere_and_after_a_move(jaxdraft, project, monkeypatch):

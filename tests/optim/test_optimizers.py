@@ -100,6 +100,9 @@ def test_gradients_are_clipped_by_their_joint_norm():
         ({"scheduler_type": "trapezoid"}, [1, 1, 1, 1, 0.2 / 0.28]),
         ({"scheduler_type": "none"}, [1] * 5),
         ({"scheduler_warmup_ratio": 0.3, "scheduler_total_steps": 10}, [0.25, 0.5, 0.75, 1, 6 / 7]),
+        ({"scheduler_type": "none", "scheduler_warmup_steps": 3}, [0.25, 0.5, 0.75, 1, 1]),
+        ({"scheduler_type": "none", "scheduler_warmup_ratio": 0.2}, [0.5, 1, 1, 1, 1]),
+        ({"scheduler_type": "none", "scheduler_total_steps": 1000}, [1] * 5),
     ],
 )
 def test_schedules(options, wanted):

@@ -20,7 +20,7 @@ NAMES = [
 
 def card(target, prompts="prompts.jsonl"):
     served = serving(head(), replace(TARGET, name=target), f"/{prompts}", 3)
-    return model_card(head(), target, served, "hf", Measured(2.5, 3, f"Measured on {prompts}."))
+    return model_card(head(), served, "hf", Measured(2.5, 3, f"Measured on {prompts}."))
 
 
 @pytest.mark.parametrize("name", NAMES)

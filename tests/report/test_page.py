@@ -108,3 +108,22 @@ def test_no_flipped_bit_ends_in_a_traceback(run, monkeypatch, name):
             assert "vllm serve" in report(run)
         except UserError as error:
             assert name in str(error)
+
+
+@pytest.mark.parametrize(("format", "engines"), [("hf", 2), ("speculators", 1)])
+def test_the_commands_are_those_of_the_export(run, jaxdraft, format, engines):
+    places = "--checkpoint", run, "--save-path", run / "drafter", "--target", DATA / "parity" / "target"
+    jaxdraft("export", *places, "--format", format)
+    assert len(served_draft_tokens(report(run))) == engines
+
+
+def test_the_page_has_no_local_path_and_no_password(run):
+    settings = {
+        "data_path": ["/home/me/private data/chats.jsonl", "/home/me/more"],
+        "server_command": "/home/me/venv/bin/vllm serve /home/me/models/final --template=~/private/t.jinja",
+        "vllm_endpoint": ["http://me:made-up-word@127.0.0.1:8000/v1"],
+    }
+    (run / "config.yaml").write_text(json.dumps(settings))
+    text = report(run)
+    assert not [word for word in (str(run.parent), "/home", "private", "made-up-word") if word in text]
+    assert "./chats.jsonl, ./more" in text and "http://127.0.0.1:8000/v1" in text

@@ -37,6 +37,22 @@ _FIXED = {
     "final_logit_softcapping": None,
     "has_own_lm_head": False,
 }
+# All else that may stand under dflash_config or dspark_config. The last three concern only its trainer.
+_READ = (
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "projector_type"),
+    *(
+        "sample_from_anchor",
+        "shift_label",
+        "is_causal",
+        "causal",
+        "causal_head",
+        "use_swa",
+        "swa_window_size",
+    ),
+    *("layer_types", "sliding_window", "num_hidden_layers", "attention_mode", "attention_modes"),
+    *("markov_rank", "enable_confidence_head", "confidence_head_with_markov", "use_aux_hidden_state"),
+    *("num_anchors", "loss_decay_gamma", "mask_token"),
+)
 
 
 def read_drafter_config(
@@ -50,6 +66,7 @@ def read_drafter_config(
     speculators = is_speculators(stored)
     flat = _flatten(stored, source)
     _refuse_other_kinds(kind, stored, flat, source)
+    _refuse_unknown_keys(stored, source)
     shape = read_shape(_as_qwen3(flat), {}, _FIXED, target, source)
     if speculators:
         causal = _causal_in_speculators(kind, flat, shape["windows"], source)
@@ -65,6 +82,12 @@ def read_drafter_config(
         **(_heads(flat, speculators, source) if kind is DSparkConfig else {}),
     )
     require_usable(config, source)
+    # Some trainers count the layers that are read, and not those that the target has.
+    if flat.get("num_target_layers") not in (None, target.num_layers, len(config.boundaries)):
+        raise UserError(
+            f"{source} gives num_target_layers as {flat['num_target_layers']!r}, and {target.name} has "
+            f"{target.num_layers} layers. Give the drafter's own target as --target."
+        )
     return config
 
 
@@ -101,10 +124,21 @@ def _refuse_other_kinds(kind: type[BlockConfig], stored: Json, flat: Json, sourc
     # To vLLM, this name with any other type is the drafter inside DeepSeek-V4.
     if name == "DSparkDraftModel" and flat["model_type"] != "qwen3":
         name = f"{name} of the type {flat['model_type']}"
-    if name not in ((kind.family,) if is_speculators(stored) else _ARCHITECTURES):
+    if name not in (known := (kind.family,) if is_speculators(stored) else _ARCHITECTURES):
         raise UserError(
-            f"{source} names {name}. jaxdraft reads DFlash and DSpark drafters with Qwen3's layers."
+            f"{source} names {name}. jaxdraft reads DFlash and DSpark drafters with Qwen3's layers. If this "
+            f"is one, write its usual name in a local copy: {' or '.join(known)}."
         )
+
+
+def _refuse_unknown_keys(stored: Json, source: str) -> None:
+    for place in ("dflash_config", "dspark_config"):
+        given = (key for key, value in (stored.get(place) or {}).items() if value is not None)
+        if unknown := [key for key in given if key not in (*_READ, *_FIXED)]:
+            raise UserError(
+                f"{source} has {', '.join(unknown)} under {place}, which jaxdraft does not know and would "
+                "ignore. Remove, in a local copy, what does not change what the drafter computes."
+            )
 
 
 def _as_qwen3(flat: Json) -> Json:
@@ -126,7 +160,9 @@ def _slides_all(flat: Json) -> bool:
 
 
 def _causal_in_vllm(flat: Json, windows: Windows, source: str) -> tuple[bool, ...]:
-    given = _one_value({key: _flag(flat, key, source) for key in ("is_causal", "causal")}, source)
+    """But for `causal_head`, which only the trainer that writes it reads."""
+    spellings = "is_causal", "causal", "causal_head"
+    given = _one_value({key: _flag(flat, key, source) for key in spellings}, source)
     return tuple(bool(window) and not _slides_all(flat) if given is None else given for window in windows)
 
 

@@ -23,11 +23,7 @@ def drafter_config_json(
     )
     heads = _heads(config) if isinstance(config, DSparkConfig) else {}
     return (
-        own
-        | block
-        | {"sample_from_anchor": config.sample_from_anchor}
-        | heads
-        | shared_json(config, target, dtype)
+        own | block | {"sample_from_anchor": config.sample_from_anchor} | heads | shared_json(config, dtype)
     )
 
 

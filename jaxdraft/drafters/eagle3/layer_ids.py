@@ -36,14 +36,15 @@ def read_boundaries(
         return target.boundaries(chosen)
     if not readings:
         return _unrecorded(config, target, source)
-    boundaries = fitting_boundaries(readings[0], target, source)
-    if len(readings) > 1:
-        console.warn(
-            f"Engines and trainers differ on the layer ids in {source}. Taking boundaries "
-            f"{list(boundaries)}, as {'vLLM' if config.get(LAYER_IDS) else 'SGLang'} does. If the drafter "
-            f"was trained on {list(readings[1])}, pass those as --target-layer-ids."
+    fitting = [reading for reading in readings if reading[-1] <= target.num_layers] or readings[:1]
+    if len(fitting) > 1:
+        flags = [f"--target-layer-ids {' '.join(map(str, reading))}" for reading in fitting]
+        raise UserError(
+            f"Engines and trainers differ on the layer ids in {source}. They mean boundaries "
+            f"{list(fitting[0])}, as {'vLLM' if config.get(LAYER_IDS) else 'SGLang'} reads them, or "
+            f"{list(fitting[1])}. Pass those that it was trained on: {flags[0]}, or {flags[1]}."
         )
-    return boundaries
+    return fitting_boundaries(fitting[0], target, source)
 
 
 def _readings(config: dict[str, Any], target: TargetConfig, source: str) -> list[tuple[int, ...]]:
@@ -66,7 +67,7 @@ def _unrecorded(config: dict[str, Any], target: TargetConfig, source: str) -> tu
                 "boundaries as --target-layer-ids: i is the state after i layers."
             )
     boundaries = target.boundaries()
-    console.warn(
+    console.note(
         f"{source} records no layer ids. Taking boundaries {list(boundaries)}, as the engines do. "
         "If the drafter was trained on others, pass them as --target-layer-ids."
     )

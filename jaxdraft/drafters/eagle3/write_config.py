@@ -14,7 +14,7 @@ def drafter_config_json(
 ) -> dict[str, Any]:
     config.require_exportable(format)
     flags = {flag: getattr(config, flag) for flag in NORM_FLAGS}
-    shared = {LAYER_IDS: list(config.boundaries)} | flags | shared_json(config, target, dtype)
+    shared = {LAYER_IDS: list(config.boundaries)} | flags | shared_json(config, dtype)
     architecture, model_type = _kind(config.layer)
     layer = {"model_type": model_type} | layer_json(config, target)
     if format == "hf":

@@ -35,7 +35,6 @@ def test_both_engines_serve_these(config, target):
     ("config", "target", "warning", "left"),
     [
         (dspark(draft_vocab_size=96), TARGET, "SGLang would not serve a draft vocabulary", ["vLLM"]),
-        (dflash(sample_from_anchor=True), TARGET, "vLLM and SGLang would take .* the wrong slot", []),
         (dspark(markov_rank=0), TARGET, "SGLang would refuse DSpark without a Markov head", ["vLLM"]),
         (dflash(boundaries=(0, 4)), TARGET, "SGLang would refuse boundary 0", ["vLLM"]),
         (dflash(boundaries=(2, 8)), TARGET, "SGLang would not tap boundary 8", ["vLLM"]),
@@ -61,6 +60,27 @@ def test_an_engine_that_would_misread_a_head_gets_a_warning_and_no_command(confi
     served = serving(config, target, "drafter", 3)
     (given,) = served.warnings()
     assert re.match(warning, given) and list(served.commands()) == left
+
+
+def test_only_a_later_vllm_serves_dflash_from_the_anchor():
+    served = serving(dflash(sample_from_anchor=True), TARGET, "drafter", 3)
+    sglang, old_vllm = served.warnings()
+    assert re.match("SGLang would take .* the wrong slot", sglang) and "vLLM 0.32 would refuse" in old_vllm
+    (command,) = served.commands().values()
+    assert command.startswith("# This needs vLLM 0.36.") and '"num_speculative_tokens": 4' in command
+
+
+def test_sglang_is_told_how_many_tokens_a_dspark_without_the_anchor_drafts():
+    command = serving(dspark(sample_from_anchor=False), TARGET, "drafter", 3).commands()["SGLang"]
+    assert "--speculative-num-draft-tokens 4" in command and "--speculative-dspark-block-size 3" in command
+
+
+def test_in_speculators_format_sglang_loads_only_dspark():
+    assert list(serving(dspark(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM", "SGLang"]
+    assert list(serving(dflash(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM"]
+    assert list(serving(dspark(draft_vocab_size=96), TARGET, "drafter", 3).commands("speculators")) == [
+        "vLLM"
+    ]
 
 
 def test_speculators_format_cannot_tell_vllm_that_only_some_of_dflashs_layers_are_causal():

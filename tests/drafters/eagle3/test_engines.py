@@ -18,6 +18,7 @@ def serving_warnings(config, target, format="hf"):
         (TARGET, {}),
         (TARGET, {"fc_norm": True, "norm_before_fc": True, "norm_output": True, "rope": LLAMA3}),
         (TARGET, {"windows": (None, None), "boundaries": (0, 1, 2, 7), "rope": replace(YARN, mscale=0.7)}),
+        (MISTRAL, {"windows": (8,)}),
         (KIMI, {"boundaries": (2, 30, 61), "rope": YARN}),
         (KIMI, {"latent": LATENT, "rope": YARN, "fc_norm": True, "norm_output": True}),
         (KIMI, {"latent": LATENT, "rope": replace(YARN, mscale=None, mscale_all_dim=None)}),
@@ -33,7 +34,6 @@ def test_heads_that_both_engines_serve_have_no_warning(target, changes):
         (TARGET, {"norm_before_residual": True}, "SGLang would silently ignore norm_before_residual"),
         (TARGET, {"qk_norm": True}, "SGLang would refuse a Qwen3"),
         (TARGET, {"qkv_bias": True}, "SGLang would silently drop"),
-        (TARGET, {"windows": (8,)}, "SGLang does not read a drafter's sliding window"),
         (TARGET, {"boundaries": (2, 4, 8)}, "SGLang would not tap boundary 8"),
         (TARGET, {"boundaries": (4,)}, "SGLang would silently skip fc"),
         (
@@ -46,6 +46,7 @@ def test_heads_that_both_engines_serve_have_no_warning(target, changes):
         (KIMI, {"boundaries": (0, 30, 58)}, "vLLM would crash on boundary 0"),
         (replace(TARGET, architectures=("NemotronHForCausalLM",)), {}, "SGLang would not start"),
         (replace(TARGET, architectures=("Glm4MoeForCausalLM",)), {}, "vLLM would not start"),
+        (replace(TARGET, architectures=("Qwen2MoeForCausalLM",)), {}, "vLLM 0.32 would not start"),
         (KIMI, {"boundaries": (1, 29, 57)}, "SGLang would silently tap boundaries [2, 30, 58]"),
     ],
 )
@@ -78,6 +79,18 @@ def test_each_misreading_of_an_mla_head_is_named(changes, start):
 def test_no_engine_serves_layers_with_different_windows():
     vllm, sglang = serving_warnings(head(windows=(8, None)), TARGET)
     assert vllm.startswith("vLLM would refuse") and sglang.startswith("SGLang would silently")
+
+
+def test_sglang_is_given_the_window_by_a_flag():
+    served = serving(head(windows=(8,)), TARGET, "drafter", 3)
+    assert served.commands()["SGLang"].endswith("--speculative-draft-window-size 7")
+    assert "--speculative-draft-window-size 7" in served.remarks()[0] and not served.remarks("speculators")
+
+
+@pytest.mark.parametrize("name", ["Exaone", "Gemma", "GraniteMoe", "Olmoe", "Qwen2Moe"])
+def test_a_target_that_only_a_later_vllm_taps_gets_a_command_that_says_so(name):
+    served = serving(head(), replace(TARGET, architectures=(f"{name}ForCausalLM",)), "drafter", 3)
+    assert served.commands()["vLLM"].startswith("# This needs vLLM 0.36.\nvllm serve")
 
 
 def test_only_the_formats_readers_are_named():
