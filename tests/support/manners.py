@@ -48,7 +48,7 @@ class Manner:
             lines = [json.dumps({"name": "tide", "arguments": {"port": port}}) for port in ports]
             text, ports = "\n".join([text, *lines]).strip(), ()
         if why and self.thought is None:
-            why, text = "", f"<think>{why}</think>{text}"
+            why = ""
         if ports and why and text and self.text_of_call == "reasoning":
             why, text = f"{why}\n\n{text}", ""
         return Reply(why, text, ports, reply.first_call)

@@ -53,13 +53,27 @@ class Corpus:
         counts: Counter[str] = Counter()
         total = 0
         try:
-            for place, entry, unread in self._parsed():
+            for place, record in self.records():
+                entry, unread = parsed(record)
                 total += 1
                 counts.update(unread)
                 yield place, entry
         finally:
-            if counts:
-                self._say(f"{self.name}: {describe(counts, total)}", topic="unread fields")
+            self.name_unread(counts, total)
+
+    def records(self) -> Records:
+        """Not parsed yet. A batch's requests have their results."""
+        with Batches(lambda: (record for _, record in self._records())) as batches:
+            for place, record in self._records():
+                try:
+                    if not batches.is_joined_elsewhere(record):
+                        yield place, batches.joined(record)
+                except BadSample as reason:
+                    yield place, reason
+
+    def name_unread(self, counts: Counter[str], total: int) -> None:
+        if counts:
+            self._say(f"{self.name}: {describe(counts, total)}", topic="unread fields")
 
     def stamp(self) -> str:
         """Quick to take. While it stays the same, so does the digest."""
@@ -88,18 +102,6 @@ class Corpus:
         if next(iter(self._records()), None) is None:
             raise UserError(f"{self.name} holds no conversations.")
 
-    def _parsed(self) -> Iterator[tuple[str, Conversation | Sample | BadSample, set[str]]]:
-        with Batches(lambda: (record for _, record in self._records())) as batches:
-            for place, record in self._records():
-                unread: set[str] = set()
-                try:
-                    if isinstance(record, BadSample):
-                        raise record
-                    if not batches.is_joined_elsewhere(record):
-                        yield place, parse_record(batches.joined(record), unread), unread
-                except BadSample as reason:
-                    yield place, reason, unread
-
     def _records(self) -> Records:
         for name, fetch in self.files.items():
             if _is_demo(name):
@@ -115,6 +117,15 @@ class Corpus:
         if (topic or warning) not in self._said:
             self._said.add(topic or warning)
             console.warn(warning)
+
+
+def parsed(record: Any) -> tuple[Conversation | Sample | BadSample, set[str]]:
+    """With the fields that were not read."""
+    unread: set[str] = set()
+    try:
+        return record if isinstance(record, BadSample) else parse_record(record, unread), unread
+    except BadSample as reason:
+        return reason, unread
 
 
 def open_corpus(data_path: str | Path, subset: str | None = None, split: str | None = None) -> Corpus:

@@ -9,6 +9,7 @@ from typing import Any
 from jaxdraft.errors import BadSample
 
 MAX_NESTING = 64
+RESHAPE = 'reshape it with jq, as in docs/conversations.md, "Other logs"'
 
 # Where a record has several of a kind, the first counts.
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
@@ -31,6 +32,7 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 CONTENT = ("content", "value", "text", "parts", "refusal")
 TOKENS = ("input_ids", "token_ids")
 MASKS = ("loss_mask", "assistant_masks", "assistant_mask", "completion_mask")
+ENDINGS = ("finish_reason", "stop_reason", "matched_stop", "done_reason")
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 
 MAIN_FIELDS = frozenset((*MESSAGES, *PROMPTS, *TOKENS, "chosen", "text", "request_body"))
@@ -63,7 +65,10 @@ class Fields(dict[str, Any]):
         self._parts: list[Fields] = []
 
     def first(self, *names: str) -> str | None:
-        return next((name for name in names if name in self), None)
+        for name in names:
+            if name in self:
+                return name
+        return None
 
     def take(self, *names: str) -> Any:
         """Removes and returns the first of these that is there."""
@@ -88,8 +93,9 @@ class Fields(dict[str, Any]):
             yield from part.left()
 
     def refuse_media(self) -> None:
-        if name := next((name for name in MEDIA if unpacked(self.pop(name, None))), None):
-            raise BadSample(f"it has `{name}`, and only text can be trained on")
+        for name in MEDIA:
+            if name in self and unpacked(self.pop(name)):
+                raise BadSample(f"it has `{name}`, and only text can be trained on")
 
 
 def as_text(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Fills a prepared folder from a corpus, with the target writing the replies that are wanted."""
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, Protocol
@@ -12,10 +12,11 @@ from jaxdraft.data.example import Example, Sample
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store.prepared_shards import Outcome
 from jaxdraft.data.text.chat import Chat, open_chat
-from jaxdraft.data.text.conversation import Conversation
-from jaxdraft.data.text.corpus import Corpus, Entry, join_corpora, open_corpora
+from jaxdraft.data.text.corpus import Corpus, join_corpora, open_corpora
+from jaxdraft.data.text.outcomes import Done, Numbered, Tokenizing, batches, survey
 from jaxdraft.data.text.prepared_folder import opened_folder
 from jaxdraft.data.text.transcript import Transcript
+from jaxdraft.data.text.workers import Workers, spare_cores
 from jaxdraft.errors import BadSample, UserError
 
 
@@ -47,14 +48,18 @@ def prepare_data(
     """Starts, continues, mends or merely confirms the folder. Returns its counts."""
     corpus = join_corpora(open_corpora(settings.data_path, settings.subset, settings.split))
     chat = cache(lambda: open_chat(settings.target, settings))
-    with opened_folder(settings, corpus, chat) as folder:
+    # Where the target writes all replies, it sets the pace, and workers would only take its memory.
+    workers = Workers(0 if settings.regenerate else spare_cores())
+    with opened_folder(settings, corpus, chat) as folder, workers:
         if counts := folder.confirm():
             return counts
         skips = Skips(settings.max_bad_share)
-        total, has_text = _survey(corpus, settings, skips)
+        total, has_text = _survey(corpus, settings, skips, workers)
+        if has_text:
+            workers.preload("transformers.models.auto.tokenization_auto")
         missing = folder.begin(total, has_text)
         size = folder.conversations_a_shard
-        entries = ((n, entry) for n, entry in enumerate(_entries(corpus, settings)) if n // size in missing)
+        records = (each for each in _records(corpus, settings) if each[0] // size in missing)
         with console.progress("Preparing", total, total - sum(missing.values())) as advance:
             waiting: dict[int, dict[int, Outcome]] = {}
 
@@ -70,31 +75,44 @@ def prepare_data(
                     folder.write(shard, [each for _, each in sorted(waiting.pop(shard).items())])
                 advance()
 
+            entries = _tokenized(records, settings, chat, workers)
             _Conversations(entries, chat, settings, keep, on_example).run(write_replies)
         return folder.finish(total, skips)
 
 
-def _entries(corpus: Corpus, settings: PrepareSettings) -> Iterator[Entry]:
-    for place, entry in itertools.islice(corpus, settings.max_samples):
-        if isinstance(entry, Sample) and settings.regenerate:
-            raise UserError(f"{place} is already tokenized, so --regenerate cannot tell its turns apart.")
-        yield place, entry
+def _records(corpus: Corpus, settings: PrepareSettings) -> Numbered:
+    return enumerate(itertools.islice(corpus.records(), settings.max_samples))
 
 
-def _survey(corpus: Corpus, settings: PrepareSettings, skips: Skips) -> tuple[int, bool]:
+def _survey(corpus: Corpus, settings: PrepareSettings, skips: Skips, workers: Workers) -> tuple[int, bool]:
     """Reads the input once, so that its faults show before the target has spent any time on it."""
-    total, has_text = 0, False
+    total, has_text, unread = 0, False, Counter[str]()
     with console.progress("Reading", None) as advance:
-        for place, entry in _entries(corpus, settings):
-            total += 1
-            has_text |= isinstance(entry, Conversation)
-            if isinstance(entry, BadSample):
-                skips.add(place, entry)
-            advance()
+        for found in workers.map(survey, batches(_records(corpus, settings))):
+            if found.tokenized and settings.regenerate:
+                raise UserError(
+                    f"{found.tokenized} is already tokenized, so --regenerate cannot tell its turns apart."
+                )
+            total += found.records
+            has_text |= found.has_text
+            unread += found.unread
+            for place, reason in found.skipped:
+                skips.add(place, reason)
+            advance(found.records)
+    corpus.name_unread(unread, total)
     if not total:
         raise UserError(f"{corpus.name} holds no conversations.")
     skips.check(total)
     return total, has_text
+
+
+def _tokenized(
+    records: Numbered, settings: PrepareSettings, chat: Callable[[], Chat], workers: Workers
+) -> Iterator[Done]:
+    for done, warnings in workers.map(Tokenizing(settings, chat), batches(records)):
+        for topic, warning in warnings.items():
+            chat().say(warning, topic)
+        yield from done
 
 
 def _repeated_tokens(samples: list[Sample]) -> int:
@@ -113,7 +131,7 @@ class _Conversations:
 
     def __init__(
         self,
-        entries: Iterator[tuple[int, Entry]],
+        entries: Iterator[Done],
         chat: Callable[[], Chat],
         settings: PrepareSettings,
         on_outcome: Callable[[int, Outcome], None],
@@ -146,17 +164,15 @@ class _Conversations:
 
     def _has_prompt(self) -> bool:
         while not self._prompts and (numbered := next(self._entries, None)):
-            number, (place, entry) = numbered
-            if isinstance(entry, Conversation):
+            number, place, entry = numbered
+            if isinstance(entry, Outcome):
+                self._on_outcome(number, entry)
+            else:
                 self._open[number] = (
                     place,
                     Transcript(self._chat(), entry, self._regenerate, self._drop_missing),
                 )
                 self._advance(number)
-            elif isinstance(entry, Sample):
-                self._on_outcome(number, Outcome(place, [entry]))
-            else:
-                self._on_outcome(number, Outcome(place, skipped=str(entry)))
         return bool(self._prompts)
 
     def _advance(self, number: int) -> None:

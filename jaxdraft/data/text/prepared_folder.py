@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdraft import console, files, hub
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.data.skips import Skips
@@ -16,12 +18,15 @@ from jaxdraft.data.store.tensor_files import shard_path
 from jaxdraft.data.text import origin
 from jaxdraft.data.text.chat import Chat, has_tokenizer_code
 from jaxdraft.data.text.corpus import Corpus
+from jaxdraft.data.text.replay import all_agree
 from jaxdraft.errors import DamagedFile, UserError
 
 SKIPPED = "skipped.jsonl"
 
 _CONVERSATIONS_A_SHARD = 256
+_RULES = {"rules": 2}  # by which records become samples; the first release recorded none
 _SHARDS = "shard-*.safetensors"
+_OTHER_RULES = "Its input now gives other samples (see CHANGELOG.md): choose another --save-path."
 
 
 @contextmanager
@@ -36,6 +41,7 @@ class Folder:
     """Refuses to open if its shards were made from anything but these settings and this corpus."""
 
     def __init__(self, settings: PrepareSettings, corpus: Corpus, chat: Callable[[], Chat]) -> None:
+        self._settings = settings
         self._path, self._corpus, self._chat, self._stamp = settings.save_path, corpus, chat, corpus.stamp()
         self._earlier = earlier = earlier_manifest(self._path)
         digest = earlier.get("input_digest") if earlier.get("input_stamp") == self._stamp else None
@@ -44,6 +50,8 @@ class Folder:
             "version": earlier.get("version", PREPARED.version),
             "conversations_a_shard": self.conversations_a_shard,
         }
+        if not earlier or "rules" in earlier:
+            self._origin |= _RULES
         self._sound: dict[Path, Shard] = {}
         if not earlier:
             return
@@ -64,12 +72,18 @@ class Folder:
         if counts != self._earlier["counts"]:
             return None
         self._list(skipped)
+        if self._by_other_rules(paths[:1]):
+            console.warn(
+                f"{self._path} stays as an earlier release made it, so that its runs resume. {_OTHER_RULES}"
+            )
         if self._earlier["target"] != self._origin["target"]:
             PREPARED.write(self._path, self._earlier | {"target": self._origin["target"]})
         return counts
 
     def begin(self, total: int, has_text: bool) -> dict[int, int]:
         """Of each shard that is still to write, the number and how many conversations it takes."""
+        if self._by_other_rules(self._paths(total)):
+            raise UserError(f"{self._path} was started by an earlier release. {_OTHER_RULES}")
         if has_text and "chat_template_digest" not in self._origin:
             self._origin |= origin.chat_origin(self._chat())
         self._write_manifest(complete=False)
@@ -94,6 +108,7 @@ class Folder:
             skips.add(place, reason)
         self._list(skipped)
         skips.report(total)
+        _warn_of_copies(paths)
         self._write_manifest(complete=True, shards=len(paths), counts=counts)
         return counts
 
@@ -103,6 +118,14 @@ class Folder:
                 f"{self._path} was started with other settings: {'; '.join(changes)}. "
                 "Restore them to continue, or choose another --save-path."
             )
+
+    def _by_other_rules(self, paths: list[Path]) -> bool:
+        """Whether one of these shards holds other samples than would be made now."""
+        if "rules" in self._origin:
+            return False
+        shards = {number: self._sound[path] for number, path in enumerate(paths) if path in self._sound}
+        size = self.conversations_a_shard
+        return not all_agree(shards, size, self._corpus, self._settings, self._chat)
 
     def _doubt_the_tokenizer(self) -> None:
         """Version 1 may have been written with a stand-in for the tokenizer's own code."""
@@ -172,6 +195,16 @@ def _sound_shards(folder: Path, manifest: dict[str, Any]) -> dict[Path, Shard]:
         except DamagedFile:
             console.warn(f"{path} is damaged, and is written again")
     return sound
+
+
+def _warn_of_copies(paths: list[Path]) -> None:
+    checksums = [each for path in paths if (each := open_shard(path)[0].checksums) is not None]
+    _, counts = np.unique(np.concatenate([[], *checksums]), return_counts=True)
+    if 2 * len(counts) < counts.sum():
+        console.warn(
+            f"{counts[counts > 1].sum():,} of {counts.sum():,} samples are the same as another. Look at them "
+            "with `jaxdraft inspect`: a log may hold placeholders where its text was removed."
+        )
 
 
 def _add_up(paths: list[Path]) -> tuple[dict[str, int], list[tuple[str, str]]]:

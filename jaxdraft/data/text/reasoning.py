@@ -37,12 +37,13 @@ class ReasoningManner:
         if self._is_unclosed(turn.content):
             raise BadSample("its reasoning is never closed")
         is_off = self._is_closed(prompt) or (self._switched_off and not self._is_open(prompt))
-        if not (turn.reasoning and is_off):
+        if not turn.reasoning or (self._spellings and not is_off):
             return turn
+        why = "the prompt turns thinking off" if is_off else "the chat template shows no reasoning"
         if not (turn.content.strip() or turn.calls):
-            raise BadSample("it has only reasoning, and the prompt turns thinking off")
+            raise BadSample(f"it has only reasoning, and {why}")
         if turn.reasoning.strip():
-            self._say("the prompt turns thinking off, so the reasoning of replies is left out")
+            self._say(f"{why}, so the reasoning of replies is left out")
         return replace(turn, reasoning="", content=turn.content.lstrip("\n"))
 
     def as_cut_reply(self, prompt: str, turn: Turn) -> Turn:
@@ -53,13 +54,8 @@ class ReasoningManner:
             return self._parted(replace(turn, content="", reasoning=turn.content))
         return parted
 
-    def fitted(self, turn: Turn) -> Turn:
-        if not turn.reasoning or self._spellings:
-            return turn
-        self._say(f"the chat template has no reasoning, so it becomes {THINK.opener} text in the reply")
-        return replace(
-            turn, content=THINK.opener + turn.reasoning + THINK.closer + turn.content, reasoning=""
-        )
+    def leaves_open(self, prompt: str, written: str) -> bool:
+        return self._is_open(prompt) and self._frame.closer.strip() not in written
 
     def written_after(self, prompt: str, turn: Turn) -> str:
         """What the target writes between `prompt` and this turn's text or calls."""

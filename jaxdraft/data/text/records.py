@@ -24,7 +24,14 @@ _TITLE_LINES = 10
 _ROWS_TRIED = 20
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _UNICODE = ["utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))]
-_CODE_PAGES = [*(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))), "gb18030", "big5", "koi8-r"]
+_ENCODINGS = [
+    *_UNICODE,
+    *(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))),
+    "gb18030",
+    "big5",
+    "koi8-r",
+]
+_CHANCE = 0.078  # chardet gives this much to the wrong code page for a Western text with an accent or two.
 
 
 def read_records(path: Path, name: str, warn: Warn = console.warn) -> Records:
@@ -79,9 +86,16 @@ def _columnar(path: Path, name: str, start: bytes) -> Records:
                     number += 1
                     if (record := batch.slice(offset, 1)).nbytes > MAX_RECORD:
                         raise too_long(name, f"row {number}")
-                    yield f"row {number}", record.to_pylist()[0]
+                    yield f"row {number}", _without_nulls(record.to_pylist()[0])
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{name} is cut short or damaged: {error}. Copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column's objects share one set of members, and those that an object lacks are filled in as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _textual(file: "io.BufferedReader[Any]", name: str, warn: Warn) -> Records:
@@ -117,11 +131,14 @@ def _textual(file: "io.BufferedReader[Any]", name: str, warn: Warn) -> Records:
 
 
 def _encoding(start: bytes, suffix: str) -> str | None:
-    """JSON, and text that is mostly UTF-8, is in no code page. A stray byte spoils only its own record."""
+    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if not found["encoding"] or found["encoding"].lower().startswith("utf"):
+        return found["encoding"]
+    # chardet rules out UTF-8 at one stray byte, which should spoil only its own record.
     beyond_ascii = re.findall(r"[^\x00-\x7f]", start.decode("utf-8", "replace"))
-    is_unicode = suffix in _JSON or 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii)
-    candidates = _UNICODE if is_unicode else _UNICODE + _CODE_PAGES
-    return chardet.detect(start, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
+    if suffix in _JSON or 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
+        return "utf-8-sig"
+    return found["encoding"] if found["confidence"] > _CHANCE else "Windows-1252"
 
 
 def _find_header(lines: list[str], suffix: str) -> tuple[int, str] | None:

@@ -66,6 +66,17 @@ class Template:
                     return kind
         return None
 
+    @cached_property
+    def between_parts(self) -> str:
+        """vLLM joins a turn's text parts with a newline, unless the template goes through them itself."""
+        parts = [{"type": "text", "text": text} for text in (MARK, OTHER_MARK)]
+        with contextlib.suppress(BadSample):
+            if found := re.search(
+                rf"{MARK}(\s*){OTHER_MARK}", self._apply([{"role": "user", "content": parts}])
+            ):
+                return found[1]
+        return "\n"
+
     def body(self, turn: Turn) -> str:
         """A reply's text and calls up to its end, without what the template puts before them."""
         turn = replace(turn, reasoning="")

@@ -8,7 +8,9 @@ import numpy as np
 
 from jaxdraft.data.example import Example, Sample
 from jaxdraft.data.text.chat import Chat
-from jaxdraft.data.text.conversation import UNWRITTEN, Conversation, Turn
+from jaxdraft.data.text.conversation import LOG_THE_IDS, UNWRITTEN, Conversation, Turn
+from jaxdraft.data.text.limits import FEWER_REPLIES, MAX_RENDERED, MAX_REPEATED, TURN_COST
+from jaxdraft.data.text.served import has_another_length, served_ids
 from jaxdraft.errors import BadSample
 
 
@@ -24,8 +26,8 @@ class Transcript:
     ) -> None:
         self.samples: list[Sample] = []
         self.counts: Counter[str] = Counter()
-        self._plain_chat, self._options = chat, conversation.template_options
-        self._turns, self._tools = conversation.turns, conversation.tools
+        self._plain_chat, self._conversation = chat, conversation
+        self._turns, self._tools = tuple(map(chat.with_joined_parts, conversation.turns)), conversation.tools
         self._regenerate, self._drop_missing = regenerate, drop_missing
         self._history: list[Turn] = []
         self._text = ""
@@ -36,22 +38,33 @@ class Transcript:
     @cached_property
     def _chat(self) -> Chat:
         """Opened late, so that options which the template refuses fail in `advance`, as all faults do."""
-        return self._plain_chat.with_options(self._options)
+        return self._plain_chat.with_options(self._conversation.template_options)
 
     def advance(self) -> list[int] | None:
         """Gives the next prompt that the target must answer, or None once `samples` is whole."""
+        if not self._history:
+            _check_size(self._conversation)
         for turn in self._turns[len(self._history) :]:
             if turn is UNWRITTEN and self._drop_missing:
                 self.counts["missing_replies_dropped"] += 1
                 break
-            is_context = not (self._history and turn.supervised)
-            if _is_empty(turn) and (is_context or not self._regenerate):
-                raise BadSample(f"turn {len(self._history) + 1}: the reply is empty")
-            if turn.role == "assistant" and is_context:
+            is_last = len(self._history) + 1 == len(self._turns)
+            is_void = _is_empty(turn) and not self._regenerate
+            if turn.role != "assistant":
+                pass
+            elif not (self._history and turn.supervised) or (is_void and not is_last):
                 self.counts["replies_kept_as_context"] += 1
-            elif turn.role == "assistant":
+            elif is_last and (served := served_ids(self._chat, self._conversation, self._regenerate)):
+                self._add_served(served, turn)
+                if self._regenerate:
+                    return list(self._ids)
+            elif is_void:
+                raise BadSample(f"turn {len(self._history) + 1}: the reply is empty")
+            else:
                 prompt = self._chat.prompt(self._history, self._tools)
                 seam = self._add_prompt(prompt)
+                if is_last:
+                    self._check_last_prompt()
                 if self._regenerate or turn is UNWRITTEN:
                     self._states = None  # They are large, and the reply brings them again.
                     return list(self._ids)
@@ -98,6 +111,21 @@ class Transcript:
                 self.samples.append(Sample(ids, mask))
         self._text, self._ids, self._mask, self._states = "", [], [], None
 
+    def _add_served(self, served: Sample, turn: Turn) -> None:
+        prompt = served.token_ids[~served.loss_mask].tolist()
+        self.close()
+        self._extend(self._chat.tokenizer.decode(prompt), prompt, supervised=False)
+        if not self._regenerate:
+            self._extend("", served.token_ids[served.loss_mask].tolist(), supervised=True)
+            self.counts["replies_cut_short"] += not turn.finished
+
+    def _check_last_prompt(self) -> None:
+        if self._chat.is_rendered(self._conversation.bare_prompt):
+            raise BadSample(f"its prompt has been through the chat template already; {LOG_THE_IDS}")
+        is_only = not (self.samples or any(self._mask))
+        if is_only and has_another_length(self._chat, self._conversation, len(self._ids)):
+            self.counts["prompts_of_another_length"] += 1
+
     def _add_prompt(self, prompt: str) -> str:
         """Returns as much of the prompt's end as decides how the reply is tokenized."""
         if self._text and prompt.startswith(self._text):
@@ -107,6 +135,11 @@ class Transcript:
                 self._extend(added, ids, supervised=False)
                 return before + added
         self.close()
+        if sum(len(sample.token_ids) for sample in self.samples) > MAX_REPEATED:
+            raise BadSample(
+                f"the chat template rewrites earlier turns, and their copies pass the limit of "
+                f"{MAX_REPEATED:,} tokens; {FEWER_REPLIES}"
+            )
         self._extend(prompt, self._chat.encode(prompt), supervised=False)
         return prompt
 
@@ -129,6 +162,15 @@ class Transcript:
         self._text += text
         self._ids += ids
         self._mask += [supervised] * len(ids)
+
+
+def _check_size(conversation: Conversation) -> None:
+    turns, tools = conversation.turns, conversation.tools
+    replies = sum(turn.role == "assistant" and turn.supervised for turn in turns)
+    size = sum(TURN_COST + len(turn.content) + len(turn.reasoning) + len(str(turn.calls)) for turn in turns)
+    size += TURN_COST * len(tools) + len(str(tools))
+    if replies > 1 and replies * size > MAX_RENDERED:
+        raise BadSample(f"it is too long to render again for each of {replies:,} replies; {FEWER_REPLIES}")
 
 
 def _is_empty(turn: Turn) -> bool:

@@ -1,10 +1,21 @@
 """From messages, in any of the common spellings, to turns."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, SupportsIndex
 
-from jaxdraft.data.text.fields import CONTENT, REASONING, Fields, as_text, field_name, unpacked
+from jaxdraft.data.text.fields import (
+    CONTENT,
+    ENDINGS,
+    REASONING,
+    RESHAPE,
+    Fields,
+    as_text,
+    field_name,
+    unpacked,
+)
+from jaxdraft.data.text.limits import check_turns
 from jaxdraft.errors import BadSample
 
 _ROLES = {
@@ -20,7 +31,9 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MODES = {"on", "off", "true", "false", "yes", "no", "enabled", "disabled", "auto", "none", "0", "1"}
 _MODES |= {"minimal", "low", "medium", "high", "xhigh", "max"}
 _MODES |= {"think", "no_think", "thinking", "non_thinking"}
-_CUT_OFF = ("length", "max_tokens", "incomplete", "content_filter", "model_context_window_exceeded")
+# Only after these did the target write an end token.
+_NORMAL_ENDINGS = {"stop", "eos", "eos_token", "end_turn", "complete", "completed"}
+_NORMAL_ENDINGS |= {"tool_calls", "tool_call", "tool_use", "function_call"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,10 @@ class Turn:
     call_id: str | None = None  # of the call that a tool turn answers
     supervised: bool = True
     finished: bool = True  # False for a reply that was cut off
+    parts: tuple[str, ...] = field(default=(), compare=False)  # of the content, if it came in several
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return "UNWRITTEN" if self is UNWRITTEN else super().__reduce_ex__(protocol)  # It stays one object.
 
 
 UNWRITTEN = Turn("assistant")
@@ -57,24 +74,39 @@ def is_messages(value: Any) -> bool:
 
 
 def read_messages(messages: list[Any], record: Fields) -> list[Turn]:
-    turns: list[Turn] = []
+    check_turns(len(messages))
+    groups: list[list[Turn]] = []  # Each makes one turn.
     unanswered = False  # whether the last item was reasoning, which belongs to the next
     for number, message in enumerate(messages, 1):
         try:
             fields = record.part(message)
-            item = _as_message(fields)
-            read = _read_message(fields)
+            item, is_developer = _as_message(fields), fields.get("role") == "developer"
+            first, *others = _read_message(fields)
         except BadSample as reason:
             raise BadSample(f"turn {number}: {reason}") from None
-        if (
-            turns
-            and turns[-1].role == read[0].role == "assistant"
-            and (unanswered or item == "function_call")
-        ):
-            read[0] = _joined(turns.pop(), read[0])
-        turns += read
+        continues = is_developer or (first.role == "assistant" and (unanswered or item == "function_call"))
+        if continues and groups and groups[-1][0].role == first.role:
+            groups[-1].append(first)
+        else:
+            groups.append([first])
+        groups += [[turn] for turn in others]
         unanswered = item == "reasoning"
-    return turns
+    return list(map(joined, groups))
+
+
+def joined(turns: Sequence[Turn]) -> Turn:
+    """The items of one reply, or instructions, which vLLM joins in the same way."""
+    if len(turns) == 1:
+        return turns[0]
+    return replace(
+        turns[0],
+        content=("\n\n" if turns[0].role == "system" else "").join(turn.content for turn in turns),
+        reasoning="".join(turn.reasoning for turn in turns),
+        calls=tuple(call for turn in turns for call in turn.calls),
+        supervised=all(turn.supervised for turn in turns),
+        finished=turns[-1].finished,
+        parts=(),
+    )
 
 
 def take_reasoning(fields: Fields) -> str:
@@ -87,7 +119,10 @@ def take_reasoning(fields: Fields) -> str:
 
 
 def take_finished(fields: Fields) -> bool:
-    return fields.take("finish_reason", "stop_reason", "done_reason") not in _CUT_OFF
+    """Beside a `finish_reason` of "stop", an engine names the stop string, or the id of the end token."""
+    reasons = [fields.pop(name) for name in ENDINGS if name in fields]
+    named = (reason.get("type") if isinstance(reason, dict) else reason for reason in reasons)
+    return all(reason.lower() in _NORMAL_ENDINGS for reason in named if isinstance(reason, str))
 
 
 def _is_item(message: dict[str, Any]) -> bool:
@@ -111,26 +146,16 @@ def _as_message(fields: Fields) -> str | None:
     return kind
 
 
-def _joined(first: Turn, second: Turn) -> Turn:
-    return replace(
-        first,
-        content=first.content + second.content,
-        reasoning=first.reasoning + second.reasoning,
-        calls=first.calls + second.calls,
-        supervised=first.supervised and second.supervised,
-        finished=second.finished,
-    )
-
-
 def _plain_text(parts: Any, message: Fields) -> str:
     return "".join(as_text(_part(part, message)[1]) for part in _listed(parts))
 
 
 def _read_message(fields: Fields) -> list[Turn]:
     """A message with tool results becomes a turn for each, and one for any text."""
-    written = fields.take("role", "from", "speaker")
+    if (written := fields.take("role", "from", "speaker")) is None and "type" in fields:
+        raise BadSample(f"it is an item of the unknown type {fields['type']!r:.40}; {RESHAPE}")
     if (role := _ROLES.get(field_name(str(written)))) is None:
-        raise BadSample(f"its role is {written!r:.40}, not system, user, assistant or tool")
+        raise BadSample(f"its role is {written!r:.40}, not system, user, assistant or tool; {RESHAPE}")
     fields.refuse_media()
     content, calls = fields.take(*CONTENT), _calls(fields.take("tool_calls", "function_call"))
     if role == "call":
@@ -155,18 +180,19 @@ def _read_message(fields: Fields) -> list[Turn]:
             raise BadSample(f"it has a part of type {kind!r:.40}, and only text can be trained on")
     turn = Turn(
         role,
-        "".join(texts),
+        ("" if role == "assistant" else "\n").join(filter(None, texts)),
         "".join(thoughts),
-        calls,
+        tuple(calls),
         name=as_text(fields.take("name")) or None,
         call_id=as_text(fields.take("tool_call_id")) or None,
         supervised=_take_weight(fields),
         finished=take_finished(fields) or role != "assistant",
+        parts=tuple(filter(None, texts)) if len(texts) > 1 else (),
     )
     if role != "assistant" and (turn.reasoning or calls):
         raise BadSample(f"a {role} turn has reasoning or tool calls")
     if role == "assistant" and not (turn.content.strip() or turn.reasoning or calls):
-        turn = replace(turn, content="")
+        turn = replace(turn, content="", parts=())
     return results + ([turn] if texts or not results else [])
 
 
@@ -203,7 +229,7 @@ def _part(part: Any, message: Fields) -> tuple[str, Any]:
     return kind, value
 
 
-def _calls(value: Any) -> tuple[Call, ...]:
+def _calls(value: Any) -> list[Call]:
     calls = []
     for item in _listed(unpacked(value)):
         outer = Fields(unpacked(item), "a tool call")
@@ -212,4 +238,4 @@ def _calls(value: Any) -> tuple[Call, ...]:
             raise BadSample("a tool call has no name")
         arguments = unpacked(inner.take("arguments", "parameters", "input", "args") or {})
         calls.append(Call(inner["name"], arguments, as_text(outer.get("id")) or None))
-    return tuple(calls)
+    return calls

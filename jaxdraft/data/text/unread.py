@@ -30,7 +30,7 @@ _METADATA = re.compile(
     r"|topic|subject|tags?|type|split|version|date|time|timestamp|at|agent|country|state|user|stop"
     r"|meta|metadata|info|headers?|usage|logprobs|moderation)"
 )
-_PROSE = re.compile(r"[^\W\d]{2}\W*\s+\w|\w\s+\W*[^\W\d]{2}|\w[.?!]$|[^\x00-\x7f]")
+_PROSE = re.compile(r"[^\W\d]{2}\W*\s\w|\w\s\W*[^\W\d]{2}|\w[.?!]$|[^\x00-\x7f]")
 
 
 def worth_naming(fields: Iterable[tuple[str, Any]], turns: Sequence[Turn] = ()) -> Iterator[str]:

@@ -87,7 +87,7 @@ def test_the_items_of_a_response_make_one_turn():
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": '{"a": 1}'}
     result = {"type": "function_call_output", "call_id": "c", "output": "2"}
     record = {"model": "m", "input": [ASKED, thought, call, result], "response": responses()}
-    calling = Turn("assistant", reasoning="why", calls=(Call("f", {"a": 1}, "c"),))
+    calling = Turn("assistant", reasoning="why", calls=(Call("f", {"a": 1}, "c"),), supervised=False)
     assert parse_record(record).turns == (Q, calling, Turn("tool", "2", call_id="c"), A)
 
 

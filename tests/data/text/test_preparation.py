@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import random
@@ -11,7 +12,7 @@ from jaxdraft import files
 from jaxdraft.config.prepare import PrepareSettings
 from jaxdraft.data.store.prepared import open_prepared
 from jaxdraft.data.store.tensor_files import shard_path
-from jaxdraft.data.text import prepared_folder
+from jaxdraft.data.text import conversation, outcomes, preparation, prepared_folder
 from jaxdraft.data.text.preparation import prepare_data
 from jaxdraft.errors import BadSample, UserError
 from tests.support.chats import dialogue, replies, write_lines
@@ -165,7 +166,9 @@ def test_a_refused_prompt_keeps_the_replies_before_it(prepare, tmp_path):
     assert "too long" in (tmp_path / "out" / "skipped.jsonl").read_text()
 
 
-def test_memory_is_flat_at_ten_times_the_input(prepare, tmp_path):
+def test_memory_is_flat_at_ten_times_the_input(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(outcomes, "_BYTES", 2**14)
+    monkeypatch.setattr(preparation, "spare_cores", lambda: 0)  # test_workers.py bounds what they hold.
     prepare(Target())  # Imports are no part of it.
 
     def peak(count):
@@ -178,3 +181,48 @@ def test_memory_is_flat_at_ten_times_the_input(prepare, tmp_path):
             tracemalloc.stop()
 
     assert peak(200) < 1.5 * peak(20)
+
+
+def test_a_later_turn_is_offered_while_another_reply_is_slow(prepare, tmp_path):
+    write_lines(tmp_path / "in.jsonl", [{"turns": [f"Q{n}"] * 3} for n in range(300)])
+    in_flight = []
+
+    def server(chat, prompts, on_refusal):
+        waiting = []
+        while waiting := waiting + list(itertools.islice(prompts, 128 - len(waiting))):
+            in_flight.append(len(waiting))
+            key, _ = waiting.pop(min(1, len(waiting) - 1))  # The first ends last.
+            yield SimpleNamespace(key=key, token_ids=[7, END], finished=True, states=None)
+
+    assert prepare(server)["replies_written"] == 900
+    assert in_flight == sorted(in_flight, reverse=True) and in_flight.count(128) > 900 - 3 * 128
+
+
+def test_copies_are_warned_of_if_they_are_most(prepare, tmp_path, capsys):
+    prepare(Target())
+    assert "same as another" not in capsys.readouterr().err
+    write_lines(tmp_path / "in.jsonl", [dialogue("Q", "A"), *[dialogue("removed", "removed")] * 9])
+    prepare(out="copies")
+    assert "9 of 10 samples are the same as another" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_log", [False, True])
+def test_a_folder_of_the_earlier_rules_goes_on_only_if_its_samples_are_todays(
+    prepare, tmp_path, monkeypatch, capsys, has_log
+):
+    log = {"request": dialogue("Q1", "A1", "Q2"), "response": "A2"}
+    write_lines(tmp_path / "in.jsonl", [log] * has_log + [{"turns": ["Q", "Q" * 999]}, *RECORDS])
+    with monkeypatch.context() as earlier:
+        earlier.setattr(prepared_folder, "_RULES", {})
+        earlier.setattr(conversation, "_as_context", list)
+        counts = prepare(Target())
+    before = contents(tmp_path / "out")
+    assert prepare() == counts and ("earlier release" in capsys.readouterr().err) == has_log
+    shard_path(tmp_path / "out", 2).unlink()
+    if has_log:
+        with pytest.raises(UserError, match=r"started by an earlier release.*another --save-path"):
+            prepare(Target())
+        del before["shard-000002.safetensors"]
+    else:
+        assert prepare(Target()) == counts
+    assert contents(tmp_path / "out") == before

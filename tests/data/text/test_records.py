@@ -90,6 +90,19 @@ def test_a_table_in_a_code_page_is_read_with_a_warning(read, capsys, encoding, p
     assert "a.csv is not UTF-8" in warning and f"which gives '{prompt}" in warning
 
 
+@pytest.mark.parametrize("prompt", ["Is it naïve?", "Is it Ça?", "Say tête", "¡Hola!", "It\u2019s 5 €", "µg"])
+def test_a_short_western_table(read, prompt):
+    found = read("a.csv", f"prompt,response\r\n{prompt},Yes.\r\n".encode("cp1252"))
+    assert list(found.values()) == [{"prompt": prompt, "response": "Yes."}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("prompt", ["Où est le café?", "Когда будет прилив?", "什么时候涨潮"])
+def test_a_stray_byte_or_an_ascii_start_leaves_a_file_in_utf8(read, encoding, prompt):
+    assert read("a.csv", f"prompt\n{prompt}\n".encode(encoding) + b"a\xe9 b")["line 2"] == {"prompt": prompt}
+    assert read("a.txt", ("Hello\n" * 20_000 + prompt).encode(encoding))["line 20001"] == prompt
+
+
 def test_parquet_and_arrow_under_any_name(tmp_path):
     table = pa.Table.from_pylist(RECORDS)
     pa.parquet.write_table(table, tmp_path / "a.json", row_group_size=1)

@@ -119,12 +119,8 @@ def test_reasoning_is_supervised_in_its_own_turn_and_gone_from_the_next(name, re
             '<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|><|im_end|>',
             "why</think>A<|im_end|>",
         ),
-        ("llama3", '{"name": "add", "parameters": {"a": 1}}<|eom_id|>', "<think>why</think>A<|eot_id|>"),
-        (
-            "chatml",
-            '<think>plan</think>{"name": "add", "arguments": {"a": 1}}<|im_end|>',
-            "<think>why</think>A<|im_end|>",
-        ),
+        ("llama3", '{"name": "add", "parameters": {"a": 1}}<|eom_id|>', "A<|eot_id|>"),
+        ("chatml", '{"name": "add", "arguments": {"a": 1}}<|im_end|>', "A<|im_end|>"),
     ],
 )
 def test_a_tool_call_is_supervised_and_its_result_is_context(name, call, answer, capsys):
@@ -277,6 +273,8 @@ def test_public_files(name, file, request):
             for kind, value in parts:
                 if kind in ("tool_call", "function_call"):
                     assert json.dumps(json.loads(value)["arguments"], ensure_ascii=False) in reply
+                elif kind == "reasoning" and name in ("chatml", "llama3", "smollm2"):
+                    assert "<think>" not in reply
                 elif not (is_call and name == "llama3"):
                     assert value.strip() in reply
 

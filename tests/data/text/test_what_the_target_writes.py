@@ -236,8 +236,8 @@ def test_a_recorded_reply_that_was_cut_off_is_the_start_of_the_whole_one(which):
     manner, why = target.manner, "Because of the moon"
     cut_call = Call("tide", '{"port": "Ob')
     cuts = [(Turn("assistant", "Answer", why), "Answer")]
-    cuts += [(Turn("assistant", reasoning="Because"), "Because")] if target.thinking else []
     if target.thinking and manner.thought:
+        cuts += [(Turn("assistant", reasoning="Because"), "Because")]
         cuts += [(Turn("assistant", manner.thought.partition("WHY")[0] + "Because"), "Because")]
     whole = manner.written(Reply(why, "Answer it so."), target.thinking, False)
 
