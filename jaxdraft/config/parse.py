@@ -219,6 +219,9 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
             (key.start_mark.line + 1, str(key.value), loader.construct_object(value, deep=True))
             for key, value in root.value
         ]
+    except yaml.MarkedYAMLError as error:  # Its own text quotes part of a line, which may hold a secret.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 

@@ -19,6 +19,7 @@ from jaxdraft.jobs.apart import call_apart
 from jaxdraft.jobs.bst import check_base
 from jaxdraft.jobs.disk import check_disk
 from jaxdraft.jobs.extracted import is_whole
+from jaxdraft.jobs.going_on import check_fixed_settings
 from jaxdraft.jobs.inputs import Staging
 from jaxdraft.jobs.resolve import RunPlan, resolve
 from jaxdraft.jobs.serving import check_server
@@ -52,6 +53,9 @@ def check_run(staging: Staging) -> None:
     if not (settings.from_pretrained or settings.continue_from):
         training = dataclasses.replace(training, target_layer_ids=staging.boundaries)
     mend_manifest(training.save_path)
+    # A rotation gives this one a default of its own.
+    unset = () if settings.max_validation_tokens else ("max_validation_tokens",)
+    check_fixed_settings(training, training.save_path, but=unset)
     plan = resolve(training, staging.target, None, training.save_path, 1, Skips(0))
     check(settings, plan)
     if not settings.stop_after:
