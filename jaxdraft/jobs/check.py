@@ -14,7 +14,7 @@ from jaxdraft.data.text.chat import open_chat
 from jaxdraft.data.text.corpus import open_corpus
 from jaxdraft.data.text.prompts import read_prompts
 from jaxdraft.errors import UserError
-from jaxdraft.interop.export import earlier_export
+from jaxdraft.interop.export import earlier_export, require_same_target
 from jaxdraft.jobs.apart import call_apart
 from jaxdraft.jobs.bst import check_base
 from jaxdraft.jobs.disk import check_disk
@@ -60,6 +60,7 @@ def check_run(staging: Staging) -> None:
     check(settings, plan)
     if not settings.stop_after:
         earlier_export(settings.save_path / DRAFTER)
+        require_same_target(settings.save_path / DRAFTER, settings.target)
     lacking = any(each.prepared and not is_whole(each.features) for each in staging.inputs)
     if lacking and not RUN.holds(training.save_path) and settings.stop_after != "prepare":
         check_disk(staging, plan)
