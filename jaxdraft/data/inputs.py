@@ -14,6 +14,7 @@ from jaxdraft.config.mix import MixSettings
 from jaxdraft.data.example import FeatureInfo, FeatureSet, SampleSet
 from jaxdraft.data.mix import Joined, Mix
 from jaxdraft.data.packing import supervised_samples
+from jaxdraft.data.sketches import difference, probe_from_text
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import kind_of, open_features
 from jaxdraft.data.store.prepared import Prepared, open_prepared, read_manifest
@@ -74,7 +75,7 @@ def open_inputs(
     stored = [cast(FeatureSet, part) for part in parts if not isinstance(part, Prepared)]
     boundaries = boundaries or next((part.info.boundaries for part in stored), None)
     infos = [
-        replace(new_info(boundaries), target=part.target)
+        replace(new_info(boundaries), target=part.target, target_fingerprint=part.target_fingerprint)
         if isinstance(part, Prepared)
         else cast(FeatureSet, part).info
         for part in parts
@@ -113,8 +114,10 @@ def require_mixable(names: Sequence[str], infos: Sequence[FeatureInfo]) -> None:
 
 
 def _difference(first: FeatureInfo, second: FeatureInfo) -> str | None:
-    if first.target and second.target and not hub.same_model(first.target, second.target):
-        return f"one was made for {first.target}, and the other for {second.target}. Use one target's data"
+    fingerprints = first.target_fingerprint, second.target_fingerprint
+    if first.target and second.target and not hub.same_model(first.target, second.target, *fingerprints):
+        other = "other weights of that name" if first.target == second.target else second.target
+        return f"one was made for {first.target}, and the other for {other}. Use one target's data"
     if first.hidden_size != second.hidden_size:
         return f"their hidden sizes are {first.hidden_size} and {second.hidden_size}. Use one target's data"
     if first.boundaries != second.boundaries:
@@ -128,6 +131,13 @@ def _difference(first: FeatureInfo, second: FeatureInfo) -> str | None:
             f"one has its last states from {sides[0]} the target's final norm and the other from {sides[1]} "
             "it, and a run has one teacher. Train on them in turn, with --continue-from"
         )
+    if first.control and second.control:
+        probes = [probe_from_text(info.control or "", info.num_boundaries) for info in (first, second)]
+        if found := difference(probes[0], probes[1], first.boundaries or ()):
+            return (
+                f"another model or other layers made their states, since for one probe prompt {found}. "
+                "Extract the wrong one again"
+            )
     return None
 
 

@@ -9,6 +9,7 @@ from jaxdraft import console
 from jaxdraft.data.cache import Kept
 from jaxdraft.data.counts import Counted
 from jaxdraft.data.example import SampleSet
+from jaxdraft.data.sources import stored_digests
 from jaxdraft.data.store.shards import digest
 
 Keys = UInt64[np.ndarray, "samples"]
@@ -17,6 +18,8 @@ UNREADABLE = 0
 
 def sample_keys(samples: SampleSet) -> Keys:
     """Equal for samples with the same tokens and mask."""
+    if (digests := stored_digests(samples)) is not None:
+        return digests.view(">u8")[:, 0].astype(np.uint64)
     counted, total = cast(Counted, samples), len(samples.index.lengths)
     kept = Kept("keys", fingerprint := counted.fingerprint, fingerprint, "the list of the samples")
     if tables := kept.read():

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, cast
 
+import numpy as np
+
 from jaxdraft.data.counts import Counted, Counts
 from jaxdraft.data.dumps.dump import Dump
 from jaxdraft.data.dumps.layouts import holds_dump
@@ -17,7 +19,9 @@ from jaxdraft.data.example import (
     FeatureSet,
     Sample,
     SampleIndex,
+    SampleSet,
 )
+from jaxdraft.data.sketches import probe_as_text, probe_from_text
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store.features import Store
 from jaxdraft.data.store.manifest import holds_store
@@ -75,7 +79,15 @@ def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) 
             f"{path} holds the boundaries {list(recorded)}, and {list(wanted)} are wanted. "
             "Give --target-layer-ids that it holds, or extract the features again."
         )
-    return _Selection(features, info, [recorded.index(boundary) for boundary in wanted])
+    columns = [recorded.index(boundary) for boundary in wanted]
+    probe = info.control and probe_as_text(probe_from_text(info.control, count)[:, [*columns, -1]])
+    return _Selection(features, replace(info, control=probe), columns)
+
+
+def stored_digests(samples: SampleSet) -> np.ndarray | None:
+    """Each sample's, if a store's index has them."""
+    whole = samples.features if isinstance(samples, _Selection) else samples
+    return whole.digests() if isinstance(whole, Store) else None
 
 
 @dataclass(frozen=True)

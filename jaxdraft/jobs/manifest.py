@@ -37,14 +37,14 @@ def run_manifest(plan: RunPlan[TrainSettings], ends: TargetEnds, features: Featu
         "grouping": plan.schedule.grouping._asdict(),
         identity.IDLE_PIECES: resuming,
         **identity.record_split(split, features.index),
-        **identity.record_states(sketch),
+        **identity.record_states(sketch, features),
         **shortcuts.record(settings),
     }
     if isinstance(features, LiveFeatures):
         begun[identity.CONTROL] = features.control
     if resuming:
         recorded, names = RUN.read(folder), ", ".join(each.name for each in data.inputs)
-        identity.require_same_states(folder, recorded, sketch, names)
+        identity.require_same_states(folder, recorded, sketch, features, names)
         begun |= recorded
     else:
         files.require_empty(folder)

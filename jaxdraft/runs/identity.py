@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -13,8 +14,10 @@ from jaxdraft import console, files
 from jaxdraft.config.declare import flag
 from jaxdraft.config.recorded import RECIPE, recorded_settings
 from jaxdraft.config.train import RecipeSettings
+from jaxdraft.data import sketches
 from jaxdraft.data.example import FeatureSet, SampleIndex, SampleSet, supervised_spans
 from jaxdraft.data.inputs import OpenInputs
+from jaxdraft.data.mix import Mix
 from jaxdraft.data.portions import TurnFeatures
 from jaxdraft.data.timetable import Split, split_samples, usable_samples
 from jaxdraft.errors import BadSample, UserError
@@ -27,7 +30,8 @@ INPUTS, LEFT_OUT = "inputs", "left out"
 CONTROL = "control"  # the states of a fixed prompt, if the target makes features as they are needed
 
 _SKETCHED_SAMPLES, _DIRECTIONS = 16, 8
-# Above the rounding of states stored in eight bits.
+_ROUNDING = "rounding of the states"
+# Beyond the rounding of the type that they are stored in.
 _MOST_DRIFT = 0.05
 
 
@@ -98,32 +102,36 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
     stretches = [
         (number, first, first + 1) for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
-    size = features.info.hidden_size
-    bits = np.frombuffer(hashlib.shake_128(b"directions").digest(size * _DIRECTIONS), np.uint8) & 1
-    directions = bits.reshape(size, _DIRECTIONS).astype(np.float32) * 2 - 1
     sketch = np.full((len(numbers), features.info.num_boundaries + 1, _DIRECTIONS), np.nan, np.float32)
     if isinstance(features, TurnFeatures) and not len(split.validation):
         return sketch  # No sample stays from turn to turn. The turns compare a control prompt's states.
     for row, example in zip(sketch, features.read(stretches), strict=True):
         if not isinstance(example, BadSample):
-            row[:] = np.vstack([example.aux_states[0], example.last_state]).astype(np.float32) @ directions
+            row[:] = sketches.project(sketches.states_of(example), b"directions", _DIRECTIONS)[0]
     return sketch
 
 
-def record_states(sketch: np.ndarray) -> Manifest:
-    return {STATES: as_text(sketch, "<f4")}
+def record_states(sketch: np.ndarray, features: FeatureSet) -> Manifest:
+    return {STATES: as_text(sketch, "<f4"), _ROUNDING: _rounding(features)}
 
 
-def require_same_states(run: Path, manifest: Manifest, sketch: np.ndarray, source: str) -> None:
+def _rounding(features: FeatureSet) -> float:
+    parts = cast(Sequence[FeatureSet], features.parts) if isinstance(features, Mix) else [features]
+    return max(part.info.codec.error for part in parts)
+
+
+def require_same_states(
+    run: Path, manifest: Manifest, sketch: np.ndarray, features: FeatureSet, source: str
+) -> None:
     if STATES not in manifest:
         return
     before = from_text(manifest[STATES], "<f4").reshape(sketch.shape)
-    drift = np.linalg.norm(sketch - before, axis=-1) / (np.linalg.norm(before, axis=-1) + 1e-20)
-    drift = drift[np.isfinite(drift).all(axis=1)]
-    if len(drift) and (most := np.median(drift, axis=0).max()) > _MOST_DRIFT:
+    most = _MOST_DRIFT + math.hypot(manifest.get(_ROUNDING, 0), _rounding(features))
+    read = np.isfinite(sketch).all(axis=(1, 2))
+    if found := sketches.difference(before[read], sketch[read], features.info.boundaries or (), most):
         raise UserError(
-            f"The features of {source} are not those that {run} was trained on: the same tokens have states "
-            f"that differ by {most:.0%}. Restore the features, or choose another --save-path."
+            f"The features of {source} are not those that {run} was trained on: for the same tokens, "
+            f"{found}. Restore the features, or choose another --save-path."
         )
 
 
