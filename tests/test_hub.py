@@ -1,4 +1,7 @@
+import functools
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -69,6 +72,38 @@ def test_offline_a_cached_model_works_and_another_is_explained(tmp_path, monkeyp
     assert hub.fetch("owner/model", "generation_config.json") is None
     with pytest.raises(UserError, match="cannot be reached"):
         hub.read_config("owner/other")
+
+
+@pytest.mark.parametrize("status", [403, 503, 404])
+def test_only_a_hub_that_says_so_lacks_a_file(tmp_path, monkeypatch, status):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", "EntryNotFound" if status == 404 else "Other")
+            self.end_headers()
+
+    cached, commit = tmp_path / "models--owner--model", "a" * 40
+    folder = write_target(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}", token=False
+        )
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("time.sleep", lambda _: None)
+        assert hub.fingerprint("owner/model") == hub.fingerprint(folder) != ""
+        if status != 404:
+            with pytest.raises(UserError, match=f"(?s)did not say whether.*{status}"):
+                hub.fetch("owner/model", "generation_config.json")
+            (cached / ".no_exist" / commit).mkdir(parents=True)
+            (cached / ".no_exist" / commit / "generation_config.json").touch()
+        assert hub.fetch("owner/model", "generation_config.json") is None
+        server.shutdown()
 
 
 def test_paths_that_are_no_model_are_explained(tmp_path):

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxdraft import console
+from jaxdraft import console, hub
 from jaxdraft.data.example import FeatureInfo, FeatureSet, require_known_ids
+from jaxdraft.data.packing import seeded
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.hub import same_model
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.teacher import TargetEnds
 
@@ -22,6 +22,9 @@ _HEAD_ROWS_AT_ONCE = 4096
 _MOST_EXCESS_NATS = 1.0
 _MOST_OF_BLIND_GUESS = 0.8  # of the cross-entropy of a uniform guess
 _LEAST_BEST_SHARE_IF_GREEDY = 0.8
+# In blind guesses' cross-entropy. SmolLM2 reaches 1.3 on random tokens, and 2 with scrambled states.
+_FOREIGN = 1.6
+_FEWEST_TOKENS_TO_REFUSE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +48,7 @@ def check_features(
     greedy: bool = False,
     name: str = "the data",
 ) -> float | None:
-    """Raises if the features cannot be the target's, and warns if they do not seem to be.
+    """Raises if the features are clearly not the target's, and warns if they may not be.
 
     Returns the share of about a thousand supervised tokens that are the teacher's best, or None if no
     two supervised tokens in a row could be read. `greedy` says that the target wrote every reply greedily:
@@ -53,8 +56,7 @@ def check_features(
     """
     info = features.info
     _check_sizes(info, target_config)
-    if info.target is not None and not same_model(info.target, target_config.name):
-        console.warn(f"the features were made with {info.target}, and the target is {target_config.name}")
+    _check_target(info, target_config.name, name)
     states, next_ids = _draw_tokens(features, target_config)
     if not len(next_ids):
         return None
@@ -64,25 +66,53 @@ def check_features(
         inputs = states if normed else states / np.sqrt(mean_square) * ends.final_norm
         return _fit(inputs, ends.head, next_ids)
 
-    fit = fit_if(info.last_state_normed)
-    if fit.is_poor(target_config.vocab_size, greedy):
-        if fit_if(not info.last_state_normed).is_poor(target_config.vocab_size, greedy):
-            cause = (
-                f"The last state may not be that of boundary {target_config.num_layers}, or may come from "
-                "another model. If the features are right, the replies are far from what the target "
-                "would write, and `jaxdraft prepare --regenerate` gives a better drafter."
-            )
-        else:
+    fit, vocab_size = fit_if(info.last_state_normed), target_config.vocab_size
+    if not fit.is_poor(vocab_size, greedy):
+        return fit.best_share
+    symptom = (
+        f"does not predict {name}: {fit.best_share:.0%} of {len(next_ids):,} tokens are its best, at a "
+        f"cross-entropy of {fit.cross_entropy:.1f}."
+    )
+    if len(next_ids) >= _FEWEST_TOKENS_TO_REFUSE:
+        other = fit_if(not info.last_state_normed)
+        if not other.is_poor(vocab_size, greedy) and other.best_share > fit.best_share:
             taken, fitting = ("after", "before") if info.last_state_normed else ("before", "after")
-            cause = (
-                f"The last states are recorded as taken {taken} the final norm, but fit the data as if "
-                f"taken {fitting} it. Extract them again."
+            raise UserError(
+                f"The teacher {symptom} The last states are recorded as taken {taken} the final norm, but "
+                f"fit the data as if taken {fitting} it. Extract them again."
             )
-        console.warn(
-            f"the teacher does not predict {name}: {fit.best_share:.0%} of {len(next_ids):,} tokens are "
-            f"its best, at a cross-entropy of {fit.cross_entropy:.1f}. {cause}"
-        )
+        if fit.cross_entropy > _FOREIGN * math.log(vocab_size) and _is_trained(ends.head):
+            raise UserError(
+                f"The teacher {symptom} That is far worse than a blind guess, so these are not the states "
+                f"of {target_config.name}. Name the model that made them as --target, or extract them again."
+            )
+    console.warn(
+        f"the teacher {symptom} The last state may not be that of boundary {target_config.num_layers}, or "
+        "may come from another model. If the features are right, the replies are far from what the target "
+        "would write, and `jaxdraft prepare --regenerate` gives a better drafter."
+    )
     return fit.best_share
+
+
+def _check_target(info: FeatureInfo, target: str, name: str) -> None:
+    if info.target is None:
+        return
+    same = hub.same_weights(info.target, target, info.target_fingerprint)
+    if same is False:
+        raise UserError(
+            f"The features of {name} were made with {hub.other_model(info.target, target)}. Name the model "
+            "that made them as --target, or extract them again."
+        )
+    if same is None and not hub.same_model(info.target, target):
+        console.warn(
+            f"the features were made with {info.target}, whose weights cannot be compared with {target}'s"
+        )
+
+
+def _is_trained(head: Float[np.ndarray, "vocab hidden"]) -> bool:
+    """A random target predicts no text, even from its own states. Its rows share no common direction."""
+    rows = head[:: len(head) // _HEAD_ROWS_AT_ONCE + 1].astype(np.float32)
+    return bool(np.square(rows.sum(axis=0)).sum() > 20 * np.square(rows).sum())
 
 
 def _check_sizes(info: FeatureInfo, config: TargetConfig) -> None:
@@ -103,16 +133,16 @@ def _draw_tokens(
     features: FeatureSet, config: TargetConfig
 ) -> tuple[Float[np.ndarray, "tokens hidden"], Int[np.ndarray, "tokens"]]:
     """Last states, each with the token that follows it, from supervised stretches of a few samples."""
-    random = np.random.default_rng(0)
+    random = seeded(0)
     spans = features.index.spans
     spans = spans[spans[:, 2] - spans[:, 1] > 1]
     sizes = spans[:, 2] - spans[:, 1]
     states, next_ids = [np.zeros((0, config.layer.hidden_size), np.float32)], [np.zeros(0, np.int64)]
     if len(spans) > _SAMPLES:
-        spans = random.choice(spans, _SAMPLES, replace=False, p=sizes / sizes.sum())
+        spans = spans[random.choice(len(spans), _SAMPLES, replace=False, p=sizes / sizes.sum())]
     stretches = []
     for number, first, end in spans.tolist():
-        start = int(random.integers(first, max(first, end - _TOKENS_A_SAMPLE - 1), endpoint=True))
+        start = random.randint(first, max(first + 1, end - _TOKENS_A_SAMPLE))
         stretches.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
     for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):
         if isinstance(example, BadSample):

@@ -36,6 +36,7 @@ def live_features(
     dtype: str = "auto",
     row_length: int | None = None,
     control: str | None = None,
+    attention: str = "auto",
 ) -> "LiveFeatures":
     """The prepared data in `folders`, with states from the server or else the built-in target.
 
@@ -47,7 +48,7 @@ def live_features(
         require_prepared_for(target_config, part)
     prepared = Joined(parts) if len(parts) > 1 else parts[0]
     boundaries = target_config.boundaries(boundaries)
-    source = open_source(target_config, boundaries, server, dtype)
+    source = open_source(target_config, boundaries, server, dtype, attention)
     if control and (difference := control_difference(control, source.control, boundaries)):
         raise other_states("the run", difference, target_config, boundaries, server is not None)
     return LiveFeatures(prepared, target_config, boundaries, source, row_length)

@@ -77,6 +77,7 @@ def _features(plan: RunPlan[TrainSettings], data: OpenInputs) -> FeatureSet:
         settings.dtype,
         settings.total_seq_len,
         RUN.read(folder).get(identity.CONTROL) if RUN.holds(folder) else None,
+        settings.attention,
     )
 
 

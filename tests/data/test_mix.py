@@ -8,6 +8,7 @@ import pytest
 from jaxdraft.config.train import TimetableSettings, TrainSettings
 from jaxdraft.data.example import Example, SampleIndex
 from jaxdraft.data.inputs import Input, open_inputs
+from jaxdraft.data.keys import sample_keys
 from jaxdraft.data.packing import cut_pieces, pack
 from jaxdraft.data.rows import RowReader
 from jaxdraft.data.skips import Skips
@@ -17,6 +18,7 @@ from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.data.timetable import Grouping, Position, Repeats, cut_for_rows, plan_timetable, rounds
 from jaxdraft.data.vocabulary import count_draft_ids
 from jaxdraft.errors import UserError
+from jaxdraft.features.control import control_record
 from jaxdraft.jobs.resolve import resolve
 from jaxdraft.models.target import read_target_config
 from jaxdraft.sharding import device_mesh
@@ -24,12 +26,14 @@ from jaxdraft.train.feed import feed
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.prepared import random_samples, write_prepared
+from tests.support.tiny import write_target
 
 FIRST, SECOND = parity.random_examples([9, 30, 12], seed=1), parity.random_examples([20, 7], seed=2)
 
 
-def write(folder, examples, storage="float32", **changes):
+def write(folder, examples, storage="float32", probe=None, **changes):
     with StoreWriter(folder, dataclasses.replace(parity.INFO, **changes), storage) as writer:
+        writer.manifest["control"] = probe and control_record(probe)
         for example in examples:
             writer.add(example)
         writer.finish(examples)
@@ -89,6 +93,35 @@ def test_a_dump_mixes_with_a_store(tmp_path):
 def test_what_cannot_be_mixed_is_named(tmp_path, changes, reason):
     with pytest.raises(UserError, match=f"a and b cannot be mixed: .*{reason}"):
         opened(write(tmp_path / "a", FIRST), write(tmp_path / "b", SECOND, **changes))
+
+
+def test_stores_whose_probe_prompts_have_other_states_are_refused(tmp_path):
+    probe = FIRST[1]
+    rounded = dataclasses.replace(probe, aux_states=probe.aux_states * 1.02)
+    other = dataclasses.replace(probe, aux_states=probe.aux_states[:, [0, 1, 1]])
+    a, b, c = (
+        write(tmp_path / name, FIRST, probe=each)
+        for name, each in {"a": probe, "b": rounded, "c": other}.items()
+    )
+    opened(a, b)
+    opened(a, c, boundaries=(2, 4))
+    with pytest.raises(UserError, match=r"a and c cannot be mixed: .* by \d+% at boundary 5\."):
+        opened(a, c)
+
+
+def test_stores_of_a_folder_that_was_trained_again_are_refused(tmp_path):
+    a = write(tmp_path / "a", FIRST, target=write_target(tmp_path / "final"))
+    b = write(tmp_path / "b", SECOND, target=write_target(tmp_path / "final", seed=1))
+    with pytest.raises(UserError, match="other weights of that name"):
+        opened(a, b)
+    opened(b, write(tmp_path / "c", FIRST, target=write_target(tmp_path / "copy", seed=1)))
+
+
+@pytest.mark.parametrize("boundaries", [None, (2, 4)])
+def test_a_stores_keys_are_those_of_its_tokens(tmp_path, boundaries):
+    store = opened(write(tmp_path / "a", FIRST), boundaries=boundaries).features
+    prepared = opened(write_prepared(tmp_path / "b", parity.TARGET, FIRST)).samples
+    assert sample_keys(store).tolist() == sample_keys(prepared).tolist()
 
 
 def test_boundaries_that_both_hold_can_be_mixed(tmp_path):

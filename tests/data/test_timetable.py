@@ -1,3 +1,5 @@
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxdraft.config.train import RecipeSettings
 from jaxdraft.data.example import SampleIndex
-from jaxdraft.data.timetable import Grouping, Position, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.data.timetable import Grouping, Position, Repeats, cut_for_rows, plan_timetable, split_samples
 from jaxdraft.errors import UserError
 
 LENGTHS = np.random.default_rng(0).integers(5, 200, 120)
@@ -77,3 +79,21 @@ def test_the_validation_split_is_seeded_and_apart():
     first, again, other = (split_samples(INDEX, 0.9, seed) for seed in (1, 1, 2))
     assert len(first.validation) == 12 and sorted(np.concatenate(first)) == list(range(120))
     assert first.validation.tolist() == again.validation.tolist() != other.validation.tolist()
+
+
+def released_draws():
+    lengths = 5 + np.arange(300) * 37 % 190
+    index = SampleIndex.from_masks(np.arange(length) > length // 2 for length in lengths)
+    settings = RecipeSettings(target="t", total_seq_len=128, epochs=2, stages=["4000:total_seq_len=200"])
+    split, repeats = split_samples(index, 0.9, 7), Repeats(np.arange(300) // 150, np.array([0.5, 1.25]))
+    pieces = cut_for_rows(index, split.training, settings, 0)
+    timetable = plan_timetable(pieces, settings, Grouping(2, 4), 7, Position(), repeats)
+    drawn = split.validation, timetable.rows.order, timetable.rows.bounds, timetable.step_ends
+    return [zlib.crc32(each.astype("<i8").tobytes()) for each in drawn]
+
+
+def test_the_split_and_the_rows_are_those_of_stored_runs_whatever_numpys_generator_gives(monkeypatch):
+    """The checksums are those of the release that wrote format version 2, under NumPy 2.6."""
+    monkeypatch.delattr(np.random, "default_rng")
+    monkeypatch.delattr(np.random, "Generator")
+    assert released_draws() == [3778485286, 3374559918, 4248365347, 1690435667]

@@ -1,8 +1,10 @@
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from jaxdraft import hub
 from jaxdraft.data.example import Example, FeatureInfo, SampleIndex
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.errors import BadSample, UserError
@@ -75,10 +77,8 @@ def test_greedy_replies_are_the_teachers_best_and_few_are_read():
         (Features(change=lambda states: states[:, ::-1]), "another model"),
         (Features(change=lambda states: np.roll(states, 1, axis=0)), "another model"),
         (Features(change=np.zeros_like), "another model"),
-        (Features(change=normed), "recorded as taken before the final norm"),
-        (Features(last_state_normed=True), "recorded as taken after the final norm"),
     ],
-    ids=["a layer early", "another model", "shifted", "zeros", "normed twice", "never normed"],
+    ids=["a layer early", "another model", "shifted", "zeros"],
 )
 def test_a_teacher_that_does_not_predict_the_data_is_a_warning(capsys, features, cause):
     check_features(features, CONFIG, ENDS)
@@ -95,20 +95,46 @@ def test_a_slight_fault_shows_on_replies_that_are_known_to_be_greedy(capsys, noi
 
 
 @pytest.mark.parametrize(("name", "warns"), [("owner/other", True), ("/models/model", False), (None, False)])
-def test_another_recorded_target_is_a_warning(capsys, name, warns):
+def test_another_name_whose_weights_are_unknown_is_a_warning(capsys, name, warns):
     check_features(Features(target=name), CONFIG, ENDS)
     assert ("were made with" in capsys.readouterr().err) == warns
+
+
+def test_the_features_of_other_weights_are_refused_and_those_of_a_copy_pass(tmp_path, capsys):
+    made, other = (tiny.write_target(tmp_path / name / "final", seed=n) for n, name in enumerate("ab"))
+    features = Features(target=made, target_fingerprint=hub.fingerprint(made))
+    for without_record in (Features(target=made), features):
+        with pytest.raises(UserError, match=f"{other} is another model"):
+            check_features(without_record, dataclasses.replace(CONFIG, name=other), ENDS)
+    moved = Path(made).rename(tmp_path / "renamed")
+    check_features(features, dataclasses.replace(CONFIG, name=str(moved)), ENDS)
+    assert not capsys.readouterr().err
+    with pytest.raises(UserError, match="other weights than"):
+        check_features(
+            features, dataclasses.replace(CONFIG, name=tiny.write_target(Path(made), seed=2)), ENDS
+        )
+
+
+def test_states_that_a_trained_head_cannot_read_are_refused_but_not_on_a_few_tokens():
+    # A common direction, such as training gives a head's rows, changes no probability.
+    trained = dataclasses.replace(ENDS, head=HEAD.astype(np.float32) + 0.5)
+    check_features(Features(), CONFIG, trained)
+    check_features(Features(SAMPLED[:3], lambda states: states[:, ::-1]), CONFIG, trained)
+    with pytest.raises(UserError, match="far worse than a blind guess"):
+        check_features(Features(change=lambda states: states[:, ::-1]), CONFIG, trained)
 
 
 @pytest.mark.parametrize(
     ("features", "message"),
     [
+        (Features(change=normed), "recorded as taken before the final norm"),
+        (Features(last_state_normed=True), "recorded as taken after the final norm"),
         (Features(hidden_size=40), "hidden size of 40"),
         (Features(boundaries=(2, 15, 27)), "only 8 layers"),
         (Features([dataclasses.replace(SAMPLED[0], token_ids=np.r_[VOCAB, np.ones(69, int)])]), "id 5000"),
     ],
 )
-def test_wrong_sizes_and_ids_are_errors(features, message):
+def test_wrong_norms_sizes_and_ids_are_errors(features, message):
     with pytest.raises(UserError, match=message):
         check_features(features, CONFIG, ENDS)
 

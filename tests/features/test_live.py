@@ -1,3 +1,4 @@
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,7 +33,7 @@ def test_live_features_are_a_stores_to_the_bit(jaxdraft, standin, tmp_path, serv
     store = Store(tmp_path / "store")
     standin.most_at_once, standin.delay, standin.faults = 0, 0.01, lambda prompt, tries: "slow"
     live = live_features(data, CONFIG, server=connect(standin, concurrency=3) if served else None)
-    assert live.info == store.info
+    assert live.info == dataclasses.replace(store.info, coding=None)
     np.testing.assert_array_equal(live.index.spans, store.index.spans)
     with ThreadPoolExecutor(3) as threads:
         for row, examples in zip(ROWS, threads.map(live.read, ROWS), strict=True):

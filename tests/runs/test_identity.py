@@ -2,12 +2,14 @@
 
 import base64
 import dataclasses
+import json
 import shutil
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxdraft import files
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import open_features
 from jaxdraft.runs import identity
@@ -73,9 +75,59 @@ def test_the_same_tokens_with_other_states_are_refused(jaxdraft, store, run, tmp
     assert "are not those that" in jaxdraft(*command(other, run, "--epochs", 2), code=2).err
 
 
-def test_the_same_states_in_another_place_and_type_are_accepted(jaxdraft, store, run, tmp_path):
-    smaller = stored_again(store, tmp_path / "smaller", lambda example: example, "int8")
+@pytest.mark.parametrize("storage", ["int8", "int4"])
+def test_the_same_states_in_another_place_and_type_are_accepted(jaxdraft, store, run, tmp_path, storage):
+    smaller = stored_again(store, tmp_path / "smaller", lambda example: example, storage)
     assert "trained already" in jaxdraft(*command(smaller, run, "--epochs", 2)).err
+
+
+def fine_tuned(folder):
+    """It has the same embedding and head."""
+    weights = load_file(shutil.copytree(parity.TARGET, folder) / "model.safetensors")
+    name = "model.layers.1.mlp.up_proj.weight"
+    save_file(weights | {name: weights[name] * 1.01}, folder / "model.safetensors")
+    return folder
+
+
+def test_another_models_features_are_refused_and_no_folder_is_left(jaxdraft, store, tmp_path):
+    other = ["--target", fine_tuned(tmp_path / "target")]
+    assert "is another model" in jaxdraft(*command(store, tmp_path / "new" / "run", *other), code=2).err
+    assert not (tmp_path / "new").exists()
+    evaluation = ["eval", "--drafter", PARITY / "eagle3", "--data-path", store, *other]
+    assert "is another model" in jaxdraft(*evaluation, code=2).err
+
+
+def test_a_run_on_a_dump_keeps_its_target(jaxdraft, tmp_path, monkeypatch):
+    monkeypatch.chdir(DATA)
+    run = shutil.copytree("formats/run-2-muon", tmp_path / "run")
+    flags = ["--config", run / "config.yaml", "--save-path", run, "--target", fine_tuned(tmp_path / "target")]
+    assert "was started for parity/target" in jaxdraft("train", *flags, code=2).err
+
+
+def test_a_new_folder_is_locked_before_anything_is_planned(jaxdraft, store, tmp_path, monkeypatch):
+    def second_command(*_):
+        with files.locked(tmp_path / "run"):
+            raise AssertionError("a second command got in")
+
+    monkeypatch.setattr("jaxdraft.jobs.train.resolve", second_command)
+    assert "Another jaxdraft process" in jaxdraft(*command(store, tmp_path / "run"), code=2).err
+
+
+def test_eval_takes_the_held_out_samples_of_a_run_and_of_its_export(jaxdraft, store, reference, tmp_path):
+    def evaluated(drafter, data=store):
+        flags = ["--target", parity.TARGET, "--total-seq-len", 82, "--chunk-size", 32, "--json"]
+        printed = jaxdraft("eval", "--drafter", drafter, "--data-path", data, *flags)
+        return json.loads(printed.out), printed.err
+
+    run = tmp_path / "run"
+    jaxdraft(*command(store, run, "--train-data-ratio", 0.8, "--max-steps", 1))
+    jaxdraft("export", "--checkpoint", run, "--save-path", tmp_path / "drafter", "--export-dtype", "float32")
+    for drafter in (run, tmp_path / "drafter"):
+        figures, said = evaluated(drafter)
+        assert figures["loss"] == pytest.approx(read_trained(run).validation["loss"], rel=1e-5)
+        assert figures["evaluated_on"] == "held out" and "only its 5 held-out samples" in said
+    assert evaluated(run, training.uneven_store(tmp_path / "new", 1))[0]["num_samples"] == 25
+    assert evaluated(reference)[0]["evaluated_on"] == "training"
 
 
 def test_a_continued_run_keeps_its_rows_and_validates_on_nothing_that_was_trained(jaxdraft, store, tmp_path):
