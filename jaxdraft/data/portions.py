@@ -1,16 +1,25 @@
 """Some of a run's samples as a set of their own, and the run's samples with the states of only some."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxdraft.data.counts import Counted, Counts
-from jaxdraft.data.example import Example, FeatureInfo, FeatureSet, Sample, SampleIndex, SampleSet
+from jaxdraft.data.example import (
+    Example,
+    FeatureInfo,
+    FeatureSet,
+    Sample,
+    SampleIndex,
+    SampleSet,
+    readable_samples,
+)
 from jaxdraft.data.mix import Mix, Stretches
 from jaxdraft.data.timetable import Timetable
 from jaxdraft.errors import BadSample
@@ -20,10 +29,14 @@ _ABSENT, _SKIPPED = -1, -2
 
 @dataclass(frozen=True)
 class Portion:
-    """A `SampleSet`."""
+    """A `SampleSet` that is `Counted`."""
 
     whole: SampleSet
     numbers: Int[np.ndarray, "chosen"]  # ascending
+
+    @classmethod
+    def without(cls, whole: SampleSet, numbers: Collection[int]) -> SampleSet:
+        return cls(whole, np.delete(np.arange(len(whole.index.lengths)), list(numbers))) if numbers else whole
 
     @cached_property
     def index(self) -> SampleIndex:
@@ -37,39 +50,47 @@ class Portion:
         whole = cast(Counted, self.whole).fingerprint
         return hashlib.sha256(whole.encode() + self.numbers.astype("<i8").tobytes()).hexdigest()
 
+    def token_counts(self) -> Counts:
+        return np.zeros(0, np.int64)
+
     def sample(self, number: int) -> Sample:
         return self.whole.sample(int(self.numbers[number]))
+
+    def samples(self, numbers: Iterable[int]) -> Iterable[tuple[int, Sample]]:
+        return readable_samples(self, numbers)
 
     def place(self, number: int) -> str:
         return self.whole.place(int(self.numbers[number]))
 
 
-@dataclass(frozen=True)
-class StoredPortion:
-    portion: Portion
-    store: FeatureSet  # of the portion's samples, in their order, less the skipped ones
-    skipped: dict[str, str]  # the reasons, by place
-
-
 class TurnFeatures:
-    """A `FeatureSet` that numbers all of a run's samples, so that one timetable serves every turn."""
+    """A `FeatureSet` that numbers all of a run's samples, so that one timetable serves every rotation.
 
-    def __init__(self, whole: SampleSet, info: FeatureInfo, stored: Sequence[StoredPortion]) -> None:
-        self._whole, self.stores = whole, [each.store for each in stored]
+    Each store comes with the numbers of its samples. A `skipped` one keeps its number, and reads as bad.
+    """
+
+    def __init__(
+        self,
+        whole: SampleSet,
+        info: FeatureInfo,
+        stored: Sequence[tuple[FeatureSet, Int[np.ndarray, "held"]]],
+        skipped: Mapping[int, str],
+    ) -> None:
+        self._whole, self._reasons, self.stores = whole, skipped, [store for store, _ in stored]
         self.info = info.reading([store.info for store in self.stores])
         self._mix = Mix(self.stores, self.info)
-        self._reasons = {place: reason for each in stored for place, reason in each.skipped.items()}
         self._numbers = np.full(len(whole.index.lengths), _ABSENT)
-        for each, first in zip(stored, self._mix.firsts, strict=False):
-            numbers = each.portion.numbers
-            self._numbers[numbers] = _SKIPPED
-            if each.skipped:
-                numbers = numbers[[whole.place(number) not in each.skipped for number in numbers.tolist()]]
-            self._numbers[numbers] = first + np.arange(len(numbers))
+        self._numbers[list(skipped)] = _SKIPPED
+        for (_, numbers), (first, end) in zip(stored, itertools.pairwise(self._mix.firsts), strict=True):
+            self._numbers[numbers] = np.arange(first, end)
+
+    def at_hand(self, numbers: Int[np.ndarray, "asked"]) -> Bool[np.ndarray, "asked"]:
+        """Whether each needs no more extraction."""
+        return self._numbers[numbers] != _ABSENT
 
     def steps_at_hand(self, timetable: Timetable) -> int:
         """How many of the next steps have all of their states here."""
-        lacking = timetable.rows.sums(self._numbers[timetable.rows.pieces.sample] == _ABSENT)
+        lacking = timetable.rows.sums(~self.at_hand(timetable.rows.pieces.sample))
         rows = np.flatnonzero(np.append(lacking[timetable.start.row :], 1))[0] + timetable.start.row
         return int(timetable.step_ends.searchsorted(rows, side="right"))
 
@@ -104,4 +125,4 @@ class TurnFeatures:
         assert all(number != _ABSENT for number, _, _ in own), "only `steps_at_hand` are trained"
         found = read([stretch for stretch in own if stretch[0] != _SKIPPED])
         for (number, _, _), (stored, _, _) in zip(stretches, own, strict=True):
-            yield BadSample(self._reasons[self.place(number)]) if stored == _SKIPPED else next(found)
+            yield BadSample(self._reasons[number]) if stored == _SKIPPED else next(found)

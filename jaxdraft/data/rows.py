@@ -89,7 +89,7 @@ class RowReader:
         for piece, example in enumerate(read([tuple(stretch) for stretch in stretches])):
             sample, start, stop = stretches[piece]
             if isinstance(example, BadSample):
-                self.skips.add(self.features.place(sample), example)
+                self.skips.add(self.features.place(sample), example, sample)
                 continue
             require_known_ids(example.token_ids, self.vocab_size, partial(self.features.place, sample))
             place = slice(used, used + stop - 1 - start)

@@ -34,7 +34,7 @@ from jaxdraft.features.source import (
     source_info,
     unfit,
 )
-from jaxdraft.jobs.extracted import RECORD, read_record, seems_whole
+from jaxdraft.jobs.extracted import RECORD, read_record, seems_whole, skipped_in, write_record
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.logits import require_supported
 from jaxdraft.models.target import read_target_config
@@ -85,17 +85,20 @@ def extract(
     before_work: Callable[[], None] = lambda: None,
     portion: Portion | None = None,
     control: str | None = None,
+    skips: Skips | None = None,
 ) -> tuple[int, int]:
     """Returns how many samples and tokens the store holds.
 
-    Without `read_all`, the states of a finished store are checked only if a reader has met damage. A turn
-    extracts a `portion` of the data, from a target that gives the `control` states of the turns before.
+    Without `read_all`, the states of a finished store are checked only if a reader has met damage. A
+    rotation extracts a `portion` of the data, from a target that gives the `control` states of those before.
+    `skips` knows of the rest of the job, and the samples that it lists already are not tried again.
     """
     require_supported(settings.target)
-    if not _complete(settings, read_all, before_work, portion, control):
+    skips = Skips(settings.max_bad_share) if skips is None else skips
+    if not _complete(settings, read_all, before_work, portion, control, skips):
         console.note(f"{settings.save_path} is complete already.")
     manifest = STORE.read(settings.save_path)
-    return manifest["samples"], manifest["tokens"]
+    return manifest.get("samples", 0), manifest.get("tokens", 0)
 
 
 def _complete(
@@ -104,6 +107,7 @@ def _complete(
     before_work: Callable[[], None],
     portion: Portion | None,
     control: str | None,
+    skips: Skips,
 ) -> bool:
     """Returns whether there was anything to do."""
     folder, config = settings.save_path, read_target_config(settings.target)
@@ -113,11 +117,11 @@ def _complete(
     total = len(prepared.index.lengths)
     fingerprint = (portion or whole).fingerprint
     writer = open_writer(settings, config, _THE_SAME_RUN if portion else None)
-    skips = Skips(settings.max_bad_share)
     with ExitStack() as stack:
-        record, finished = read_record(folder), False
+        record, finished = {}, False
         if resuming := holds_store(folder):
             stack.enter_context(writer)
+            record = read_record(folder)
             if not read_all and record.get("prepared") == fingerprint and seems_whole(folder):
                 return False
             finished = bool(writer.manifest.get("complete"))
@@ -131,11 +135,12 @@ def _complete(
                     with suppress(OSError):  # The store may be read-only.
                         files.write_json(folder / RECORD, files.sealed(record | {"prepared": fingerprint}))
                 return False
-            _leave_out_again(prepared, record["skipped"], work)
+            _leave_out_again(skipped_in(folder, prepared), work)
         elif resuming and not settings.replace_samples:
             _require_nothing_dropped(settings, writer, work, record)
+        _leave_out_again(skips.reasons, work)
         for number, fault in work.unfit.items():
-            skips.add(prepared.place(number), fault)
+            skips.add(prepared.place(number), fault, number)
         skips.check(total)
         if work.numbers:
             stored = writer.contents.beginnings if resuming else None
@@ -144,20 +149,28 @@ def _complete(
             )
             # A new folder is claimed only now, so that a refusal leaves the user free to change any setting.
             if not resuming:
-                stack.enter_context(writer)
+                _claim(writer, folder, stack)
             _require_same_states(settings, config, source, writer, control)
             writer.manifest |= {
                 "data_digest": work.data_digest,
                 "control": writer.manifest.get("control") or control or source.control,
             }
             _fill(writer, source, prepared, work, skips)
+        elif not resuming:
+            _claim(writer, folder, stack)
         skips.report(total)
         (folder / RECORD).unlink(missing_ok=True)
         writer.manifest["data_digest"] = work.data_digest
-        writer.finish(map(prepared.sample, range(total)))
-        record = {"data_digest": work.data_digest, "prepared": fingerprint, "skipped": skips.reasons}
-        files.write_json(folder / RECORD, files.sealed(record))
+        skipped = {n: reason for n, reason in skips.reasons.items() if not writer.has(prepared.sample(n))}
+        if len(skipped) < total or not portion:  # A rotation may have nothing but bad samples.
+            writer.finish(map(prepared.sample, range(total)))
+        write_record(folder, prepared, work.data_digest, fingerprint, skipped)
     return True
+
+
+def _claim(writer: StoreWriter, folder: Path, stack: ExitStack) -> None:
+    if stack.enter_context(writer).manifest.get("data_digest"):
+        raise UserError(f"Another jaxdraft process has written to {folder} meanwhile. Run the command again.")
 
 
 def _survey(prepared: SampleSet, config: TargetConfig, stored: Container[bytes]) -> _Work:
@@ -181,10 +194,10 @@ def _lacks_nothing(writer: StoreWriter, work: _Work) -> bool:
     return not writer.contents.damaged and writer.manifest["samples"] == work.stored
 
 
-def _leave_out_again(prepared: SampleSet, skipped: dict[str, str], work: _Work) -> None:
+def _leave_out_again(skipped: dict[int, str], work: _Work) -> None:
     """A mended store must number its samples as before, or no run on it could resume."""
     for key, numbers in list(work.numbers.items()) if skipped else ():
-        if reason := skipped.get(prepared.place(numbers[0])):
+        if reason := next(filter(None, map(skipped.get, numbers)), None):
             work.unfit |= dict.fromkeys(work.numbers.pop(key), BadSample(reason))
 
 
@@ -225,7 +238,8 @@ def _start(
     )
     require_space(settings.save_path, size.bytes)
     before_work()
-    return open_source(config, boundaries, Server.from_settings(settings, config.name), settings.dtype)
+    server = Server.from_settings(settings, config.name)
+    return open_source(config, boundaries, server, settings.dtype, settings.attention)
 
 
 def _require_same_states(
@@ -233,7 +247,8 @@ def _require_same_states(
 ) -> None:
     """A store that has no record of the control prompt is compared by one of its samples."""
     boundaries = config.boundaries(settings.target_layer_ids)
-    if recorded := writer.manifest.get("control") or control:
+    own = writer.manifest.get("control")
+    if recorded := own or control:
         difference = control_difference(recorded, source.control, boundaries)
     elif stored := writer.shortest():
         ((_, found),) = source.examples([(0, stored)])
@@ -245,9 +260,8 @@ def _require_same_states(
     else:
         return
     if difference:
-        raise other_states(
-            str(settings.save_path), difference, config, boundaries, bool(settings.vllm_endpoint)
-        )
+        made = settings.save_path.parent if control and not own else settings.save_path
+        raise other_states(str(made), difference, config, boundaries, bool(settings.vllm_endpoint))
 
 
 def _fill(writer: StoreWriter, source: Source, prepared: SampleSet, work: _Work, skips: Skips) -> None:
@@ -271,7 +285,7 @@ def _fill(writer: StoreWriter, source: Source, prepared: SampleSet, work: _Work,
                     writer.add(example)
                 except BadSample as fault:
                     for copy in copies[number]:
-                        skips.add(prepared.place(copy), fault)
+                        skips.add(prepared.place(copy), fault, copy)
                     skips.check(total)
                 advance(len(copies[number]))
         except ServerError as error:

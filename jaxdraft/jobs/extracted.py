@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from jaxdraft import console, files
+from jaxdraft.data.example import SampleSet
+from jaxdraft.data.skips import Skips
 from jaxdraft.data.store.features import Store
-from jaxdraft.data.store.index import INDEX
-from jaxdraft.data.store.manifest import DAMAGE_MARK
+from jaxdraft.data.store.index import INDEX, read_index
+from jaxdraft.data.store.manifest import DAMAGE_MARK, STORE
+from jaxdraft.data.store.prepared import open_prepared
+from jaxdraft.data.store.shards import digest
 from jaxdraft.data.store.tensor_files import shard_numbers, shard_path
 from jaxdraft.errors import DamagedFile, UserError
 
 # Says which data a finished store was made from, and what was left out.
 RECORD = "extraction.json"
+_NUMBERED = "skipped_by_number"
 
 
 def is_whole(folder: Path) -> bool:
@@ -20,9 +25,34 @@ def is_whole(folder: Path) -> bool:
     return seems_whole(folder) and bool(read_record(folder))
 
 
-def skipped_in(folder: Path) -> dict[str, str]:
-    """Why samples were left out, by their places."""
-    return read_record(folder)["skipped"]
+def write_record(
+    folder: Path, samples: SampleSet, data_digest: str, fingerprint: str, skipped: dict[int, str]
+) -> None:
+    """The places are for people. Two samples can share one."""
+    numbered = dict(sorted(skipped.items()))
+    places = {samples.place(number): reason for number, reason in numbered.items()}
+    record = {"data_digest": data_digest, "prepared": fingerprint, "skipped": places, _NUMBERED: numbered}
+    files.write_json(folder / RECORD, files.sealed(record))
+
+
+def skipped_in(folder: Path, samples: SampleSet) -> dict[int, str]:
+    """Why some of the `samples` that a store was made from were left out, by their numbers."""
+    record = read_record(folder)
+    if _NUMBERED in record or not record.get("skipped"):
+        return {int(number): reason for number, reason in record.get(_NUMBERED, {}).items()}
+    # Earlier records have only the places. Of samples that share one, the index knows which are stored.
+    stored: set[bytes] = set()
+    with suppress(UserError):
+        stored = read_index(folder, STORE.read(folder)).digests() or stored
+    absent = (n for n in range(len(samples.index.lengths)) if digest(samples.sample(n)) not in stored)
+    return {n: reason for n in absent if (reason := record["skipped"].get(samples.place(n)))}
+
+
+def skips_beside(others: dict[Path, Path], max_share: float) -> Skips:
+    """For one input of a job. `others` has the rest's stores, finished or not, with their prepared data."""
+    opened = {store: open_prepared(folder) for store, folder in others.items()}
+    bad = sum(len(skipped_in(store, samples)) for store, samples in opened.items())
+    return Skips(max_share, sum(map(len, opened.values())), bad)
 
 
 def remove_store(folder: Path) -> None:

@@ -1,7 +1,7 @@
 """The plan of a whole job: its hours by stage, its bytes, its turns, and a verdict."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxdraft import console
@@ -10,9 +10,10 @@ from jaxdraft.config.plan import PlanSettings
 from jaxdraft.data.codecs import CODECS
 from jaxdraft.features.server import probe
 from jaxdraft.features.server.client import Server
-from jaxdraft.jobs.footprint import Footprint, Unmade, trained_tokens
+from jaxdraft.jobs.footprint import Footprint, trained_tokens
 from jaxdraft.jobs.resolve import RunPlan
 from jaxdraft.jobs.result import Result
+from jaxdraft.jobs.sizes import Sizes
 from jaxdraft.train.memory import GIB
 
 # Guesses. A server reads its weights and then compiles; a trainer opens its programs and its checkpoint.
@@ -69,14 +70,14 @@ def _given(settings: PlanSettings, name: str) -> Rate:
 
 def forecast(
     run: RunPlan[PlanSettings],
+    sizes: Sizes,
     rates: TargetRates,
     tokens_per_second: float,
     checkpoint_bytes: int,
     fits: bool,
 ) -> Result:
     """`tokens_per_second` is the step's, and `fits` says whether the cards hold it."""
-    unmade = Unmade.of(run)
-    footprint = Footprint.of(run, unmade, checkpoint_bytes, run.settings.hidden_states_dtype)
+    footprint = Footprint.of(run, sizes, checkpoint_bytes)
     stages = _stages(run, rates, footprint, tokens_per_second)
     hours = {name: None if stage.seconds is None else stage.seconds / 3600 for name, stage in stages.items()}
     known = {name: value for name, value in hours.items() if value is not None}
@@ -84,14 +85,14 @@ def forecast(
     if run.settings.online:  # The target works while the cards train.
         total -= min(known.get("extracting", 0), known["training"])
     complete, feasible = len(known) == len(hours), fits and footprint.turns is not None
-    verdict = _room(run, unmade, footprint, checkpoint_bytes)
+    verdict = _room(run, sizes, footprint, checkpoint_bytes)
     if not fits:
         verdict = f"The step does not fit the cards. As for the disk: {verdict}"
     elif feasible and complete:
         verdict += f" About {total:,.1f} hours, with {max(known, key=lambda name: known[name])} the longest."
     elif feasible:
         verdict += f" More than {total:,.1f} hours: the target's rates are not known."
-    sizes = {
+    job_bytes = {
         "features": footprint.store,
         "prepared": footprint.prepared,
         "checkpoints": footprint.checkpoints,
@@ -100,7 +101,7 @@ def forecast(
         "hours": hours,
         "hours_from": {name: stage.source for name, stage in stages.items()},
         "total_hours": total if complete else None,
-        "job_bytes": sizes,
+        "job_bytes": job_bytes,
         "turns": footprint.turns,
         "max_store_gib": footprint.limit_gib if footprint.turns else None,
         "feasible": feasible,
@@ -110,7 +111,7 @@ def forecast(
         f"  {name:<11}{'?' if value is None else f'{value:,.1f}':>8} h  {stages[name].source}"
         for name, value in hours.items()
     ]
-    needs = ", ".join(f"{name} {console.format_bytes(size)}" for name, size in sizes.items() if size)
+    needs = ", ".join(f"{name} {console.format_bytes(size)}" for name, size in job_bytes.items() if size)
     return Result(figures, "\n".join(["The whole job:", *table, f"On disk: {needs}.", f"Verdict: {verdict}"]))
 
 
@@ -140,7 +141,7 @@ def _stages(
     return stages
 
 
-def _room(run: RunPlan[PlanSettings], unmade: Unmade, footprint: Footprint, checkpoint_bytes: int) -> str:
+def _room(run: RunPlan[PlanSettings], sizes: Sizes, footprint: Footprint, checkpoint_bytes: int) -> str:
     settings, limit = run.settings, footprint.limit_gib
     if footprint.turns is None:
         if limit and limit == settings.max_store_gib:
@@ -158,7 +159,7 @@ def _room(run: RunPlan[PlanSettings], unmade: Unmade, footprint: Footprint, chec
     if settings.max_store_gib and limit < settings.max_store_gib:
         text = f"The disk is too small for --max-store-gib {settings.max_store_gib:g}. {text}"
     if settings.hidden_states_dtype != (smallest := [*CODECS][-1]):
-        coded = Footprint.of(run, unmade, checkpoint_bytes, smallest)
+        coded = Footprint.of(run, replace(sizes, storage=smallest), checkpoint_bytes)
         need = f"{coded.turns}" if coded.limit_gib else "none"
         text += f" With --hidden-states-dtype {smallest} it would need {need}."
     return text

@@ -18,17 +18,18 @@ from jaxdraft.data.inputs import Input, OpenInputs, inputs_of, open_inputs, requ
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.sources import kind_of
 from jaxdraft.data.store.prepared import Prepared
-from jaxdraft.data.store.sizes import size_in_store
 from jaxdraft.data.text.corpus import open_corpora
 from jaxdraft.errors import UserError
 from jaxdraft.features.server.launch import tapped_boundaries
 from jaxdraft.jobs.extract import extract
-from jaxdraft.jobs.extracted import is_whole, remove_store
+from jaxdraft.jobs.extracted import is_whole, remove_store, skips_beside
+from jaxdraft.jobs.numbering import readable, runs_in, with_gaps
 from jaxdraft.jobs.one_pass import ReplyStates, recorded_control
 from jaxdraft.jobs.places import Ready, Text, find_places
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.jobs.resolve import new_info, open_pretrained
 from jaxdraft.jobs.serving import server_on_demand
+from jaxdraft.jobs.sizes import Sizes
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_config
 from jaxdraft.runs.folder import PIPELINE, TRAINING, TURNS
@@ -73,9 +74,6 @@ class Staging:
         """Each input's features if they are `stored`, and otherwise its prepared data if it has any."""
         return [each.features if stored else each.prepared or each.features for each in self.inputs]
 
-    def names(self, stored: bool) -> dict[Path, str]:
-        return {path: each.given.name for path, each in zip(self.paths(stored), self.inputs, strict=True)}
-
     def training(self, stored: bool) -> TrainSettings:
         paths, count = self.paths(stored), len(self.settings.data_path)
         folder = self.settings.save_path / TRAINING
@@ -88,6 +86,17 @@ class Staging:
             replace(each.given, path=p) for each, p in zip(self.inputs, self.paths(stored), strict=True)
         ]
         return _open(self.settings, self.target, inputs, self.boundaries)
+
+    def numbered(self, stored: bool) -> OpenInputs:
+        """The inputs, with the numbers that their samples have both in whole stores and in rotation."""
+        data, runs = self.opened(stored), runs_in(self.settings.save_path)
+        if stored:
+            return with_gaps(data, [each.prepared for each in self.inputs], self.target, runs)
+        return readable(data, self.target, Skips(self.settings.max_bad_share), runs)
+
+    def fits(self, data: OpenInputs) -> bool:
+        size = Sizes(data, self.target, self.settings.hidden_states_dtype).whole.bytes
+        return size <= (self.settings.max_store_gib or math.inf) * 2**30
 
 
 def stage_inputs(settings: RunSettings) -> Staging:
@@ -146,7 +155,9 @@ def _extract(staging: Staging, start_server: Callable[[], None]) -> None:
     for each in staging.inputs:
         if each.prepared:
             _announce(staging, "Extracting", each, each.features)
-            extract(staging.extracting(each), False, start_server, control=staging.control)
+            others = {o.features: o.prepared for o in staging.inputs if o.prepared and o is not each}
+            skips = skips_beside(others, staging.settings.max_bad_share)
+            extract(staging.extracting(each), False, start_server, control=staging.control, skips=skips)
 
 
 def _room_for(staging: Staging, own: Staged) -> float:
@@ -159,24 +170,12 @@ def _room_for(staging: Staging, own: Staged) -> float:
 def _end_the_pass(staging: Staging, start_server: Callable[[], None]) -> None:
     """Rotations have stores of their own, and need all the room."""
     begun = [each for each in staging.inputs if each.prepared and not is_whole(each.features)]
-    if begun and _fits(staging):
+    if begun and (not staging.settings.max_store_gib or staging.fits(staging.numbered(stored=False))):
         _extract(staging, start_server)
     elif unused := [e.features for e in begun if e.features.exists() and not e.features.is_symlink()]:
         console.note("The features need more than --max-store-gib, so those of the one pass are deleted.")
         for folder in unused:
             remove_store(folder)
-
-
-def _fits(staging: Staging) -> bool:
-    settings, own_last = staging.settings, staging.target.num_layers not in staging.boundaries
-    if not settings.max_store_gib:
-        return True
-    info = new_info(staging.target, staging.boundaries)
-    parts = (
-        part for each, part in zip(staging.inputs, staging.opened(False).parts, strict=True) if each.prepared
-    )
-    sizes = (size_in_store(info, part, settings.hidden_states_dtype, own_last).bytes for part in parts)
-    return sum(sizes) <= settings.max_store_gib * 2**30
 
 
 def _announce(staging: Staging, stage: str, each: Staged, folder: Path | None) -> None:

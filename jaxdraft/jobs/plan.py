@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,17 @@ from jaxdraft import console, files
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.data.assumed import AssumedSamples
 from jaxdraft.data.example import FeatureInfo
-from jaxdraft.data.inputs import Input, OpenInputs
+from jaxdraft.data.inputs import Input, OpenInputs, inputs_of, open_inputs
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.store.features import as_stored, store_bytes
-from jaxdraft.data.store.prepared import Prepared
-from jaxdraft.data.store.sizes import size_in_store
 from jaxdraft.devices import gpus, pools
 from jaxdraft.devices.kernels import plan_kernel
+from jaxdraft.jobs.check import check
 from jaxdraft.jobs.forecast import TargetRates, forecast
+from jaxdraft.jobs.numbering import readable
 from jaxdraft.jobs.resolve import RunPlan, new_info, open_pretrained, resolve
 from jaxdraft.jobs.result import Result
+from jaxdraft.jobs.sizes import Sizes, is_unmade
 from jaxdraft.models.describe import bundled_target
 from jaxdraft.models.target import head_shape, read_target_config
 from jaxdraft.sharding import compute_dtype, device_mesh
@@ -29,16 +31,18 @@ from jaxdraft.train.pace import Pace, Workload
 
 def plan(settings: PlanSettings) -> Result:
     run = planned_run(settings)
-    parts, rates = list(_data(run)), TargetRates.of(run)
+    check(settings, run)
+    sizes = sizes_of(run) if run.data else None
+    parts, rates = list(_data(run, sizes) if sizes else ()), TargetRates.of(run)
     compiled = _compile(run)
     if settings.save_hlo:
         for name, program in compiled.programs._asdict().items():
             files.write_text(settings.save_hlo / f"{name}.hlo", program.as_text())
     fit, speed = _memory(settings, compiled, run.info), _speed(run, compiled)
     parts += [fit, speed]
-    if run.schedule:
+    if sizes:
         step = speed.figures["tokens_per_second"], fit.figures["checkpoint_bytes"], fit.figures["fits"]
-        parts.append(forecast(run, rates, *step))
+        parts.append(forecast(run, sizes, rates, *step))
     return Result(
         {k: v for part in parts for k, v in part.figures.items()}, "\n".join(part.text for part in parts)
     )
@@ -46,17 +50,27 @@ def plan(settings: PlanSettings) -> Result:
 
 def planned_run(settings: PlanSettings) -> RunPlan[PlanSettings]:
     target = bundled_target(settings.target) or read_target_config(settings.target)
-    skips, assumed = Skips(settings.max_bad_share), None
+    skips, data, pretrained = Skips(settings.max_bad_share), None, open_pretrained(settings)
+    boundaries = pretrained.config.boundaries if pretrained else settings.target_layer_ids
     if count := settings.samples:
         if settings.data_path or settings.save_path:  # They may come from the job's config file.
             console.note("With --samples this is the plan of a new run, and no data or run is read.")
         settings = replace(settings, data_path=None, save_path=None, data_weights=(), val_data_path=())
         samples = AssumedSamples.of(count, settings.mean_tokens, settings.supervised_share)
-        pretrained = open_pretrained(settings)
-        info = new_info(target, pretrained.config.boundaries if pretrained else settings.target_layer_ids)
-        assumed = OpenInputs((Input(Path(), "--samples", 1.0),), (samples,), samples, None, info)
+        info = new_info(target, boundaries)
+        data = OpenInputs((Input(Path(), "--samples", 1.0),), (samples,), samples, None, info)
+    elif settings.data_path:
+        inputs = inputs_of(settings, settings.data_path)
+        data = open_inputs(inputs, boundaries, partial(new_info, target), skips)
+        if not settings.online:
+            data = readable(data, target, Skips(settings.max_bad_share), filter(None, [settings.save_path]))
     paths = settings.data_path, settings.save_path
-    return _as_stored(resolve(settings, target, *paths, settings.devices, skips, assumed=assumed))
+    return _as_stored(resolve(settings, target, *paths, settings.devices, skips, data))
+
+
+def sizes_of(run: RunPlan[PlanSettings]) -> Sizes:
+    assert run.data
+    return Sizes(run.data, run.target, run.settings.hidden_states_dtype)
 
 
 def _as_stored(run: RunPlan[PlanSettings]) -> RunPlan[PlanSettings]:
@@ -66,15 +80,13 @@ def _as_stored(run: RunPlan[PlanSettings]) -> RunPlan[PlanSettings]:
     return replace(run, info=as_stored(run.info, run.settings.hidden_states_dtype))
 
 
-def _data(run: RunPlan[PlanSettings]) -> Iterator[Result]:
-    if run.schedule and run.index:
-        summary, storage = run.schedule.summary, run.settings.hidden_states_dtype
-        summary.warn(run.settings)
-        disk = store_bytes(run.info, int(run.index.lengths.sum()), run.index.supervised_tokens, storage)
-        if run.data and all(isinstance(part, Prepared) for part in run.data.parts):
-            disk = sum(size_in_store(run.info, part, storage).bytes for part in run.data.parts)
-        yield Result(asdict(summary), summary.text())
-        yield Result({"disk_bytes": disk}, f"As {storage}, a store takes {console.format_bytes(disk)}.")
+def _data(run: RunPlan[PlanSettings], sizes: Sizes) -> Iterator[Result]:
+    assert run.schedule
+    summary, stored = run.schedule.summary, [not is_unmade(part) for part in sizes.data.parts]
+    summary.warn(run.settings)
+    disk = sizes.whole.bytes + sizes.unshared(np.flatnonzero(np.array(stored)[sizes.data.owners]))
+    yield Result(asdict(summary), summary.text())
+    yield Result({"disk_bytes": disk}, f"As {sizes.storage}, a store takes {console.format_bytes(disk)}.")
 
 
 def _compile(run: RunPlan[PlanSettings]) -> memory.Compiled:

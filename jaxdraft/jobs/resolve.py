@@ -1,7 +1,7 @@
 """From settings to the plan of a run, which `plan` prints and `train` carries out. Nothing here is slow."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from jaxdraft.data import vocabulary
 from jaxdraft.data.example import FeatureInfo, FeatureSet, SampleIndex
 from jaxdraft.data.inputs import OpenInputs, inputs_of, open_inputs
 from jaxdraft.data.packing import Pieces, RowPlan
+from jaxdraft.data.portions import TurnFeatures
 from jaxdraft.data.skips import Skips
 from jaxdraft.data.timetable import (
     Grouping,
@@ -102,20 +103,19 @@ def resolve(
     run: Path | None,
     devices: int,
     skips: Skips,
-    names: Mapping[Path, str] | None = None,
-    assumed: OpenInputs | None = None,
+    opened: OpenInputs | None = None,
 ) -> RunPlan[Recipe]:
-    """If the folder `run` holds one, the plan is for resuming it. `names` stand for paths in messages.
+    """If the folder `run` holds one, the plan is for resuming it.
 
-    `assumed` is the data if there are no `paths`.
+    Data that is `opened` already stands for what the `paths` hold, if there are any.
     """
     manifest = RUN.read(run) if run and RUN.holds(run) else None
     family = family_named(settings.speculator_type)
     pretrained = open_pretrained(settings)
     chosen = pretrained.config.boundaries if pretrained else settings.target_layer_ids
-    data, schedule = assumed, None
-    if paths:
-        data = open_inputs(inputs_of(settings, paths, names), chosen, partial(new_info, target), skips)
+    data, schedule = opened, None
+    if paths and not data:
+        data = open_inputs(inputs_of(settings, paths), chosen, partial(new_info, target), skips)
     info = data.info if data else new_info(target, chosen)
     boundaries = target.boundaries(info.boundaries)
     if not pretrained and family.whole_vocabulary and not (settings.d2t_path or settings.t2d_path):
@@ -137,6 +137,8 @@ def resolve(
         console.warn("--lr is 0, so no weight will change")
     if data:
         index, split = data.samples.index, choose_split(settings, data, manifest)
+        if isinstance(data.features, TurnFeatures):  # Its budget may hold only some of the held-out samples.
+            split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
         idle_pieces = manifest is not None and manifest.get(identity.IDLE_PIECES, True)
         pieces = cut_for_rows(index, split.training, settings, config.reach, idle_pieces)
         repeats = _repeats(data, pieces)

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
-
 from jaxdraft import console, files, timing
 from jaxdraft.config.evaluate import EvalSettings
 from jaxdraft.config.export import ExportSettings
 from jaxdraft.config.run import RunSettings
 from jaxdraft.devices.pools import claim_most_of_each_card
-from jaxdraft.drafters.families import family_named
-from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.errors import DamagedFile
 from jaxdraft.features.server.managed import stop_leftover
+from jaxdraft.jobs.check import check_run
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
 from jaxdraft.jobs.going_on import go_on
@@ -20,10 +18,8 @@ from jaxdraft.jobs.inputs import extract_inputs, prepare_inputs, stage_inputs
 from jaxdraft.jobs.places import FEATURES, PREPARED
 from jaxdraft.jobs.serving import with_endpoint
 from jaxdraft.jobs.train import train
-from jaxdraft.jobs.turns import Turns, needs_turns, with_room_to_validate
+from jaxdraft.jobs.turns import as_begun, rotate, rotated_data
 from jaxdraft.models.generation_config import with_generation_config
-from jaxdraft.models.target import read_target_config
-from jaxdraft.ops.losses import parse_loss
 from jaxdraft.report.card import Measured
 from jaxdraft.report.page import write_report
 from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, TRAINING, TURNS
@@ -31,10 +27,9 @@ from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, TRAINING, TURNS
 
 @timing.job()
 def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
-    """Returns the folder of the last stage. `show` gets the evaluation, or what a turn asks for."""
+    """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
     folder, settings = settings.save_path, with_endpoint(settings)
     claim_most_of_each_card()
-    _check_early(settings)
     settings = with_generation_config(settings, settings.target)
     with files.locked(folder):
         _claim(folder)
@@ -42,20 +37,21 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
         stop_leftover(folder)
         staging = stage_inputs(settings)
         stored = not settings.online and settings.stop_after != "prepare"
+        staging = as_begun(staging) if stored else staging
+        check_run(staging)
         prepare_inputs(staging, stored)
         greedy = settings.regenerate and settings.sampling.greedy
-        if stored and needs_turns(staging):
-            staging = with_room_to_validate(staging)
-            training = go_on(staging.training(False), lambda: staging.opened(False))
-            if not Turns(staging, training, greedy).take(show):
+        if stored and (rotated := rotated_data(staging)):
+            if not (training := rotate(staging, rotated, greedy, show)):
                 return folder / TURNS
         else:
             if stored:
                 extract_inputs(staging)
             if settings.stop_after in ("prepare", "extract"):
                 return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
-            training = go_on(staging.training(stored), lambda: staging.opened(stored))
-            train(training, greedy, staging.names(stored))
+            data = staging.numbered(stored) if stored else staging.opened(stored)
+            training = go_on(staging.training(stored), lambda: data)
+            train(training, greedy, data)
         if settings.stop_after == "train":
             return training.save_path
         exporting = settings.as_settings(
@@ -79,17 +75,6 @@ def _claim(folder: Path) -> None:
             raise
         console.warn(f"{error} It is written again.")
         PIPELINE.write(folder, {})
-
-
-def _check_early(settings: RunSettings) -> None:
-    """A mistake in a late stage's settings should not wait for hours of the early ones."""
-    if settings.num_processes not in (None, 1) or jax.distributed.is_initialized():
-        raise UserError("`run` is one process. Use --stop-after extract, then `jaxdraft train` on each host.")
-    if settings.loss_fn:
-        parse_loss(settings.loss_fn)
-    target, family = read_target_config(settings.target), family_named(settings.speculator_type)
-    if not (settings.from_pretrained or settings.continue_from):
-        family.settle(settings, family.new_config(settings, target, (), 1))
 
 
 @timing.stage("evaluating", announce=True)

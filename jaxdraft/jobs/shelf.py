@@ -3,83 +3,147 @@
 import base64
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxdraft import console, files
+from jaxdraft.data.counts import Counted
 from jaxdraft.data.example import FeatureInfo, SampleSet
-from jaxdraft.data.portions import Portion, StoredPortion, TurnFeatures
+from jaxdraft.data.portions import Portion, TurnFeatures
 from jaxdraft.data.store.features import STORE, Store
-from jaxdraft.errors import DamagedFile
+from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.jobs.extracted import is_whole, remove_store, skipped_in
 
 _FORMAT = files.Format("set of turns", 2)
+_NAMES = _HELD_OUT, _ROTATION = "held-out", "turn"
+
+
+def stores_in(folder: Path) -> list[Path]:
+    """Those whose extraction has begun."""
+    found = (path for name in _NAMES for path in folder.glob(f"{name}-{'?' * 12}"))
+    return [path for path in found if (path / files.MANIFEST).exists()]
+
+
+def require_same_states(folder: Path, boundaries: tuple[int, ...], storage: str) -> None:
+    if kind := _read(folder).get("features"):
+        before = kind.partition(" ")[2].rsplit(" ", 1)
+        flags = ("--target-layer-ids", "--hidden-states-dtype")
+        both = (dict(zip(flags, each, strict=True)) for each in (before, (str(boundaries), storage)))
+        files.require_same(folder.parent, *both)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        return _FORMAT.read(folder) if _FORMAT.holds(folder) else {}
+    except DamagedFile as error:
+        console.warn(f"{error} The rotation is planned again.")
+    _FORMAT.write(folder, record := {"stores": {path.name: "" for path in stores_in(folder)}})
+    return record
 
 
 @dataclass(frozen=True)
 class Shelf:
-    """A store is named after its content, so a turn that is planned again finds what it has."""
+    """A store is named after its content, so a rotation that is planned again finds what it has."""
 
     folder: Path
     samples: SampleSet
     info: FeatureInfo
-    kind: str  # says what the states are: the data, the boundaries and the storage
 
     def portions(self) -> dict[Path, Portion]:
-        """The samples that stay for the whole run, and then this turn's."""
-        record = self._record()
-        if record.get("features") != self.kind:
-            return {}
+        """The samples that stay for the whole run, and then this rotation's."""
         return {
             self.folder / name: Portion(
                 self.samples, np.frombuffer(base64.b64decode(text), "<u4").astype(int)
             )
-            for name, text in record["stores"].items()
+            for name, text in self._own().get("stores", {}).items()
         }
 
+    def lacking(self) -> dict[Path, Portion]:
+        """Those that are yet to be extracted. Nothing but bad samples leave no store."""
+        return {
+            path: each
+            for path, each in self.portions().items()
+            if not is_whole(path) and len(skipped_in(path, each)) < len(each.numbers)
+        }
+
+    def plans_for(self, numbers: np.ndarray) -> bool:
+        planned = np.concatenate([np.zeros(0, int), *(each.numbers for each in self.portions().values())])
+        return bool(np.isin(numbers, planned).all())
+
     @property
-    def is_ready(self) -> bool:
-        return self._record().get("features") == self.kind and all(map(is_whole, self.portions()))
+    def budget(self) -> float | None:
+        return self._own().get("budget")
 
     @property
     def control(self) -> str | None:
-        """The target's states for a fixed prompt, as the run's first store has them."""
-        record = self._record()
-        if record.get("features") != self.kind:
-            return None
+        """The target's states for a fixed prompt, as the job's first store has them, whatever its data."""
+        record = _read(self.folder)
+        same_states = record.get("features", "").endswith(self._kind.partition(" ")[2])
         stores = (STORE.read(path) for path in self.portions() if is_whole(path))
-        return record["control"] or next((store.get("control") for store in stores), None)
+        kept = record["control"] if same_states else None
+        return kept or next((store.get("control") for store in stores), None)
+
+    @property
+    def skipped(self) -> dict[int, str]:
+        """Why samples have no states, by their numbers, from the first rotation on."""
+        found = {int(number): reason for number, reason in self._own().get("skipped", {}).items()}
+        for path, each in self.portions().items():
+            found |= {int(each.numbers[own]): reason for own, reason in skipped_in(path, each).items()}
+        return found
 
     def features(self) -> TurnFeatures:
         stored = [
-            StoredPortion(each, Store(path), skipped_in(path)) for path, each in self.portions().items()
+            (Store(path), np.delete(each.numbers, list(skipped_in(path, each))))
+            for path, each in self.portions().items()
+            if is_whole(path)
         ]
-        return TurnFeatures(self.samples, self.info, stored)
+        return TurnFeatures(self.samples, self.info, stored, self.skipped)
 
-    def plan(self, held_out: np.ndarray, turn: np.ndarray) -> None:
+    def require_planned_with(self, settings: dict[str, Any]) -> None:
+        """Raises if other settings would throw away a rotation that is extracted, or partly so."""
+        record = _read(self.folder)
+        if not (
+            stores_in(self.folder) and any(name.startswith(_ROTATION) for name in record.get("stores", ()))
+        ):
+            return
+        changes = files.differences(record["settings"], settings) if "settings" in record else []
+        if record.get("features", self._kind) != self._kind:
+            changes.append("--data-path had other samples")
+        if changes:
+            raise UserError(
+                f"{self.folder} holds the first rotation of a run with other rows: {'; '.join(changes)}. "
+                "Restore the settings, or delete that folder to extract again. With --rows-per-step, the "
+                "rows are the same on any number of devices."
+            )
+
+    def plan(
+        self, held_out: np.ndarray, rotation: np.ndarray, budget: float, settings: dict[str, Any]
+    ) -> None:
         """Records the stores that come next before it frees the others, so that a kill strands none."""
-        record, stores = self._record(), {}
-        for name, numbers in (("held-out", held_out), ("turn", turn)):
+        record, stores = _read(self.folder) or _FORMAT.claim(self.folder, {}), {}
+        for name, numbers in zip(_NAMES, (held_out, rotation), strict=True):
             if len(numbers):
                 content = np.sort(numbers).astype("<u4").tobytes()
-                digest = hashlib.sha256(self.kind.encode() + content).hexdigest()[:12]
+                digest = hashlib.sha256(self._kind.encode() + content).hexdigest()[:12]
                 stores[f"{name}-{digest}"] = base64.b64encode(content).decode()
         done = {*record.get("stores", ()), *record.get("freeing", ())} - stores.keys()
-        planned = {"features": self.kind, "control": self.control, "stores": stores, "freeing": sorted(done)}
-        _FORMAT.write(self.folder, planned)
+        known = {"features": self._kind, "control": self.control, "skipped": self.skipped}
+        planned = {"budget": budget, "settings": settings, "stores": stores, "freeing": sorted(done)}
+        _FORMAT.write(self.folder, known | planned)
         self.free()
 
     def free(self) -> None:
-        for name in self._record().get("freeing", ()):
+        for name in _read(self.folder).get("freeing", ()):
             remove_store(self.folder / name)
 
-    def _record(self) -> dict[str, Any]:
-        try:
-            return _FORMAT.claim(self.folder, {})
-        except DamagedFile as error:
-            console.warn(f"{error} The turn is planned again.")
-        ours = (path.name for name in ("held-out", "turn") for path in self.folder.glob(f"{name}-{'?' * 12}"))
-        _FORMAT.write(self.folder, record := {"stores": dict.fromkeys(ours, "")})
-        return record
+    @cached_property
+    def _kind(self) -> str:
+        return f"{cast(Counted, self.samples).fingerprint} {self.info.boundaries} {self.info.codec.name}"
+
+    def _own(self) -> dict[str, Any]:
+        """The record, unless it is of other data."""
+        record = _read(self.folder)
+        return record if record.get("features") == self._kind else {}

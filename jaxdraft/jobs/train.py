@@ -1,8 +1,6 @@
 """`jaxdraft train`: starts a run, or resumes it."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -34,16 +32,10 @@ from jaxdraft.sharding import barrier
 
 @timing.job()
 @timing.stage("loading")
-def train(
-    settings: TrainSettings,
-    greedy: bool = False,
-    names: Mapping[Path, str] | None = None,
-    turn: TurnFeatures | None = None,
-) -> Path:
+def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None = None) -> Path:
     """`greedy` says that the target wrote every reply greedily, which allows a stricter check.
 
-    `names` are those of the files that the inputs were made from. With a `turn`, the inputs are
-    prepared data, and training ends where its states do.
+    `run` opens the `data` itself. If that has the states of only some samples, training ends where they do.
     """
     mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
     target = read_target_config(settings.target)
@@ -52,20 +44,18 @@ def train(
             stack.enter_context(files.locked(settings.save_path))
             mend_manifest(settings.save_path)
         barrier("manifest mended")
-        plan = resolve(settings, target, settings.data_path, settings.save_path, mesh.size, skips, names)
+        plan = resolve(settings, target, settings.data_path, settings.save_path, mesh.size, skips, data)
         assert plan.schedule is not None and plan.data is not None
-        features, ends = turn or _features(plan, plan.data), read_target_ends(settings.target)
+        features, ends = _features(plan, plan.data), read_target_ends(settings.target)
         _check(plan, plan.data, features, ends, greedy)
-        Session(
-            replace(plan, info=turn.info) if turn else plan, plan.schedule, mesh, ends, features, skips
-        ).train(stack)
+        Session(plan, plan.schedule, mesh, ends, features, skips).train(stack)
     return settings.save_path
 
 
 def _features(plan: RunPlan[TrainSettings], data: OpenInputs) -> FeatureSet:
     settings, folder = plan.settings, plan.settings.save_path
     for each, part in zip(data.inputs, data.parts, strict=True):
-        if isinstance(part, Prepared) and not settings.online:
+        if isinstance(part, Prepared) and not (settings.online or data.features):
             raise no_states(each.path)
         if settings.online and not isinstance(part, Prepared):
             raise UserError(f"{each.name} holds features, and --online makes them. Leave one of the two out.")

@@ -1,200 +1,224 @@
 """`jaxdraft run --max-store-gib`: extract what fits, train on it, free it, and go on.
 
-The timetable is planned from the prepared data, as for a whole store. A turn is the next steps of it whose
-samples fit, so where turns end changes nothing in what is trained.
+The timetable is planned from the prepared data, as for a whole store. A rotation is the next steps of it
+whose samples fit, so where rotations end changes nothing in what is trained.
 """
 
-import dataclasses
-import itertools
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from jaxdraft import console
-from jaxdraft.config.recorded import recorded_settings
-from jaxdraft.config.train import VALIDATION_TOKENS, TrainSettings
-from jaxdraft.config.turns import HELD_OUT_SHARE
-from jaxdraft.data.counts import Counted
-from jaxdraft.data.example import FeatureInfo, SampleSet
+from jaxdraft.config.declare import flag
+from jaxdraft.config.recorded import FIXED_SETTINGS, recorded_settings
+from jaxdraft.config.train import TrainSettings
+from jaxdraft.data.inputs import OpenInputs
+from jaxdraft.data.portions import Portion
 from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.features import Storage, as_stored, store_bytes
-from jaxdraft.data.store.sizes import running_sizes, size_in_store
+from jaxdraft.data.store.features import as_stored
 from jaxdraft.data.timetable import Position, Timetable
 from jaxdraft.errors import UserError
 from jaxdraft.features.server.launch import with_states_command
-from jaxdraft.features.source import source_info
 from jaxdraft.jobs.apart import call_apart, pickled
 from jaxdraft.jobs.extract import extract
 from jaxdraft.jobs.extracted import is_whole
+from jaxdraft.jobs.going_on import go_on
 from jaxdraft.jobs.inputs import Staging
+from jaxdraft.jobs.manifest import require_same_run
 from jaxdraft.jobs.resolve import resolve
 from jaxdraft.jobs.serving import server_on_demand
-from jaxdraft.jobs.shelf import Shelf
+from jaxdraft.jobs.session import _last_step_to_keep
+from jaxdraft.jobs.shelf import Shelf, require_same_states, stores_in
+from jaxdraft.jobs.sizes import Sizes, may_cut_validation, samples_by_step
 from jaxdraft.jobs.train import train
-from jaxdraft.runs import identity
+from jaxdraft.models.teacher import read_target_ends
 from jaxdraft.runs.checkpoint import Unusable
 from jaxdraft.runs.folder import RUN, TRAINING, TURNS
 from jaxdraft.runs.history import checkpoints_of, mend_manifest
 from jaxdraft.train.memory import GIB
 
+# With the data and the devices, these decide which samples the first steps have.
+_ROW_SETTINGS = (*FIXED_SETTINGS, "rows_per_step", "tokens_per_step", "data_weights")
 
-def needs_turns(staging: Staging) -> bool:
-    """Whether the features that this run has to make would pass its budget."""
-    settings, made = staging.settings, [each for each in staging.inputs if each.prepared]
-    if not settings.max_store_gib or all(is_whole(each.features) for each in made):
-        return False
-    if not ((settings.save_path / TURNS).exists() and RUN.holds(settings.save_path / TRAINING)):
-        parts = zip(staging.inputs, staging.opened(stored=False).parts, strict=True)
-        sizes = (_bytes(staging, part) for each, part in parts if each.prepared)
-        if sum(sizes) <= settings.max_store_gib * GIB:
-            return False
+
+def as_begun(staging: Staging) -> Staging:
+    """Refuses a command that cannot go on with the folder's rotations, before anything is written."""
+    settings, folder = staging.settings, staging.settings.save_path / TURNS
+    if _has_begun(staging) and not _is_stored(staging):
+        if not settings.max_store_gib:
+            raise UserError(
+                f"{settings.save_path} was started in rotation. Give --max-store-gib again, with any budget, "
+                "or choose another --save-path."
+            )
+        require_same_states(folder, staging.boundaries, settings.hidden_states_dtype)
+    if folder.exists() and not settings.max_validation_tokens:  # Earlier releases chose one from the budget.
+        most = recorded_settings(settings.save_path).get("max_validation_tokens")
+        return replace(staging, settings=replace(settings, max_validation_tokens=most))
+    return staging
+
+
+def _has_begun(staging: Staging) -> bool:
+    job = staging.settings.save_path
+    return bool(stores_in(job / TURNS) or ((job / TURNS).exists() and checkpoints_of(job / TRAINING)))
+
+
+def _is_stored(staging: Staging) -> bool:
+    return all(is_whole(each.features) for each in staging.inputs if each.prepared)
+
+
+def rotated_data(staging: Staging) -> OpenInputs | None:
+    """The run's samples, if the features that it has to make would pass its budget."""
+    settings = staging.settings
+    if not settings.max_store_gib or _is_stored(staging):
+        return None
+    data = staging.numbered(stored=False)
+    if not _has_begun(staging) and staging.fits(data):
+        return None
     if given := [each.given.name for each in staging.inputs if not each.prepared]:
         raise UserError(
-            f"The other inputs need more than --max-store-gib, and turns cannot be mixed with the features "
-            f"of {given[0]}. Give the conversations or prepared data that those were made from."
+            f"The other inputs need more than --max-store-gib, and rotations cannot be mixed with the "
+            f"features of {given[0]}. Give the conversations or prepared data that those were made from."
         )
-    for each in made:
+    for each in staging.inputs:
         if each.features.exists():
-            console.warn(
-                f"{each.features} is not used in turns, and takes room beside them. You may delete it."
-            )
-    return True
+            console.note(f"{each.features} is not used in rotation, and takes room. You may delete it.")
+    return data
 
 
-def with_room_to_validate(staging: Staging) -> Staging:
-    """A run that has begun keeps its held-out samples, whatever its budget is now."""
+def rotate(
+    staging: Staging, data: OpenInputs, greedy: bool, show: Callable[[str], None]
+) -> TrainSettings | None:
+    """Returns the settings of the finished training. Otherwise `show` has said what to do next."""
     settings = staging.settings
-    assert settings.max_store_gib
-    a_token = store_bytes(_info(staging), 1_000_000, 1_000_000, settings.hidden_states_dtype) / 1_000_000
-    fitting = max(int(HELD_OUT_SHARE * settings.max_store_gib * GIB / a_token), 1)
-    most = recorded_settings(settings.save_path).get(
-        "max_validation_tokens", fitting if fitting < VALIDATION_TOKENS else None
-    )
-    capped = dataclasses.replace(settings, max_validation_tokens=settings.max_validation_tokens or most)
-    return dataclasses.replace(staging, settings=capped)
+    rotations = _Rotations(staging, data, go_on(staging.training(False), lambda: data), greedy)
+    by_hand = bool(settings.vllm_endpoint and not settings.server_command)
+    if settings.server_command:
+        pickled(rotations.advance)
+    while True:
+        moved, finished = call_apart(rotations.advance) if settings.server_command else rotations.advance()
+        if finished:
+            return rotations.training
+        if by_hand and moved:
+            advice = "More features are needed. Start the server like this, and run the same command again:"
+            show(with_states_command(advice, staging.target, staging.boundaries))
+            return None
+        rotations.extract()
+        if by_hand:
+            show("This rotation's features are ready. Stop the server, and run the same command to train.")
+        if by_hand or settings.stop_after == "extract":
+            return None
+
+
+class _Progress(NamedTuple):
+    moved: bool  # to another checkpoint
+    finished: bool
 
 
 @dataclass(frozen=True)
-class Turns:
+class _Rotations:
     staging: Staging
+    data: OpenInputs
     training: TrainSettings
     greedy: bool
 
-    def take(self, show: Callable[[str], None]) -> bool:
-        """Returns whether training has ended. Otherwise `show` has said what to do next."""
-        settings, shelf = self.staging.settings, self._shelf()
-        by_hand = bool(settings.vllm_endpoint and not settings.server_command)
-        if settings.server_command:
-            pickled(self._train)
-        call = call_apart if settings.server_command else lambda function: function()
-        shelf.free()
-        if not shelf.is_ready:
-            call(self._plan_next)
-        while True:
-            if not shelf.is_ready:
-                self._extract(shelf)
-                if by_hand:
-                    show(
-                        "This turn's features are ready. Stop the server, and run the same command to train."
-                    )
-                    return False
-            if settings.stop_after == "extract":
-                return False
-            if not call(self._train):
-                return True
-            if by_hand and not shelf.is_ready:
-                advice = "This turn is trained. Start the server like this, and run the same command again:"
-                show(with_states_command(advice, self.staging.target, self.staging.boundaries))
-                return False
+    def advance(self) -> _Progress:
+        """Trains the steps whose features are at hand, and plans the rotation for those that follow."""
+        start = _saved_position(self.training)
+        _, at_hand = self._plan(trained=False)
+        if not at_hand or self.staging.settings.stop_after == "extract":
+            return _Progress(False, False)
+        features = self._shelf.features()
+        train(self.training, self.greedy, replace(self.data, features=features, info=features.info))
+        left, _ = self._plan(trained=True)
+        return _Progress(_saved_position(self.training) != start, not left)
 
-    def _extract(self, shelf: Shelf) -> None:
-        staging = self.staging
+    def extract(self) -> None:
+        staging, shelf = self.staging, self._shelf
         with server_on_demand(staging.settings, staging.taps) as start_server:
-            for folder, portion in shelf.portions().items():
-                if not is_whole(folder):
-                    extracting = dataclasses.replace(staging.extracting(staging.inputs[0]), save_path=folder)
-                    extract(extracting, False, start_server, portion, shelf.control)
+            for folder, portion in shelf.lacking().items():
+                extracting = replace(staging.extracting(staging.inputs[0]), save_path=folder)
+                extract(extracting, False, start_server, portion, shelf.control, self._skips(portion))
 
-    def _train(self) -> bool:
-        """Returns whether steps are left. `train` has saved its last step by the time that it returns."""
-        train(self.training, self.greedy, self.staging.names(stored=False), self._shelf().features())
-        return self._plan_next()
+    def _skips(self, portion: Portion) -> Skips:
+        """With all that the job has skipped so far, the samples that have no number included."""
+        total, skipped = len(self.staging.opened(False).samples.index.lengths), self._shelf.skipped
+        own = {n: skipped[number] for n, number in enumerate(portion.numbers.tolist()) if number in skipped}
+        bad = total - len(self.data.samples.index.lengths) + len(skipped)
+        skips = Skips(self.training.max_bad_share, total - len(portion.numbers), bad - len(own))
+        for number, reason in own.items():
+            skips.add(portion.place(number), reason, number)
+        return skips
 
-    def _plan_next(self) -> bool:
-        """From the newest checkpoint. It takes no card's memory."""
-        settings, shelf = self.training, self._shelf()
-        folder, skips = settings.save_path, Skips(settings.max_bad_share)
-        mend_manifest(folder)
-        plan = resolve(settings, self.staging.target, settings.data_path, folder, jax.device_count(), skips)
-        assert plan.schedule is not None
-        split = plan.schedule.split
-        if RUN.holds(folder):
-            RUN.claim(folder, {identity.DATA: identity.describe_data(shelf.samples, split)})
-        timetable = plan.schedule.from_position(plan.settings, _saved_position(folder))
-        steps, samples = self._fitting(shelf.samples, timetable, split.validation)
-        shelf.plan(split.validation, samples)
-        if steps:
-            first = timetable.start.step + 1
+    def _plan(self, trained: bool) -> tuple[bool, bool]:
+        """Returns whether steps are left, and whether the next one's features are at hand.
+
+        It takes no card's memory, and frees nothing until the command has passed every check.
+        """
+        shelf, budget = self._shelf, cast(float, self.staging.settings.max_store_gib) * GIB
+        timetable, held_out = self._timetable(budget)
+        steps = samples_by_step(timetable)
+        needed = np.concatenate([held_out, *steps[:1]])
+        at_hand = bool(shelf.features().at_hand(needed).all())
+        planned = shelf.plans_for(needed)
+        if not trained and (at_hand or (planned and shelf.budget == budget)):
+            shelf.free()
+            return bool(steps), at_hand
+        if not planned and not RUN.holds(self.training.save_path):
+            shelf.require_planned_with(self._row_settings)
+        rotation = next(self._sizes.rotations(timetable, held_out, budget), None)
+        shelf.plan(held_out, rotation.samples if rotation else held_out[:0], budget, self._row_settings)
+        if rotation:
+            done = timetable.start.step
             console.log(
-                f"The next turn has the steps {first:,} to {first + steps - 1:,} of {timetable.last_step:,}."
+                f"The next turn has the steps {done + 1:,} to {done + rotation.steps:,} of "
+                f"{timetable.last_step:,}."
             )
-        return steps > 0
+        return bool(steps), not shelf.lacking()
 
-    def _fitting(
-        self, whole: SampleSet, timetable: Timetable, held_out: np.ndarray
-    ) -> tuple[int, np.ndarray]:
-        """How many of the next steps fit beside the held-out samples, and the samples that they add."""
-        if not len(timetable.step_ends):
-            return 0, np.zeros(0, int)
-        staging, rows = self.staging, timetable.rows
-        budget = cast(float, staging.settings.max_store_gib) * GIB
-        bounds = rows.bounds[[timetable.start.row, *timetable.step_ends]]
-        used = rows.pieces.sample[rows.order[bounds[0] : bounds[-1]]]
-        firsts = np.sort(np.unique(used, return_index=True)[1])
-        firsts = firsts[~np.isin(used[firsts], held_out)]
-        needed = firsts.searchsorted(bounds[1:] - bounds[0])  # samples, up to and with each step
-
-        kept = _bytes(staging, whole, held_out.tolist())
-        sizes = running_sizes(_info(staging), whole, *_storing(staging), used[firsts].tolist())
-        fitting = sum(1 for _ in itertools.takewhile(lambda size: kept + size.bytes <= budget, sizes)) - 1
-        steps = int(needed.searchsorted(fitting, side="right"))
-        if not steps:
-            step = _bytes(staging, whole, used[firsts[: needed[0]]].tolist())
-            raise UserError(
-                f"--max-store-gib allows {console.format_bytes(budget)}, and the rows of step "
-                f"{timetable.start.step + 1:,} need {console.format_bytes(step)}, beside "
-                f"{console.format_bytes(kept)} for the validation samples. Allow more, or lower the batch, "
-                "--total-seq-len or --max-validation-tokens."
+    def _timetable(self, budget: float) -> tuple[Timetable, np.ndarray]:
+        """From the newest checkpoint on, and the samples to validate on."""
+        settings, folder = self.training, self.training.save_path
+        mend_manifest(folder)
+        paths, skips = settings.data_path, Skips(settings.max_bad_share)
+        plan = resolve(settings, self.staging.target, paths, folder, jax.device_count(), skips, self.data)
+        assert plan.schedule is not None
+        held_out = validation = plan.schedule.split.validation
+        if RUN.holds(folder):
+            require_same_run(plan, read_target_ends(settings.target))
+        elif may_cut_validation(settings.max_validation_tokens, self.data):
+            held_out = self._sizes.held_out(validation, plan.schedule.timetable, budget)
+        if len(held_out) < len(validation):
+            console.note(
+                f"--max-store-gib has room for {len(held_out):,} of the {len(validation):,} held-out "
+                "samples, so only those are validated on."
             )
-        return steps, used[firsts[: needed[steps - 1]]]
+        return plan.schedule.from_position(plan.settings, _saved_position(settings)), held_out
 
+    @property
+    def _row_settings(self) -> dict[str, Any]:
+        plain = self.training.plain()
+        flags = {flag(name): plain[name] for name in _ROW_SETTINGS}
+        return flags | {"the number of devices": jax.device_count()}
+
+    @property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.data, self.staging.target, self.staging.settings.hidden_states_dtype)
+
+    @property
     def _shelf(self) -> Shelf:
-        staging = self.staging
-        samples = staging.opened(stored=False).samples
-        parts = cast(Counted, samples).fingerprint, staging.boundaries, staging.settings.hidden_states_dtype
-        return Shelf(staging.settings.save_path / TURNS, samples, _info(staging), " ".join(map(str, parts)))
+        settings = self.staging.settings
+        info = as_stored(self.data.info, settings.hidden_states_dtype)
+        return Shelf(settings.save_path / TURNS, self.data.samples, info)
 
 
-def _saved_position(run: Path) -> Position:
-    for checkpoint in reversed(checkpoints_of(run)):
+def _saved_position(settings: TrainSettings) -> Position:
+    last = _last_step_to_keep(settings)
+    for checkpoint in reversed(checkpoints_of(settings.save_path)):
         with suppress(Unusable):
-            return checkpoint.position
+            if checkpoint.step <= last:
+                return checkpoint.position
     return Position()
-
-
-def _info(staging: Staging) -> FeatureInfo:
-    return as_stored(source_info(staging.target, staging.boundaries), staging.settings.hidden_states_dtype)
-
-
-def _bytes(staging: Staging, samples: SampleSet, numbers: list[int] | None = None) -> int:
-    return size_in_store(_info(staging), samples, *_storing(staging), numbers).bytes
-
-
-def _storing(staging: Staging) -> tuple[Storage, bool]:
-    """The storage, and whether last states take room of their own."""
-    return staging.settings.hidden_states_dtype, staging.target.num_layers not in staging.boundaries

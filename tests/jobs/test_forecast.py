@@ -11,9 +11,9 @@ from jaxdraft.data.assumed import AssumedSamples
 from jaxdraft.data.example import Sample
 from jaxdraft.errors import UserError
 from jaxdraft.features.server import probe
-from jaxdraft.jobs.footprint import Footprint, Unmade
+from jaxdraft.jobs.footprint import Footprint
 from jaxdraft.jobs.forecast import TargetRates, forecast
-from jaxdraft.jobs.plan import planned_run
+from jaxdraft.jobs.plan import planned_run, sizes_of
 from tests.support import parity, training
 from tests.support.prepared import write_prepared
 from tests.support.standin import StandIn
@@ -33,7 +33,8 @@ JOB = [
 RATES = ["--regenerate", "--generation-rate", 5, "--extraction-rate", 10, "--server-start-minutes", 28]
 GIB, CHECKPOINT = 2**30, 1_000_000
 # Three states of 40 values for every token and a fourth for half of them, then an id and a mask.
-STORE, OTHERS = 100_000 * (3.5 * 40 * 2 + 5), 100_000 * 5 + 6 * CHECKPOINT
+# A sample has about 100 bytes of tables, or 200 if it shares a beginning.
+STORE, OTHERS = 100_000 * (3.5 * 40 * 2 + 5) + 1000 * 100, 100_000 * 5 + 6 * CHECKPOINT
 
 
 def run_of(*flags):
@@ -42,7 +43,7 @@ def run_of(*flags):
 
 def figures_of(*flags, fits=True):
     run = run_of(*flags)
-    return forecast(run, TargetRates.of(run), 100.0, CHECKPOINT, fits).figures
+    return forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, fits).figures
 
 
 @pytest.mark.parametrize(
@@ -83,16 +84,16 @@ def test_in_turns_every_epoch_extracts_and_every_turn_starts():
     assert "with extracting the longest" in found["verdict"]
 
 
-def test_the_held_out_samples_take_at_most_a_quarter():
-    # Of 20,000 tokens, 15,000 are left, which hold 14 steps. The run has about 176.
-    assert figures_of("--max-store-gib", STORE / 5 / GIB)["turns"] == 13
+def test_the_held_out_samples_take_at_most_half():
+    # Of 12,500 tokens, 6,250 are left, which hold 6 steps. The run has about 176.
+    assert figures_of("--max-store-gib", STORE / 8 / GIB)["turns"] == 30
 
 
 @pytest.mark.parametrize("ratio", [0.9, 0.999, 1])
 def test_the_least_disk_that_a_refusal_names_is_enough(ratio):
     def footprint(*flags):
         run = run_of("--train-data-ratio", ratio, *flags)
-        return Footprint.of(run, Unmade.of(run), CHECKPOINT, "bfloat16")
+        return Footprint.of(run, sizes_of(run), CHECKPOINT)
 
     least = footprint("--disk-gib", 1e-6).least
     assert footprint("--disk-gib", least / GIB).turns
@@ -124,12 +125,13 @@ def test_prepared_data_counts_a_shared_beginning_once_and_features_take_no_turns
     def figures(*flags):
         words = ["plan", "--target", parity.TARGET, "--total-seq-len", 256, "--data-path", prepared, *flags]
         run = planned_run(parse_command(list(map(str, words)))[1])
-        return forecast(run, TargetRates.of(run), 100.0, CHECKPOINT, True).figures
+        return forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, True).figures
 
     samples = [Sample(np.array([*range(90), *[100 + n] * 10]), np.arange(100) >= 90) for n in range(50)]
     prepared = write_prepared(tmp_path / "prepared", parity.TARGET, samples)
     alone = figures()
-    assert alone["job_bytes"]["features"] < 0.2 * 5000 * 3 * 40 * 2 and "generating" not in alone["hours"]
+    assert alone["job_bytes"]["features"] < 0.2 * 5000 * 3 * 40 * 2 + 50 * 200
+    assert "generating" not in alone["hours"]
     mixed = figures(training.uneven_store(tmp_path / "store"), "--max-store-gib", 1e-5)
     assert mixed["job_bytes"] == alone["job_bytes"] and "turns cannot be mixed" in mixed["verdict"]
 

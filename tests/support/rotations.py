@@ -1,0 +1,149 @@
+"""`jaxdraft run` with a made-up target, and a trainer that only writes down the rows that it is given."""
+
+import functools
+import json
+import zlib
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+
+from jaxdraft import hub
+from jaxdraft.config.commands import parse_command
+from jaxdraft.data.example import Example, Sample
+from jaxdraft.data.portions import TurnFeatures
+from jaxdraft.data.rows import RowReader
+from jaxdraft.data.timetable import Position
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.features.control import control_record, control_sample
+from jaxdraft.jobs.manifest import run_manifest
+from jaxdraft.jobs.run import run
+from jaxdraft.runs.folder import BUDGET, CHECKPOINTS, RUN
+from tests.support import parity
+
+# A sample that ends with one of these is refused, or gets a state that is not finite.
+REFUSED, NOT_FINITE = 158, 159
+TOO_LONG = 300  # tokens
+ROW = 64
+FLAGS = ["--target", parity.TARGET, "--total-seq-len", ROW, "--hidden-states-dtype", "float32"]
+TOKEN_BYTES = 4 * 40 * 4 + 5  # at most
+
+
+def sample(random, length, fault=None):
+    ids = random.integers(3, REFUSED, TOO_LONG if fault == TOO_LONG else length).astype(np.int32)
+    if fault in (REFUSED, NOT_FINITE):
+        ids[-1] = fault
+    return Sample(ids, np.arange(len(ids)) >= len(ids) // 2)
+
+
+def chats(random, count, replies):
+    """A sample for each reply, with the history before it."""
+    histories = random.integers(3, REFUSED, (count, 24 * replies)).astype(np.int32)
+    ends = range(24, 24 * replies + 1, 24)
+    return [Sample(ids[:end], np.arange(end) >= end - 12) for ids in histories for end in ends]
+
+
+def budget(tokens):
+    return ["--max-store-gib", tokens * TOKEN_BYTES / 2**30]
+
+
+def on_disk(folder):
+    """But for the record of where the time went."""
+    paths = (path for path in folder.rglob("*") if path.name != "times.jsonl")
+    return {path: path.is_file() and path.read_bytes() for path in paths}
+
+
+class Killed(BaseException):
+    pass
+
+
+@dataclass
+class Rig:
+    devices: int = 1
+    lives: float = np.inf  # the samples and steps until the process is killed
+    asked: list = field(default_factory=list)  # the samples that went to the target
+    starts: int = 0  # of the trainer, with steps to take
+
+    def install(self, patch):
+        patch.setattr("jaxdraft.jobs.extract.open_source", lambda *given: _Source(self, *given[:2]))
+        patch.setattr("jaxdraft.jobs.train.Session.train", lambda session, _: self._train(session))
+        patch.setattr("jaxdraft.jobs.train.check_features", lambda *_: None)
+        patch.setattr("jaxdraft.jobs.train.start_devices", lambda _: SimpleNamespace(size=self.devices))
+        patch.setattr("jaxdraft.jobs.turns.jax", SimpleNamespace(device_count=lambda: self.devices))
+        patch.setattr("jaxdraft.jobs.turns._saved_position", lambda settings: _position(settings.save_path))
+        patch.setattr(hub, "fingerprint", functools.cache(hub.fingerprint))
+        patch.setattr("os.fsync", lambda _: None)
+        return self
+
+    def run(self, folder, *flags):
+        """Returns what it shows."""
+        words, shown = ["run", *FLAGS, "--save-path", folder, "--stop-after", "train", *flags], []
+        run(parse_command(list(map(str, words)))[1], shown.append)
+        return "".join(shown)
+
+    def live(self):
+        self.lives -= 1
+        if self.lives < 0:
+            self.lives = np.inf
+            raise Killed
+
+    def _train(self, session):
+        settings, schedule, features = session.plan.settings, session.schedule, session.features
+        folder, start = settings.save_path, _position(settings.save_path)
+        manifest = run_manifest(session.plan, session.ends, features)
+        if (settings.max_steps or np.inf) < start.step:
+            raise UserError("beyond this command's --max-steps")
+        timetable = schedule.from_position(settings, start)
+        count = features.steps_at_hand(timetable) if isinstance(features, TurnFeatures) else None
+        RUN.write(folder, manifest)
+        reader = RowReader(features, timetable.rows, 160, session.skips)
+        held = [(n, 0, features.index.lengths[n]) for n in schedule.split.validation.tolist()]
+        validation = [isinstance(each, Example) and _sum(vars(each).values()) for each in features.read(held)]
+        (folder / "validation").write_text(json.dumps(validation))
+        self.starts += bool(timetable.steps()[:count])
+        for step in timetable.steps()[:count]:
+            self.live()
+            rows = [_sum(reader.read(row, ROW)) for row in step.rows]
+            (path := folder / CHECKPOINTS / str(step.number)).mkdir(parents=True)
+            (path / "step").write_text(json.dumps([step.number, step.end, step.step_size, rows]))
+        if _position(folder).step == timetable.last_step:
+            (folder / BUDGET).touch()
+
+
+def trained(run):
+    """Each step's number, last row, learning rate and rows."""
+    return sorted(json.loads(path.read_text()) for path in run.glob(f"{CHECKPOINTS}/*/step"))
+
+
+def validated(run):
+    return json.loads((run / "validation").read_text())
+
+
+def _position(run):
+    return Position(*max(trained(run), default=(0, 0))[:2])
+
+
+def _sum(arrays):
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+class _Source:
+    def __init__(self, rig, config, boundaries):
+        hidden = config.layer.hidden_size
+        self._rig, self._channels = rig, np.outer([*boundaries, config.num_layers], np.arange(1, hidden + 1))
+        self.control = control_record(self._example(control_sample(config)))
+
+    def examples(self, samples):
+        for number, each in samples:
+            self._rig.live()
+            self._rig.asked.append(each)
+            yield number, BadSample("refused") if each.token_ids[-1] == REFUSED else self._example(each)
+
+    def close(self):
+        pass
+
+    def _example(self, each):
+        states = np.sin(each.token_ids.cumsum()[:, None, None] * self._channels).astype(np.float32)
+        if each.token_ids[-1] == NOT_FINITE:
+            states[-1, 0, 0] = np.nan
+        return Example(each.token_ids, each.loss_mask, states[:, :-1], states[:, -1])
