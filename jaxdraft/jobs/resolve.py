@@ -32,7 +32,7 @@ from jaxdraft.data.timetable import (
 )
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig
-from jaxdraft.drafters.families import config_in_manifest, family_named, family_of
+from jaxdraft.drafters.families import config_in_manifest, family_named, family_of, new_drafter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
 from jaxdraft.features.source import source_info
@@ -44,7 +44,7 @@ from jaxdraft.ops.attention import Kernel
 from jaxdraft.report.shares import shares_of
 from jaxdraft.report.summary import Summary
 from jaxdraft.runs import identity
-from jaxdraft.runs.folder import RUN
+from jaxdraft.runs.folder import RUN, training_folder
 from jaxdraft.runs.split import choose_split
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.train import memory, shortcuts
@@ -126,10 +126,7 @@ def resolve(
         settings, target, pretrained, paths[0] if paths and len(paths) == 1 else None
     )
     size = (settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE) if draft_ids is None else len(draft_ids)
-    if pretrained:
-        config = pretrained.config
-    else:
-        config = family.new_config(_with_own_sizes(settings, manifest), target, boundaries, size)
+    config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, manifest)
     settings = shortcuts.settle(family_of(config).settle(settings, config), manifest)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
@@ -213,7 +210,7 @@ def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
     source = settings.from_pretrained or settings.continue_from
     if source is None:
         return None
-    drafter = open_drafter(source, settings.target, boundaries=settings.target_layer_ids)
+    drafter = open_drafter(source, settings.target, boundaries=_pretrained_layer_ids(settings))
     if settings.speculator_type not in (None, drafter.config.family):
         raise UserError(
             f"--speculator-type is {settings.speculator_type}, but {source} is {drafter.config.family}. "
@@ -223,16 +220,13 @@ def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
     return drafter
 
 
-def _with_own_sizes(settings: Recipe, manifest: identity.Manifest | None) -> Recipe:
-    """These two defaults depend on the release, so a run that has begun keeps its own."""
-    if manifest is None:
-        return settings
-    layer = config_in_manifest(manifest).layer
-    return dataclasses.replace(
-        settings,
-        num_attention_heads=settings.num_attention_heads or layer.num_heads,
-        intermediate_size=settings.intermediate_size or layer.intermediate_size,
-    )
+def _pretrained_layer_ids(settings: RecipeSettings) -> tuple[int, ...] | None:
+    """A run that has begun has settled what a foreign drafter's layer ids mean."""
+    chosen, folder = settings.target_layer_ids, getattr(settings, "save_path", None)
+    if not folder or not RUN.holds(run := training_folder(folder)):
+        return chosen
+    own = config_in_manifest(RUN.read(run)).boundaries
+    return own if chosen in (None, own) else chosen
 
 
 def _given_draft_ids(
