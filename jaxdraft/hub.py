@@ -61,10 +61,10 @@ def locate(recorded: str, holder: Path, known_as: str = "") -> str:
     """The full name of the model that the folder `holder` records, although their project may have moved.
 
     A relative name, or the end of a path that is gone, is looked for in each folder above `holder`.
-    `known_as` is the fingerprint that was recorded with the name.
+    `known_as` is its recorded fingerprint, without which the end of a path proves nothing.
     """
     path, holder = Path(recorded), holder.resolve()
-    if path.is_absolute() and _holds_a_model(path):
+    if path.is_absolute() and (_holds_a_model(path) or not known_as):
         return recorded
     ends = [Path(*path.parts[n:]) for n in range(1, len(path.parts))] if path.is_absolute() else [path]
     for folder in (above / end for end in ends for above in holder.parents):

@@ -178,5 +178,6 @@ def test_the_search_for_a_moved_model_finds_no_other(tmp_path):
     (tmp_path / "old").rename(tmp_path / "new")
     write_target(tmp_path / "new" / "b" / "final", seed=1)
     assert hub.locate(original, holder, recorded) == str(tmp_path / "new" / "a" / "final")
+    assert hub.locate(original, holder) == original
     (tmp_path / "new" / "a").rename(tmp_path / "new" / "c")
     assert hub.locate(original, holder, recorded) == original

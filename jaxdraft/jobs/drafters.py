@@ -67,12 +67,13 @@ def _open_run(
         if hub.same_weights("", target_config.name, trained.fingerprint) is False:
             raise UserError(
                 f"{folder} was trained for {hub.other_model(trained.target.name, target_config.name)}. "
-                "Give the place of those as --target."
+                "Give its own target's place as --target."
             )
         note_new_place(folder, trained.target.name, target_config.name)
     elif hub.full_name(target) != target_config.name:
         target_config = describe_target(target)
         config.require_fit(target_config, str(folder))
+    if target is not None:
         warn_of_other_target(folder, trained.target.name, target, trained.fingerprint)
     if boundaries not in (None, config.boundaries):
         raise UserError(
