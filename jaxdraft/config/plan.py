@@ -42,10 +42,10 @@ class ForecastSettings(Settings):
         None, help="How many GB a second the features' disk reads. Default: enough.", minimum=0.001
     )
     generation_rate: float | None = setting(
-        None, help="Tokens a second that the target writes, over all its requests.", minimum=0.001
+        None, help="Tokens a second that a plain server writes, over all its requests.", minimum=0.001
     )
     extraction_rate: float | None = setting(
-        None, help="Tokens a second whose states the target gives.", minimum=0.001
+        None, help="Tokens a second that it prefills, or gives states for.", minimum=0.001
     )
     probe: bool = setting(False, help="Measure the rates that no flag gives on --vllm-endpoint.")
     server_start_minutes: float | None = setting(

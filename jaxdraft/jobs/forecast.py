@@ -1,6 +1,7 @@
 """The plan of a whole job: its hours by stage, its bytes, its turns, and a verdict."""
 
 import math
+import os
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,17 +9,21 @@ from jaxdraft import console
 from jaxdraft.config.declare import flag
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.data.codecs import CODECS
+from jaxdraft.data.store.features import write_seconds
 from jaxdraft.features.server import probe
 from jaxdraft.features.server.client import Server
 from jaxdraft.jobs.footprint import Footprint, trained_tokens
 from jaxdraft.jobs.resolve import RunPlan
 from jaxdraft.jobs.result import Result
+from jaxdraft.jobs.routes import Decoding
 from jaxdraft.jobs.sizes import Sizes
 from jaxdraft.train.memory import GIB
 
 # Guesses. A server reads its weights and then compiles; a trainer opens its programs and its checkpoint.
 _WEIGHT_BYTES_A_SECOND, _SECONDS_TO_START = 1e9, 120
 _VALIDATION_COST = 1 / 3  # of training on as many tokens: it has no backward pass
+_PROBED = "probed"
+_ROUTES_UNKNOWN = "With both of the target's rates, this says whether two passes or --one-pass is faster."
 
 
 class _Stage(NamedTuple):
@@ -44,6 +49,10 @@ class TargetRates:
     generation: Rate | None
     extraction: Rate | None
 
+    @property
+    def are_known(self) -> bool:
+        return all(rate.tokens_per_second for rate in (self.generation, self.extraction) if rate)
+
     @classmethod
     def of(cls, run: RunPlan[PlanSettings]) -> "TargetRates":
         settings, target = run.settings, run.target
@@ -56,10 +65,10 @@ class TargetRates:
         writing = settings.regenerate and not settings.data_path
         if server and not extraction.tokens_per_second:
             console.note("Probing the server's extraction.")
-            extraction = Rate(probe.extraction_rate(server, target, run.config.boundaries, tokens), "probed")
+            extraction = Rate(probe.extraction_rate(server, target, run.config.boundaries, tokens), _PROBED)
         if server and writing and not generation.tokens_per_second:
             console.note("Probing the server's replies.")
-            generation = Rate(probe.generation_rate(server, target, tokens - reply, reply), "probed")
+            generation = Rate(probe.generation_rate(server, target, tokens - reply, reply), _PROBED)
         return cls(generation if writing else None, extraction)
 
 
@@ -78,13 +87,11 @@ def forecast(
 ) -> Result:
     """`tokens_per_second` is the step's, and `fits` says whether the cards hold it."""
     footprint = Footprint.of(run, sizes, checkpoint_bytes)
-    stages = _stages(run, rates, footprint, tokens_per_second)
-    hours = {name: None if stage.seconds is None else stage.seconds / 3600 for name, stage in stages.items()}
+    job = _Job(run, rates, footprint, tokens_per_second)
+    stages = job.stages(run.settings.one_pass)
+    hours, total = _hours(stages, run.settings.online)
     known = {name: value for name, value in hours.items() if value is not None}
-    total = sum(known.values())
-    if run.settings.online:  # The target works while the cards train.
-        total -= min(known.get("extracting", 0), known["training"])
-    complete, feasible = len(known) == len(hours), fits and footprint.turns is not None
+    complete, feasible = rates.are_known, fits and footprint.turns is not None
     verdict = _room(run, sizes, footprint, checkpoint_bytes)
     if not fits:
         verdict = f"The step does not fit the cards. As for the disk: {verdict}"
@@ -112,33 +119,98 @@ def forecast(
         for name, value in hours.items()
     ]
     needs = ", ".join(f"{name} {console.format_bytes(size)}" for name, size in job_bytes.items() if size)
-    return Result(figures, "\n".join(["The whole job:", *table, f"On disk: {needs}.", f"Verdict: {verdict}"]))
+    routes = Result({"routes": None, "faster_route": None}, "")
+    if rates.generation and not run.settings.online:
+        routes = _routes(job) if complete else Result(routes.figures, _ROUTES_UNKNOWN)
+    lines = ["The whole job:", *table, f"On disk: {needs}.", routes.text, f"Verdict: {verdict}"]
+    return Result(figures | routes.figures, "\n".join(filter(None, lines)))
 
 
-def _stages(
-    run: RunPlan[PlanSettings], rates: TargetRates, footprint: Footprint, tokens_per_second: float
-) -> dict[str, _Stage]:
-    assert run.schedule and run.index
-    settings, timetable, stages = run.settings, run.schedule.timetable, {}
-    if rates.generation:
-        stages["generating"] = rates.generation.stage(run.index.supervised_tokens)
-    if rates.extraction:
-        stages["extracting"] = rates.extraction.stage(footprint.extracted_tokens)
-    stages["training"] = Rate(tokens_per_second, "estimated from the compiled step").stage(
-        trained_tokens(run)
+@dataclass(frozen=True)
+class _Job:
+    run: RunPlan[PlanSettings]
+    rates: TargetRates
+    footprint: Footprint
+    tokens_per_second: float  # of the step
+
+    def stages(self, one_pass: bool, forced_draft: bool = True) -> dict[str, _Stage]:
+        assert self.run.schedule and self.run.index
+        run, rates, footprint = self.run, self.rates, self.footprint
+        settings, timetable, stages = run.settings, self.run.schedule.timetable, {}
+        if rates.generation:
+            stages["generating"] = self._generating(rates.generation, one_pass, forced_draft)
+        # Features that do not fit are thrown away, so a rotation gains nothing from one pass.
+        if rates.extraction and not (rates.generation and one_pass and footprint.limit_gib is None):
+            stages["extracting"] = self._stored(rates.extraction.stage(footprint.extracted_tokens))
+        step = Rate(self.tokens_per_second, "estimated from the compiled step")
+        stages["training"] = step.stage(trained_tokens(run))
+        between = settings.steps_between_saves(timetable.steps_per_epoch)
+        if held_out := int(self.run.index.lengths[self.run.schedule.split.validation].sum()):
+            rate = Rate(self.tokens_per_second / _VALIDATION_COST, "a guess")
+            stages["validating"] = rate.stage(math.ceil(timetable.last_step / between) * held_out)
+        turns = footprint.turns or 1
+        servers = ("generating" in stages) + turns * ("extracting" in stages)
+        return stages | {"starting": self._starting(1 if settings.online and servers else servers, turns)}
+
+    def _generating(self, rate: Rate, one_pass: bool, forced_draft: bool) -> _Stage:
+        assert self.run.index and self.rates.extraction
+        replies, decoding = self.run.index.supervised_tokens, Decoding(self.run)
+        prompts = int(self.run.index.lengths.sum()) - replies
+        # A probe's requests have had their prompts prefilled, in the time that it measured.
+        prefill = None if rate.source == _PROBED else self.rates.extraction.stage(prompts).seconds
+        if one_pass and rate.tokens_per_second:
+            slowed = rate.tokens_per_second * decoding.share_of_rate(forced_draft)
+            rate = Rate(slowed, f"estimated for {decoding.requests(True):,} requests that give states")
+        stage = rate.stage(replies)
+        if stage.seconds and prefill:
+            source = f"{stage.source}; {prefill / 3600:,.1f} h of it for {prompts:,} tokens of prompts"
+            stage = _Stage(stage.seconds + prefill, source)
+        return self._stored(stage) if one_pass and self.footprint.limit_gib is None else stage
+
+    def _stored(self, stage: _Stage) -> _Stage:
+        """The writer works while the target does, so the slower of the two counts."""
+        assert self.run.index
+        index, settings, cores = self.run.index, self.run.settings, os.cpu_count() or 1
+        tokens = self.footprint.extracted_tokens
+        supervised = round(tokens * index.supervised_tokens / index.lengths.sum())
+        seconds = write_seconds(self.run.info, tokens, supervised, settings.hidden_states_dtype, cores)
+        if stage.seconds is None or stage.seconds >= seconds or settings.online:
+            return stage
+        return Rate(tokens / seconds, f"the store's writer on this host's {cores} cores").stage(tokens)
+
+    def _starting(self, servers: int, trainers: int) -> _Stage:
+        minutes, source = self.run.settings.server_start_minutes, "as given"
+        if minutes is None:
+            minutes = (self.run.target.weight_bytes / _WEIGHT_BYTES_A_SECOND + _SECONDS_TO_START) / 60
+            source = "a guess"
+        parts = [f"the target {servers:,} x {minutes:.0f} min, {source}"] if servers else []
+        parts.append(f"the trainer {trainers:,} x {_SECONDS_TO_START / 60:.0f} min, a guess")
+        return _Stage(60 * servers * minutes + trainers * _SECONDS_TO_START, "; ".join(parts))
+
+
+def _hours(stages: dict[str, _Stage], online: bool) -> tuple[dict[str, float | None], float]:
+    """Of each stage, and of all that are known."""
+    hours = {name: None if stage.seconds is None else stage.seconds / 3600 for name, stage in stages.items()}
+    # Online, the target works while the cards train.
+    overlap = min(hours.get("extracting") or 0, hours["training"] or 0) if online else 0
+    return hours, sum(filter(None, hours.values())) - overlap
+
+
+def _routes(job: _Job) -> Result:
+    """One pass is named only if it wins with a forced draft too."""
+    names = {"two_passes": (False,), "one_pass": (True,), "one_pass_without_draft": (True, False)}
+    hours = {name: _hours(job.stages(*route), False)[1] for name, route in names.items()}
+    two, one, without_draft = hours.values()
+    verdict = "One pass is faster: give --one-pass." if one < two else "Two passes are faster."
+    if without_draft < two <= one:
+        verdict = "Two passes are faster, unless vLLM is 0.36 or later: then give --one-pass."
+    if job.footprint.limit_gib is not None:
+        verdict += " One pass can gain only if all features fit."
+    return Result(
+        {"routes": hours, "faster_route": "one_pass" if one < two else "two_passes"},
+        f"Two passes take {two:,.1f} h. One pass takes {one:,.1f} h, or {without_draft:,.1f} h with vLLM "
+        f"0.36, which can drop the forced draft.\n{verdict}",
     )
-    between = settings.steps_between_saves(timetable.steps_per_epoch)
-    if held_out := int(run.index.lengths[run.schedule.split.validation].sum()):
-        rate = Rate(tokens_per_second / _VALIDATION_COST, "a guess")
-        stages["validating"] = rate.stage(math.ceil(timetable.last_step / between) * held_out)
-    start, turns, source = 0.0, footprint.turns or 1, "a guess"
-    if rates.extraction and settings.server_start_minutes is None:
-        start = run.target.weight_bytes / _WEIGHT_BYTES_A_SECOND + _SECONDS_TO_START
-    elif rates.extraction and settings.server_start_minutes is not None:
-        start, source = 60 * settings.server_start_minutes, "the target's as given, the trainer's a guess"
-    each = start + _SECONDS_TO_START
-    stages["starting"] = _Stage(turns * each, f"{turns:,} x {each / 60:.0f} min, {source}")
-    return stages
 
 
 def _room(run: RunPlan[PlanSettings], sizes: Sizes, footprint: Footprint, checkpoint_bytes: int) -> str:

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdraft import console, files
 from jaxdraft.config.plan import PlanSettings
 from jaxdraft.data.assumed import AssumedSamples

@@ -80,7 +80,7 @@ def rotated_data(staging: Staging) -> OpenInputs | None:
         return None
     if given := [each.given.name for each in staging.inputs if not each.prepared]:
         raise UserError(
-            f"The other inputs need more than --max-store-gib, and rotations cannot be mixed with the "
+            f"The other inputs need more than --max-store-gib, and turns cannot be mixed with the "
             f"features of {given[0]}. Give the conversations or prepared data that those were made from."
         )
     for each in staging.inputs:
@@ -108,7 +108,7 @@ def rotate(
             return None
         rotations.extract()
         if by_hand:
-            show("This rotation's features are ready. Stop the server, and run the same command to train.")
+            show("This turn's features are ready. Stop the server, and run the same command to train.")
         if by_hand or settings.stop_after == "extract":
             return None
 

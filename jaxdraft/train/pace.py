@@ -1,7 +1,7 @@
 """An estimate of a run's speed on cards that need not be there, and of what limits it."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,11 @@ from jaxdraft.data.timetable import Timetable
 from jaxdraft.devices.gpus import Rates
 from jaxdraft.devices.hlo import read_program
 from jaxdraft.devices.roofline import seconds_by_kind
+from jaxdraft.drafters.objective import Objective
+from jaxdraft.ops.blockwise import Blockwise
 from jaxdraft.train.memory import Compiled
 
-# The kernel makes nine products where six are useful, and reads half a tile of keys beyond each range.
+# The fused kernel makes nine products where six are useful, and reads half a tile of keys beyond each range.
 _ATTENTION_WORK, _SPARE_KEYS = 9 / 6, 64
 
 
@@ -66,18 +68,25 @@ class Pace:
     ) -> "Pace":
         objective, length, devices = compiled.step.objective, compiled.row_length, compiled.step.mesh.size
 
-        def trips(scope: str) -> float:
-            """The XLA kernel's loop over keys is counted below, with Pallas's."""
-            return 0 if "attention" in scope else objective.trips(scope, length, work.chunks)
+        programs = [read_program(program.as_text()) for program in compiled.programs]
 
-        seconds: Counter[str] = Counter()
-        for program, times in zip(compiled.programs, (1, work.rounds, 1), strict=True):
-            found = seconds_by_kind(read_program(program.as_text()), rates, devices, trips)
-            seconds.update({kind: times * value for kind, value in found.items()})
-        attention = _ATTENTION_WORK * objective.attention_flops(
-            length, work.targets, work.context + _SPARE_KEYS
-        )
-        card = dict(seconds) | {"attention": work.rounds * attention / rates.attention}
+        def seconds_with(key_blocks: float) -> dict[str, float]:
+            def trips(scope: str) -> float:
+                return key_blocks if "attention" in scope else objective.trips(scope, length, work.chunks)
+
+            seconds: dict[str, float] = defaultdict(float)
+            for program, times in zip(programs, (1, work.rounds, 1), strict=True):
+                for kind, value in seconds_by_kind(program, rates, devices, trips).items():
+                    seconds[kind] += times * value
+            return seconds
+
+        card = seconds_with(0)
+        if isinstance(objective.kernel, Blockwise):  # Its scores pass through the card's memory.
+            blocks = _key_blocks(objective, objective.kernel, work, length)
+            card["attention"] = sum(seconds_with(blocks).values()) - sum(card.values())
+        else:
+            flops = objective.attention_flops(length, work.targets, work.context + _SPARE_KEYS)
+            card["attention"] = work.rounds * _ATTENTION_WORK * flops / rates.attention
         step_bytes = work.tokens * token_bytes
         inputs = {"disk": step_bytes / disk_rate, "host copies": step_bytes / devices / rates.host_copy}
         return cls({kind: float(value) for kind, value in card.items()}, inputs, float(work.tokens))
@@ -95,3 +104,11 @@ class Pace:
         """The input that the cards wait for, or else what they spend most time on."""
         among = self.card_seconds if self.step_seconds == self.fed_seconds else self.input_seconds
         return max(among, key=lambda kind: among[kind])
+
+
+def _key_blocks(objective: Objective, kernel: Blockwise, work: Workload, length: int) -> float:
+    """That a block of queries visits: from the first one's earliest key to the last query."""
+    flops, for_one_key = (objective.attention_flops(length, work.targets, keys) for keys in (work.context, 1))
+    queries = work.chunks * objective.chunk_size * objective.width
+    spanned = flops / for_one_key + length * min(kernel.query_block / queries, 1)
+    return min(spanned / kernel.key_block + 1, math.ceil(length / kernel.key_block))

@@ -8,12 +8,14 @@ import pytest
 
 from jaxdraft.config.commands import parse_command
 from jaxdraft.data.assumed import AssumedSamples
+from jaxdraft.data.codecs import CODECS
 from jaxdraft.data.example import Sample
 from jaxdraft.errors import UserError
 from jaxdraft.features.server import probe
 from jaxdraft.jobs.footprint import Footprint
 from jaxdraft.jobs.forecast import TargetRates, forecast
 from jaxdraft.jobs.plan import planned_run, sizes_of
+from jaxdraft.jobs.routes import Decoding
 from tests.support import parity, training
 from tests.support.prepared import write_prepared
 from tests.support.standin import StandIn
@@ -63,11 +65,11 @@ def test_a_whole_store_is_extracted_once():
     assert sum(found["job_bytes"].values()) == pytest.approx(STORE + OTHERS, rel=0.001)
     seconds = {name: hours * 3600 for name, hours in found["hours"].items()}
     expected = {
-        "generating": 10_000,
+        "generating": 10_000 + 5000,  # the replies, and the prompts' prefill
         "extracting": 10_000,
         "training": 1800,
         "validating": 100 / 3,
-        "starting": 1800,
+        "starting": 2 * 28 * 60 + 120,
     }
     assert seconds == pytest.approx(expected, rel=0.05)
     assert found["total_hours"] == pytest.approx(sum(found["hours"].values()))
@@ -78,7 +80,7 @@ def test_in_turns_every_epoch_extracts_and_every_turn_starts():
     assert found["max_store_gib"] == pytest.approx(STORE / 2 / GIB, rel=0.01)
     # Of 50,000 tokens, 10,000 are held out. Two epochs of 90,000 pass through the rest, but the turn
     # in which the first ends has a ninth of the second's samples already.
-    assert found["turns"] == 5 and found["hours"]["starting"] == 2.5
+    assert found["turns"] == 5 and found["hours"]["starting"] == pytest.approx(2.5 + 28 / 60)
     assert found["hours"]["extracting"] * 3600 == pytest.approx(19_000 - 3750 / 10, rel=0.02)
     assert f"--max-store-gib {found['max_store_gib']}, in 5 turns" in found["verdict"]
     assert "with extracting the longest" in found["verdict"]
@@ -141,6 +143,49 @@ def test_online_needs_no_store_and_extracts_while_it_trains():
     hours = found["hours"]
     assert found["feasible"] and not found["job_bytes"]["features"]
     assert found["total_hours"] == pytest.approx(sum(hours.values()) - hours["training"])
+
+
+def test_a_writer_that_is_slower_than_the_server_sets_the_pace(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    found = figures_of("--extraction-rate", 1e12, "--hidden-states-dtype", "int4")
+    assert found["hours"]["extracting"] * 3600 == pytest.approx(STORE / CODECS["int4"].write_rate, rel=0.01)
+    assert "writer" in found["hours_from"]["extracting"]
+
+
+def test_one_pass_starts_one_server_and_extracts_only_in_rotation():
+    two, one = figures_of(*RATES), figures_of(*RATES, "--one-pass")
+    assert "extracting" not in one["hours"] and one["hours"]["starting"] == 0.5
+    assert one["hours"]["generating"] > two["hours"]["generating"] and one["routes"] == two["routes"]
+    assert (one["total_hours"], two["total_hours"]) == (
+        one["routes"]["one_pass"],
+        one["routes"]["two_passes"],
+    )
+    rotated = figures_of(*RATES, "--max-store-gib", STORE / 2 / GIB)
+    assert rotated["routes"]["one_pass"] > rotated["total_hours"] and rotated["faster_route"] == "two_passes"
+    assert figures_of(*RATES[1:])["routes"] is None and figures_of("--regenerate")["faster_route"] is None
+
+
+KIMI = ["--config", "kimi-k2.5", "--devices", 8, "--generation-rate", 2250, "--extraction-rate", 7000]
+FP8 = ["--server-command", "vllm serve kimi --kv-cache-dtype fp8"]
+QWEN = ["--config", "qwen3-8b", "--generation-rate", 3400, "--extraction-rate", 24_000]
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens", "requests", "order"),
+    [
+        (KIMI, 2000, (120, 66), ["one_pass_without_draft", "two_passes", "one_pass"]),
+        ([*KIMI, *FP8], 2000, (128, 91), ["one_pass_without_draft", "two_passes", "one_pass"]),
+        ([*KIMI, *FP8], 8000, (60, 22), ["two_passes", "one_pass_without_draft", "one_pass"]),
+        (QWEN, 2000, (128, 128), ["one_pass_without_draft", "one_pass", "two_passes"]),
+    ],
+)
+def test_one_pass_wins_where_the_states_leave_room_for_the_requests(flags, tokens, requests, order):
+    job = ["--regenerate", "--samples", 1000, "--mean-tokens", tokens, "--server-start-minutes", 0]
+    run = planned_run(parse_command(["plan", *map(str, [*flags, *job])])[1])
+    found = forecast(run, sizes_of(run), TargetRates.of(run), 3e5, CHECKPOINT, True).figures
+    assert tuple(map(Decoding(run).requests, (False, True))) == pytest.approx(requests, abs=1)
+    assert sorted(found["routes"], key=found["routes"].get) == order
+    assert found["faster_route"] == next(name for name in order if name != "one_pass_without_draft")
 
 
 def test_a_probe_divides_what_the_server_did_by_its_time(tmp_path, monkeypatch):
