@@ -10,10 +10,12 @@ from jaxdraft.config.prepare import ConversationSettings
 from jaxdraft.config.run import RunSettings
 from jaxdraft.config.train import TrainSettings
 from jaxdraft.data.skips import Skips
+from jaxdraft.data.sources import open_features
 from jaxdraft.data.text.chat import open_chat
 from jaxdraft.data.text.corpus import open_corpus
 from jaxdraft.data.text.prompts import read_prompts
 from jaxdraft.errors import UserError
+from jaxdraft.features.checks import check_features
 from jaxdraft.interop.export import earlier_export, require_same_target
 from jaxdraft.jobs.apart import call_apart
 from jaxdraft.jobs.bst import check_base
@@ -26,8 +28,9 @@ from jaxdraft.jobs.serving import check_server
 from jaxdraft.jobs.trial import try_step
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import require_built_in
+from jaxdraft.models.teacher import read_target_ends
 from jaxdraft.ops.losses import parse_loss
-from jaxdraft.runs.folder import DRAFTER, RUN
+from jaxdraft.runs.folder import DRAFTER, RUN, TURNS
 from jaxdraft.runs.history import mend_manifest
 from jaxdraft.runs.metrics import require_loggers
 
@@ -63,7 +66,9 @@ def check_run(staging: Staging) -> None:
         require_same_target(settings.save_path / DRAFTER, settings.target)
     lacking = any(each.prepared and not is_whole(each.features) for each in staging.inputs)
     if lacking and not RUN.holds(training.save_path) and settings.stop_after != "prepare":
-        check_disk(staging, plan)
+        _check_given_features(staging)
+        if not (settings.save_path / TURNS).exists():  # Its stores have taken their room already.
+            check_disk(staging, plan)
         if settings.stop_after != "extract":  # Training may be meant for another host.
             _try_devices(settings, training)
 
@@ -81,6 +86,15 @@ def _check_prompts(settings: RunSettings | PlanSettings, prompts: str) -> None:
         ) from None
     chat = open_chat(settings.target, settings.as_settings(ConversationSettings))
     list(read_prompts(prompts, chat, Skips(settings.max_bad_share)))
+
+
+def _check_given_features(staging: Staging) -> None:
+    for each in staging.inputs:
+        if not each.prepared:
+            features = open_features(each.features, staging.boundaries, Skips(staging.settings.max_bad_share))
+            check_features(
+                features, staging.target, read_target_ends(staging.settings.target), name=each.given.name
+            )
 
 
 def _try_devices(settings: RunSettings, training: TrainSettings) -> None:
