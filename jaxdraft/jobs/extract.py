@@ -255,7 +255,7 @@ def _require_same_states(
         difference = (
             f"for a stored sample, {found}"
             if isinstance(found, BadSample)
-            else example_difference(stored, found, boundaries)
+            else example_difference(stored, found, boundaries, writer.codec.error)
         )
     else:
         return
