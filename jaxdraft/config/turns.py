@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from jaxdraft.config.declare import Settings, setting
 from jaxdraft.errors import UserError
 
-HELD_OUT_SHARE = 1 / 4  # of --max-store-gib, at most, unless --max-validation-tokens says otherwise
-
 
 @dataclass(frozen=True, kw_only=True)
 class TurnSettings(Settings):
     max_store_gib: float | None = setting(
         None,
-        help="The most disk for features. If they need more, the run takes turns: it extracts what fits, "
+        help="The most disk for features. If they need more, the run rotates: it extracts what fits, "
         "trains on it, frees it and goes on.",
         minimum=1e-9,
     )

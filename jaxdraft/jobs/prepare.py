@@ -24,7 +24,8 @@ _REMARKS = {
     "replies_cut_short": "Replies cut short by --max-new-tokens or the context, which have no end token",
     "conversations_cut_short": "Conversations that end early, because the target refused a later prompt",
     "conversations_ended_in_reasoning": "Conversations that end early, at a reply that is all reasoning",
-    "replies_kept_as_context": "Replies that are only context, as they come first or have the weight 0",
+    "replies_kept_as_context": "Replies that are only context: a log's earlier ones, first, empty, weight 0",
+    "prompts_of_another_length": "Prompts whose length differs from their log's `usage`",
     "missing_replies_dropped": "Last turns dropped for want of a reply",
     "skipped": f"Conversations skipped, listed in {SKIPPED}",
 }
@@ -123,7 +124,7 @@ class _Writer:
 
         settings = self._settings
         try:
-            return load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
+            target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
         except UserError as error:
             if settings.regenerate:
                 raise
@@ -131,3 +132,8 @@ class _Writer:
                 f"{error} The target is needed because a conversation ends without a reply; "
                 "--missing-replies drop leaves such turns out."
             ) from None
+        console.note(
+            "The built-in target writes the replies, on one device. For a long job vLLM is several times "
+            "faster: see `run --server-command`."
+        )
+        return target

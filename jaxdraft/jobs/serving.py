@@ -12,9 +12,10 @@ from jaxdraft.config.plan import PlanSettings
 from jaxdraft.config.run import RunSettings
 from jaxdraft.config.sampling import GenerationSettings
 from jaxdraft.config.turns import TurnSettings
+from jaxdraft.drafters.commands import untapped_in_vllm
 from jaxdraft.errors import UserError
-from jaxdraft.features.server.address import is_loopback, root_url
-from jaxdraft.features.server.client import Server
+from jaxdraft.features.server.address import distinct_endpoints, is_loopback, root_url
+from jaxdraft.features.server.client import Server, require_target
 from jaxdraft.features.server.command import SKIP_DRAFT, Command
 from jaxdraft.features.server.launch import tapped_boundaries
 from jaxdraft.features.server.managed import FailedToStart, running_server
@@ -39,12 +40,18 @@ def check_server(
     settings: RunSettings | PlanSettings, target: TargetConfig, boundaries: tuple[int, ...]
 ) -> None:
     """Raises for what is wrong with the server's settings, as far as that shows without starting it."""
+    distinct_endpoints(settings.vllm_endpoint or ())
     if settings.one_pass and (settings.server_command or settings.vllm_endpoint):
         _require_no_min_p(settings, "--one-pass")
     if settings.server_command is None:
         return
-    command = _command(settings)
-    command.extracting(tapped_boundaries(target, boundaries))
+    command, taps = _command(settings), tapped_boundaries(target, boundaries)
+    if loaded := command.model:
+        served_as = command.options.get("--served-model-name", loaded)
+        require_target(target.name, loaded, served_as, "--server-command")
+    command.extracting(taps)
+    for problem in untapped_in_vllm(target, tuple(taps)):
+        raise UserError(f"vLLM would {problem} If yours is mended, start it yourself: see --vllm-endpoint.")
     if settings.one_pass and command.has_drafter:
         raise UserError(
             "--server-command has a drafter, and vLLM cannot run one while it gives hidden states. Leave out "

@@ -107,7 +107,7 @@ def test_one_pass_gives_the_same_from_one_start(target, two_passes, tmp_path):
 
 
 def test_rotation_gives_the_same(target, two_passes, tmp_path):
-    budget = 0.8 * sum(e.aux_states.nbytes + e.last_state[e.loss_mask].nbytes for e in two_passes.values())
+    budget = 0.55 * sum(e.aux_states.nbytes + e.last_state[e.loss_mask].nbytes for e in two_passes.values())
     found = run(target, tmp_path, "float32", "--max-store-gib", budget / 2**30)
     assert_same(found, two_passes, padded=False)
     assert best_share(target, found) == 1 and starts(tmp_path) >= 3

@@ -66,6 +66,7 @@ class Server:
         self.max_retries = max_retries
         self.concurrency = concurrency
         self.peers: tuple[Server, ...] = ()  # Others of the same model, with which a `Pool` shares the work.
+        self.shared_context: int | None = None  # the shortest of theirs, if they differ
         self._shown: dict[tuple[str, int], float] = {}
         self._showing = threading.Lock()
         self._secrets = secrets_in(endpoint)
@@ -95,7 +96,8 @@ class Server:
             cards = None
         cards = [c for c in cards if isinstance(c, dict) and "id" in c] if isinstance(cards, list) else []
         card = self._choose(cards) if cards else {"id": self.target}
-        self._require_target(str(card["id"]), str(card.get("root") or card["id"]))
+        loaded = str(card.get("root") or card["id"])
+        require_target(self.target, loaded, str(card["id"]), f"The server at {self.address}")
         return card
 
     def _choose(self, cards: list[dict[str, Any]]) -> dict[str, Any]:
@@ -108,15 +110,11 @@ class Server:
             raise ServerError(f"The server at {self.address} serves {names}, and none is {self.target}.")
         return cards[0]
 
-    def _require_target(self, name: str, loaded: str) -> None:
-        """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
-        message = f"The server at {self.address} serves {loaded}, which is not {self.target}."
-        same = hub.same_weights(loaded, self.target)
-        if same is False:
-            raise ServerError(f"{message} Serve the target, or give that model as --target.")
-        names_a_model = hub.is_hub_name(loaded) or hub.is_at_hand(loaded)
-        if not same and names_a_model and not any(hub.same_model(n, self.target) for n in (loaded, name)):
-            raise ServerError(f"{message} If it is a copy, start it with --served-model-name {self.target}.")
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a request."""
+        listed = self.model.get("max_model_len")
+        return self.shared_context or (listed if isinstance(listed, int) else None)
 
     def detokenize(self, token_ids: list[int]) -> str | None:
         """None if the server does not offer that."""
@@ -309,6 +307,16 @@ class Server:
         """One printable line of what the server said."""
         text = redact(str(value)[:10_000], self._secrets)[:300]
         return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def require_target(target: str, loaded: str, served_as: str, server: str) -> None:
+    """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
+    message, same = f"{server} serves {loaded}, which is not {target}.", hub.same_weights(loaded, target)
+    if same is False:
+        raise ServerError(f"{message} Serve the target, or give that model as --target.")
+    names_a_model = hub.is_hub_name(loaded) or hub.is_at_hand(loaded)
+    if not same and names_a_model and not any(hub.same_model(name, target) for name in (loaded, served_as)):
+        raise ServerError(f"{message} If it is a copy, start it with --served-model-name {target}.")
 
 
 def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:

@@ -42,6 +42,14 @@ class Command:
         return given
 
     @property
+    def model(self) -> str | None:
+        """What follows `vllm serve`."""
+        for program, action, model in zip(self.words, self.words[1:], self.words[2:], strict=False):
+            if (Path(program).name, action) == ("vllm", "serve"):
+                return model
+        return None
+
+    @property
     def speculates(self) -> bool:
         return any(name.partition(".")[0] in _SPECULATING for name in self.options)
 

@@ -81,8 +81,11 @@ def measure_acceptance(
     moved.subtract(before)
     if min(moved.values()) < 0:
         raise ServerError(f"The server at {server.address} restarted meanwhile: its counters fell.")
-    if (others := moved[_REQUESTS, 0] - answered) > 0:
-        console.warn(f"the figures include {others} other request(s), from another client or from retries")
+    if (others := moved[_REQUESTS, 0] - complete.requests) > 0:
+        raise ServerError(
+            f"The counters of the server at {server.address} include {others} request(s) of another client, "
+            "so they do not measure these prompts. Stop its other clients, and run the command again."
+        )
     if not moved[_DRAFTS, 0]:
         raise UserError("The server drafted nothing: no reply went past its first token.")
     positions = sorted(key for key in moved if key[0] == _ACCEPTED)

@@ -9,7 +9,6 @@ The path comes from another machine, so a file is touched only if all that the p
 import atexit
 import contextlib
 import fcntl
-import itertools
 import os
 import re
 import socket
@@ -52,7 +51,7 @@ class Handover:
     def __init__(self, server: Server) -> None:
         self._connection, self._timeout = server.connection, server.request_timeout
         self._mark = f"{owner()}{uuid.uuid4().hex[:8]}-"
-        self._numbers = itertools.count()
+        self.requests = 0
         self._under_way: set[str] = set()
         self._any_failed = self._closed = False
         self.folder: Path | None = None  # that of the server's first file
@@ -67,7 +66,8 @@ class Handover:
         with self._guard:
             if self._closed:
                 raise CancelledError
-            self._under_way.add(request_id := f"{self._mark}{next(self._numbers)}")
+            self._under_way.add(request_id := f"{self._mark}{self.requests}")
+            self.requests += 1
         try:
             yield request_id
         except BaseException:

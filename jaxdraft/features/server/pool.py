@@ -39,11 +39,11 @@ class Pool(Generic[Worker]):
             raise errors[server]
         for member, cause in errors.items():
             self._leave_out(member, cause)
-        if len({member.model.get("max_model_len") for member in self._workers} - {None}) > 1:
-            console.warn(
-                "the servers' contexts differ, so a long sample may be cut or skipped by chance. "
-                "Give all the same --max-model-len."
-            )
+        # Otherwise chance would decide whether a long sample is cut or skipped.
+        if len(contexts := {member.context for member in self._workers if member.context}) > 1:
+            console.note(f"The servers' contexts differ, so all get at most {min(contexts):,} tokens.")
+            for member in server.with_peers:
+                member.shared_context = min(contexts)
 
     def map(
         self,

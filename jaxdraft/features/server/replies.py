@@ -53,7 +53,6 @@ class Completer:
         self._sampling = sampling
         self._extensions = _EXTENSIONS | ({"cache_salt": uuid.uuid4().hex} if own_cache else {})
         self._handover = Handover(server)
-        self._can_discard = True
         self.extracts = False  # whether the server writes hidden states for every request
 
     def __enter__(self) -> Self:
@@ -83,6 +82,11 @@ class Completer:
                 f"{self._server.address} cannot sample with {self._sampling.text()}: {refusal}."
             )
 
+    @property
+    def requests(self) -> int:
+        """How many it has sent, retries included."""
+        return self._handover.requests
+
     def __exit__(self, *error: object) -> None:
         self._handover.close()
 
@@ -100,7 +104,7 @@ class Completer:
             )
 
         try:
-            return ask(self._most_tokens(len(token_ids), self._server.model.get("max_model_len")))
+            return ask(self._most_tokens(len(token_ids), self._server.context))
         except BadSample as refusal:
             # A server may list no context, or have less than it lists. SGLang counts spare tokens as input.
             if not (context := re.search(r"context length is (\d+)", str(refusal))):
@@ -108,9 +112,9 @@ class Completer:
             counted = re.search(r"(\d+) tokens from the input", str(refusal))
             return ask(self._most_tokens(int(counted[1]) if counted else len(token_ids), int(context[1])))
 
-    def _most_tokens(self, prompt_tokens: int, context: object) -> int:
+    def _most_tokens(self, prompt_tokens: int, context: int | None) -> int:
         """A sample must leave room for one more token, or the server would not extract it."""
-        if not isinstance(context, int):
+        if context is None:
             return self._max_new_tokens
         if (room := context - prompt_tokens - 1) < 1:
             raise BadSample(f"its {prompt_tokens:,} tokens fill the server's context of {context:,}")
@@ -132,20 +136,11 @@ class Completer:
             answer = self._server.complete(prompt, request_id, **fields)
             match answer.get("kv_transfer_params"):
                 case {"hidden_states_path": path}:
-                    self._discard(path)
+                    self.extracts = True
+                    with suppress(Failure):  # The reply is good all the same, and the sweep takes the file.
+                        self._handover.discard(path)
         require_echo(choice := answer["choices"][0], prompt)
         return choice
-
-    def _discard(self, path: object) -> None:
-        self.extracts = True
-        try:
-            if self._can_discard:
-                self._handover.discard(path)
-        except Failure:
-            pass  # The reply is good all the same, and the sweep takes the file.
-        except ServerError as error:
-            self._can_discard = False
-            console.warn(f"the server's files of hidden states will pile up. {error}")
 
 
 class _StateCompleter(Completer):

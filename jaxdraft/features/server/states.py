@@ -104,6 +104,8 @@ class Extractor:
         self._handover.close()
 
     def example(self, sample: Sample) -> Example:
+        if (context := self._server.shared_context) and (tokens := len(sample.token_ids)) >= context:
+            raise BadSample(f"its {tokens:,} tokens fill the shortest server's context of {context:,}")
         example = self._server.retry(lambda: self._attempt(sample), self._control)
         self.confirm()
         return example

@@ -12,6 +12,7 @@ from jaxdraft.features.server.launch import server_command, with_replies_command
 from jaxdraft.features.server.words import command_words
 from jaxdraft.jobs.serving import check_server, with_endpoint
 from jaxdraft.models.target import read_target_config
+from tests.support import tiny
 from tests.support.paths import PARITY
 
 TARGET = read_target_config(str(PARITY / "target"))
@@ -93,6 +94,19 @@ def test_a_program_is_looked_for_on_the_commands_own_path(tmp_path):
     check(f"PATH={tmp_path} my-vllm serve T")
     with pytest.raises(UserError, match="names my-vllm, which is not a program"):
         check("A=1 my-vllm serve T")
+
+
+def test_another_model_than_the_target_is_refused_before_it_is_loaded(tmp_path):
+    (tmp_path / "vllm").touch(0o755)
+    check(f"{tmp_path}/vllm serve {TARGET.name} --served-model-name alias")
+    for other in ("Qwen/Qwen3-8B", tiny.write_target(tmp_path / "other")):
+        with pytest.raises(UserError, match=f"serves {other}, which is not"):
+            check(f"{tmp_path}/vllm serve {other}")
+
+
+def test_a_boundary_that_vllm_cannot_tap_is_refused_before_the_replies():
+    with pytest.raises(UserError, match="crash on boundary 0"):
+        check_server(settings(PYTHON), dataclasses.replace(TARGET, model_type="kimi_k25"), (0, 4, 5))
 
 
 def test_expandable_segments_are_refused_whether_given_or_inherited(monkeypatch):

@@ -57,10 +57,12 @@ def test_counters_that_never_catch_up(standin):
         measure(standin, timeout=0.5)
 
 
-def test_another_client_is_noticed(standin, capsys):
+def test_another_client_is_an_error_and_a_retry_is_not(standin):
+    standin.faults = lambda prompt, tries: "wrong ids" if prompt == [12] and not tries else None
+    assert measure(standin).acceptance_length == pytest.approx(2.2)
     standin.faults = lambda prompt, tries: standin.counted.update(requests=2 * (prompt == [12]))
-    measure(standin)
-    assert "include 2 other request" in capsys.readouterr().err
+    with pytest.raises(UserError, match="include 2 request"):
+        measure(standin)
 
 
 def test_a_restart_is_noticed(standin):

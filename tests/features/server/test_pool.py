@@ -9,7 +9,7 @@ from jaxdraft.config.common import ServerSettings
 from jaxdraft.config.parse import read_keywords, read_values
 from jaxdraft.data.example import Sample
 from jaxdraft.data.skips import Skips
-from jaxdraft.errors import UserError
+from jaxdraft.errors import BadSample, UserError
 from jaxdraft.features.server import pool
 from jaxdraft.features.server.client import Server, ServerError
 from jaxdraft.features.server.counters import measure_acceptance
@@ -141,11 +141,12 @@ def test_servers_that_differ_are_refused_before_any_work(two):
     assert not any(r["prompt"][:2] == [5, 6] for r in itertools.chain(*(each.requests for each in two)))
 
 
-def test_contexts_that_differ_are_a_warning(two, capsys):
-    for standin, context in zip(two, (4096, 1024), strict=True):
+def test_the_shortest_context_holds_for_all(two):
+    for standin, context in zip(two, (4096, 6), strict=True):
         standin.models[0]["max_model_len"] = context
-    states_of(two)
-    assert "contexts differ" in capsys.readouterr().err
+    assert {len(tokens) for _, tokens in replies_of(two)} == {2}
+    long = Sample(np.arange(6), np.ones(6, bool))
+    assert all(isinstance(each, BadSample) for _, each in states_of(two).examples(enumerate([long] * 4)))
 
 
 def test_eval_says_why_it_needs_one(two):

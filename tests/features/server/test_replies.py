@@ -181,6 +181,13 @@ def test_an_extracting_server_is_left_no_files(standin, replies, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_files_that_would_pile_up_on_another_host_are_an_error(standin, replies, tmp_path):
+    elsewhere = {"hidden_states_path": f"{tmp_path}/elsewhere/cmpl-1.safetensors"}
+    standin.rewrite = lambda answer: answer | {"kv_transfer_params": elsewhere}
+    with pytest.raises(ServerError, match="this host has no"):
+        replies()
+
+
 def test_a_dead_server_matters_only_if_there_are_prompts(standin, replies):
     standin.die()
     assert replies([]) == {}
