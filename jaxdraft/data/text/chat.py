@@ -76,7 +76,7 @@ class Chat:
         self._template = Template(tokenizer, template, options or {})
         self.tokenizer, self.source = tokenizer, self._template.source
         self.said = {} if said is None else said  # the warnings so far, by topic
-        self._tokenize = lru_cache(maxsize=8)(self._call_tokenizer)
+        self._tokenize = lru_cache(maxsize=16)(self._call_tokenizer)
         self._variant = lru_cache(maxsize=256)(self._open_variant)
         for name in sorted(self._template.options.keys() & reserved_names()):
             self.say(f"`{name}` in chat_template_kwargs is ignored, as it is no variable of a template")
@@ -129,6 +129,12 @@ class Chat:
             ids += _beyond(self._tokenize(lead), self._tokenize(lead + piece)) or self._tokenize(piece)
             start = stop
         return ids
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        """Its first turn goes by itself, so that a system turn that prompts share is tokenized once."""
+        head, end, rest = prompt.partition(self.end_token) if self.end_token else (prompt, "", "")
+        later = self.encode_after(end, rest)
+        return self.encode(prompt) if later is None else self.encode(head + end) + later
 
     def encode_after(self, before: str, text: str) -> list[int] | None:
         """The tokens of `text` where it follows `before`, or None if one token would span both."""

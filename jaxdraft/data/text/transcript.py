@@ -140,7 +140,7 @@ class Transcript:
                 f"the chat template rewrites earlier turns, and their copies pass the limit of "
                 f"{MAX_REPEATED:,} tokens; {FEWER_REPLIES}"
             )
-        self._extend(prompt, self._chat.encode(prompt), supervised=False)
+        self._extend(prompt, self._chat.encode_prompt(prompt), supervised=False)
         return prompt
 
     def _add_recorded(self, turn: Turn, prompt: str, seam: str) -> None:
