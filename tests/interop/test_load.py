@@ -8,11 +8,13 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
+from jaxdraft.config.train import TrainSettings
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.eagle3.layer_ids import read_boundaries
 from jaxdraft.drafters.eagle3.module import weight_shapes
 from jaxdraft.errors import UserError
 from jaxdraft.interop.load import load_drafter
+from jaxdraft.jobs.resolve import open_pretrained
 from tests.support.heads import KIMI, TARGET, head, read_files, write_files
 from tests.support.paths import DATA, PARITY
 
@@ -244,3 +246,12 @@ def test_a_whole_model_is_refused_before_its_weights_are_read(tmp_path):
     shutil.copy(PARITY / "target" / "config.json", tmp_path)
     with pytest.raises(UserError, match="is a whole model"):
         load_drafter(tmp_path, TARGET.name)
+
+
+def test_a_run_that_has_begun_has_settled_the_layer_ids(tmp_path):
+    doubtful = write_files(tmp_path / "doubtful", FLAT, FLAT_TENSORS)
+    places = {"target": TARGET.name, "data_path": "features", "from_pretrained": doubtful}
+    begun = TrainSettings(**places, save_path=DATA / "formats" / "run-2-adamw")
+    assert open_pretrained(begun).config.boundaries == (2, 4, 5)
+    with pytest.raises(UserError, match="Engines and trainers differ"):
+        open_pretrained(TrainSettings(**places, save_path=tmp_path / "new"))
