@@ -70,8 +70,11 @@ def by_key(replies):
     "changes",
     [
         {},
-        {"windows": (5, 2), "draft_ids": [0, 1, 3, 4, 6, 7], "boundaries": (0, 1, 2, 3), **FLAGS},
-        {"latent": LatentConfig(12, 8, 8, 4, 6)},
+        pytest.param(
+            {"windows": (5, 2), "draft_ids": [0, 1, 3, 4, 6, 7], "boundaries": (0, 1, 2, 3), **FLAGS},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"latent": LatentConfig(12, 8, 8, 4, 6)}, marks=pytest.mark.slow),
     ],
     ids=["plain", "two-windowed-layers", "mla"],
 )
@@ -102,6 +105,7 @@ def test_drafts_and_counts_equal_a_replay_without_caches(target, changes):
     assert {0, 1, 2} <= {count for result in results.values() for count in result.accepted}
 
 
+@pytest.mark.slow
 def test_preemption_changes_no_draft(target, monkeypatch):
     def decode():
         settings = {"num_draft_tokens": STEPS, "max_new_tokens": 70, "slots": 8, "sampling": Sampling(1.5)}
@@ -134,6 +138,7 @@ def test_replies_equal_plain_generation_up_to_the_end_token(target, sampling, nu
     assert {0, 1, 9} <= {len(result.token_ids) for result in results.values()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [Sampling(2.5), CUT], ids=Sampling.text)
 def test_sampled_replies_follow_the_targets_distribution(target, sampling):
     target, prompt = endless(target), [1, 5, 3]
@@ -186,6 +191,7 @@ def deviation(counts, shares):
     return (((counts - expected) ** 2 / expected.clip(1e-30)).sum() - freedom) / np.sqrt(2 * freedom)
 
 
+@pytest.mark.slow
 def test_a_float32_drafter_serves_a_bfloat16_target(target):
     layers, head = (
         tuple(cast_weights(layer, "bfloat16") for layer in target.layers),

@@ -36,6 +36,7 @@ def test_it_matches_dense(ranges):
     assert_matches_dense(SMALL, GROUPED, ranges)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "count", "keys"),
     [

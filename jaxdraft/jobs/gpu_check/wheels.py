@@ -14,6 +14,9 @@ _OTHERS = {
     "array_record": "array_record",
     "portpicker": "portpicker",
     "chardet": "chardet>=7.7,<8",
+    "httpx2": "httpx2",
+    "httpcore2": "httpcore2",
+    "truststore": "truststore",
 }
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
 
