@@ -149,7 +149,9 @@ def main() -> None:
     parser.add_argument("--once", metavar="STORAGE", help="Time one store, and print JSON.")
     options = parser.parse_args()
     if options.once:
-        print(json.dumps(time_store(options.once, workloads(options.samples)["nothing shared"])))
+        examples = workloads(options.samples)["nothing shared"]
+        time_store(options.once, examples[:SAMPLES])  # Memory is far dearer at its first use.
+        print(json.dumps(time_store(options.once, examples)))
     elif options.baseline:
         compare(options.baseline, options.samples, options.passes)
     else:
