@@ -71,10 +71,10 @@ class Plain:
 
 # From the largest to the smallest.
 _ALL: list[Codec] = [
-    Plain("float32", np.dtype(np.float32), write_rate=0.4e9),
-    Plain("bfloat16", BFLOAT16, write_rate=0.9e9),
-    Quantized("int8", bits=8, error=0.01, write_rate=0.5e9),
-    Quantized("int4", bits=4, error=0.12, write_rate=0.5e9),
+    Plain("float32", np.dtype(np.float32), write_rate=0.28e9),
+    Plain("bfloat16", BFLOAT16, write_rate=0.54e9),
+    Quantized("int8", bits=8, error=0.01, write_rate=0.38e9),
+    Quantized("int4", bits=4, error=0.12, write_rate=0.42e9),
 ]
 CODECS: dict[Any, Codec] = {codec.name: codec for codec in _ALL}
 
