@@ -3,6 +3,7 @@
 A model is known by its weights, so a copy is the same model, and two folders of one name may be two.
 """
 
+import functools
 import re
 import zlib
 from collections import defaultdict
@@ -87,14 +88,21 @@ def fingerprint(model: str | Path) -> str:
 
     Kinds that are quantized or not at hand are left out, so compare two with `same_model`, and not with `==`.
     """
+    with suppress(UserError, OSError, ValueError, RuntimeError):  # A recorded name may be any text.
+        if folder := _folder_at_hand(str(model)):
+            stats = (path.stat() for path in sorted(folder.glob("*.safetensors*")) if path.exists())
+            return _fingerprint(folder, *((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats))
+    return ""
+
+
+@functools.cache
+def _fingerprint(folder: Path, *_stamps: object) -> str:
     rows: dict[str, bytes] = {}
     kinds, shards = defaultdict(list), defaultdict(list)
-    with suppress(UserError, OSError, ValueError, RuntimeError):  # A recorded name may be any text.
-        folder = _folder_at_hand(str(model))
-        for name, shard in sorted(_shard_of_each_tensor(folder).items()) if folder else ():
-            if _FINGERPRINTED.fullmatch(name):
-                kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
-                shards[Path(folder or "", shard)].append(name)
+    for name, shard in sorted(_shard_of_each_tensor(folder).items()):
+        if _FINGERPRINTED.fullmatch(name):
+            kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
+            shards[folder / shard].append(name)
     for path, names in shards.items():
         with suppress(UserError), _opened(path) as file:
             rows |= {name: row for name in names if (row := _middle_row(file, name))}

@@ -1,7 +1,7 @@
 """Opens all that a run trains and validates on as one set of samples, and refuses what cannot be mixed."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -28,13 +28,11 @@ class Input:
     weight: float | None  # None for a validation set
 
 
-def inputs_of(
-    settings: MixSettings, data: Sequence[str | Path], names: Mapping[Path, str] | None = None
-) -> tuple[Input, ...]:
+def inputs_of(settings: MixSettings, data: Sequence[str | Path]) -> tuple[Input, ...]:
     """Those to train on, and then the validation sets."""
     weights = [*(settings.data_weights or [1.0] * len(data)), *[None] * len(settings.val_data_path)]
     return tuple(
-        Input(path := Path(given).expanduser(), (names or {}).get(path, str(given)), weight)
+        Input(Path(given).expanduser(), str(given), weight)
         for given, weight in zip((*data, *settings.val_data_path), weights, strict=True)
     )
 

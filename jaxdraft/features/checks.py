@@ -100,7 +100,7 @@ def _check_target(info: FeatureInfo, target: str, name: str) -> None:
     same = hub.same_weights(info.target, target, info.target_fingerprint)
     if same is False:
         raise UserError(
-            f"The features of {name} were made with {hub.other_model(info.target, target)}. Name the model "
+            f"The states in {name} come from {hub.other_model(info.target, target)}. Name the model "
             "that made them as --target, or extract them again."
         )
     if same is None and not hub.same_model(info.target, target):

@@ -37,7 +37,7 @@ def control_difference(recorded: str, found: str, boundaries: Sequence[int]) -> 
 
 
 def example_difference(
-    stored: Example, found: Example, boundaries: Sequence[int], rounding: float = 0
+    stored: Example, found: Example, boundaries: Sequence[int], rounding: float
 ) -> str | None:
     """The same for a sample's states. A store has the last state only where it is supervised."""
     before = sketches.states_of(stored)

@@ -77,7 +77,7 @@ class Session:
         step = plan.step(self.mesh, drafter_kernel(settings, plan.config, self.features.index.lengths.mean()))
         free, history = free_device_bytes(), History(folder, settings.keep_checkpoints)
         abstract = step.abstract_state(), step.abstract_frozen(plan.info).weights
-        restored = history.restore(*abstract, _last_step_to_keep(settings))
+        restored = history.restore(*abstract, last_step_to_keep(settings))
         timetable = self._resume(restored.checkpoint) if restored else schedule.timetable
         unscored = restored if restored and self._lacks_validation(restored.checkpoint, timetable) else None
         left = steps = len(timetable.step_ends)
@@ -189,7 +189,7 @@ class Session:
         return stepper, validator
 
 
-def _last_step_to_keep(settings: TrainSettings) -> float:
+def last_step_to_keep(settings: TrainSettings) -> float:
     """A job's script may keep --resume-from-step, so the same command goes back only once."""
     folder, wanted = settings.save_path, settings.resume_from_step
     if wanted is None:

@@ -31,7 +31,7 @@ from jaxdraft.jobs.inputs import Staging
 from jaxdraft.jobs.manifest import require_same_run
 from jaxdraft.jobs.resolve import resolve
 from jaxdraft.jobs.serving import server_on_demand
-from jaxdraft.jobs.session import _last_step_to_keep
+from jaxdraft.jobs.session import last_step_to_keep
 from jaxdraft.jobs.shelf import Shelf, require_same_states, stores_in
 from jaxdraft.jobs.sizes import Sizes, may_cut_validation, samples_by_step
 from jaxdraft.jobs.train import train
@@ -216,7 +216,7 @@ class _Rotations:
 
 
 def _saved_position(settings: TrainSettings) -> Position:
-    last = _last_step_to_keep(settings)
+    last = last_step_to_keep(settings)
     for checkpoint in reversed(checkpoints_of(settings.save_path)):
         with suppress(Unusable):
             if checkpoint.step <= last:
