@@ -12,6 +12,7 @@ from jaxdraft.data.counts import Counts
 from jaxdraft.data.example import Example, Sample, SampleIndex, readable_samples
 from jaxdraft.data.mix import Joined
 from jaxdraft.data.store.prepared import Prepared, open_prepared
+from jaxdraft.devices.kernels import Choice
 from jaxdraft.errors import BadSample
 from jaxdraft.features.control import control_difference
 from jaxdraft.features.server.client import Server
@@ -36,7 +37,7 @@ def live_features(
     dtype: str = "auto",
     row_length: int | None = None,
     control: str | None = None,
-    attention: str = "auto",
+    attention: Choice = "auto",
 ) -> "LiveFeatures":
     """The prepared data in `folders`, with states from the server or else the built-in target.
 

@@ -81,6 +81,7 @@ def mean(sums):
     return sums[:, 1].sum() / sums[:, 0].sum()
 
 
+@pytest.mark.slow
 def test_two_families_decode_the_same_sampled_replies(compare, project):
     flags = ["--prompts", "prompts.jsonl", "--max-new-tokens", TOKENS, "--baseline-draft-cost", 0.02]
     found = json.loads(compare(*flags, "--draft-cost", 0.5, "--json"))
@@ -95,6 +96,7 @@ def test_two_families_decode_the_same_sampled_replies(compare, project):
     assert {"Drafter:", "Baseline:", "Difference by category:", "By prompt:"} <= set(lines)
 
 
+@pytest.mark.slow
 def test_each_reads_its_own_boundaries_of_the_same_features(compare, project):
     found = json.loads(compare("--data-path", "features", "--baseline-num-draft-tokens", 2, "--json"))
     assert found["exact"] and found["baseline"]["exact"]

@@ -32,6 +32,7 @@ def pilot(store, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_larger_run_takes_its_settings_from_a_pilot(jaxdraft, store, pilot, tmp_path):
     batch = round(np.mean(steps(pilot, "supervised_tokens")))
     printed = jaxdraft(*command(store, tmp_path, "--epochs", 16, "--bst-base", pilot)).err
@@ -39,6 +40,7 @@ def test_a_larger_run_takes_its_settings_from_a_pilot(jaxdraft, store, pilot, tm
     assert set(steps(tmp_path, "lr")) == {0.005} and steps(tmp_path, "supervised_tokens")[0] >= 4 * batch
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_the_state_and_takes_the_joint_budget(jaxdraft, pilot, tmp_path):
     more, run = training.uneven_store(tmp_path / "more", seed=1), tmp_path / "run"
     arguments = command(more, run, "--continue-from", pilot)
@@ -53,6 +55,7 @@ def test_a_continued_run_keeps_the_state_and_takes_the_joint_budget(jaxdraft, pi
     np.testing.assert_allclose(offsets[1], offsets[0] * (1 - joint["lr"]) ** len(steps(run)), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_unfinished_or_unlike_base_is_refused(jaxdraft, store, pilot, reference, tmp_path):
     unfinished = shutil.copytree(pilot, tmp_path / "unfinished")
     (unfinished / "budget.json").unlink()
@@ -64,6 +67,7 @@ def test_an_unfinished_or_unlike_base_is_refused(jaxdraft, store, pilot, referen
     )
 
 
+@pytest.mark.slow
 def test_resuming_across_a_stage_boundary_is_exact(jaxdraft, store, tmp_path, monkeypatch):
     flags = ["--stages", "250:tokens_per_step=150,total_seq_len=100,lr=0.02", "--scheduler-type", "linear"]
     jaxdraft(*command(store, tmp_path / "whole", *flags))
@@ -76,6 +80,7 @@ def test_resuming_across_a_stage_boundary_is_exact(jaxdraft, store, tmp_path, mo
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_estimates_are_logged_and_leave_the_run_as_it_was(jaxdraft, store, pilot, tmp_path):
     jaxdraft(*command(store, tmp_path, "--estimate-steps", 4))
     assert_same_run(tmp_path, pilot)

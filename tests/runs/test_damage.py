@@ -29,6 +29,7 @@ def everything_in(run):
     return trained.config, trained.target, weights, checkpoints_of(run)[-1].position, read_budget(run)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_harmless_or_named(run):
     wanted, rng, named = everything_in(run), np.random.default_rng(0), set()
     for path in sorted(path for path in run.rglob("*") if path.is_file() and path.stat().st_size):

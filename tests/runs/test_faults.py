@@ -18,6 +18,7 @@ from tests.support.training import assert_same_run, command, steps
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_saves_and_stops(jaxdraft, store, reference, tmp_path, number):
     arguments = [str(part) for part in command(store, tmp_path, "--epochs", 2)]
     # pytest-xdist may run tests off the main thread, where no handler can be set; so a process of its own.
@@ -73,6 +74,7 @@ def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(
     assert read_trained(run).step == 8
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_in_the_background_gives_one_message_with_its_cause(
     jaxdraft, store, reference, tmp_path, monkeypatch, caplog, small_files
 ):
@@ -121,6 +123,7 @@ def test_several_bad_gradients_in_a_row_stop_the_run(jaxdraft, store, tmp_path, 
     assert steps(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_metrics_offline(jaxdraft, store, tmp_path, monkeypatch):
     pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "offline")

@@ -10,13 +10,17 @@ from jaxdraft.interop.load import load_drafter
 from tests.support.paths import DATA
 from tests.support.training import steps
 
+SLOW = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def in_the_data_folder(monkeypatch):
     monkeypatch.chdir(DATA)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "scion"])
+@pytest.mark.parametrize(
+    "optimizer", [pytest.param("adamw", marks=SLOW), "muon", pytest.param("scion", marks=SLOW)]
+)
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_exports_and_resumes(jaxdraft, tmp_path, version, optimizer):
     run = shutil.copytree(f"formats/run-{version}-{optimizer}", tmp_path / "run")

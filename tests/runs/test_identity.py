@@ -130,6 +130,7 @@ def test_eval_takes_the_held_out_samples_of_a_run_and_of_its_export(jaxdraft, st
     assert evaluated(reference)[0]["evaluated_on"] == "training"
 
 
+@pytest.mark.slow
 def test_a_continued_run_keeps_its_rows_and_validates_on_nothing_that_was_trained(jaxdraft, store, tmp_path):
     base, more = tmp_path / "base", tmp_path / "more"
     jaxdraft(*command(store, base, "--train-data-ratio", 0.8, "--seed", 3))
@@ -140,6 +141,7 @@ def test_a_continued_run_keeps_its_rows_and_validates_on_nothing_that_was_traine
     assert sum(steps(more, "supervised_tokens")) == sum(steps(base, "supervised_tokens"))
 
 
+@pytest.mark.slow
 def test_muon_trains_the_matrices_at_its_own_rate_when_the_other_is_zero(jaxdraft, store, tmp_path):
     jaxdraft(*command(store, tmp_path, "--max-steps", 2, "--lr", 0, "--muon-lr", 0.02))
     before, after = load_file(PARITY / "eagle3" / "model.safetensors"), read_trained(tmp_path).weights
@@ -157,6 +159,7 @@ def test_held_out_tokens_are_capped_and_the_rest_is_trained_on(jaxdraft, store, 
     assert any("validation_loss" in line for line in read_metrics(tmp_path))
 
 
+@pytest.mark.slow
 def test_pieces_without_a_target_are_left_out(jaxdraft, tmp_path):
     (example,) = parity.random_examples([800])
     example = dataclasses.replace(example, loss_mask=np.arange(800) >= 780)

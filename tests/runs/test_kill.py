@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from jaxdraft.runs.metrics import read_metrics
 from tests.support.paths import ROOT
 from tests.support.training import FLAGS, assert_same_run
@@ -8,6 +10,7 @@ from tests.support.training import FLAGS, assert_same_run
 MOMENTS = 10
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(jaxdraft, store, tmp_path):
     recipe = ["--epochs", 2, "--checkpoint-steps", 2, "--keep-checkpoints", 2, "--train-data-ratio", 0.9]
     arguments = ["train", *FLAGS, *recipe, "--data-path", store]

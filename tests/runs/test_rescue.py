@@ -78,6 +78,7 @@ def test_a_stop_does_not_wait_for_validation_which_the_next_start_makes_up(
 
 
 @pytest.mark.parametrize("lr", [1000, 30])
+@pytest.mark.slow
 def test_a_diverged_state_is_not_kept_and_a_lower_rate_goes_on(jaxdraft, store, reference, tmp_path, lr):
     arguments = command(store, tmp_path, "--epochs", 2, "--checkpoint-steps", 2)
     assert "Training has diverged" in jaxdraft(*arguments, "--lr", lr, code=2).err

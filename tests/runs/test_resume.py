@@ -24,6 +24,7 @@ def test_a_resumed_run_equals_an_unbroken_one(jaxdraft, store, reference, tmp_pa
     assert_same_run(tmp_path, reference)
 
 
+@pytest.mark.slow
 def test_300_steps_equal_257_and_then_43(jaxdraft, store, tmp_path):
     flags = ["--scheduler-total-steps", 300, "--scheduler-type", "cosine", "--max-steps"]
     jaxdraft(*command(store, tmp_path / "whole", *flags, 300))
@@ -32,6 +33,7 @@ def test_300_steps_equal_257_and_then_43(jaxdraft, store, tmp_path):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_number_of_devices_with_the_batch_it_began_with(
     jaxdraft, store, reference, tmp_path
 ):
