@@ -20,7 +20,7 @@ from jaxdraft.data.codecs import CODECS
 from jaxdraft.data.example import Example, SampleIndex
 from jaxdraft.data.quantize import BFLOAT16
 from jaxdraft.data.sources import kind_of
-from jaxdraft.data.store.features import STORE, require_space, store_bytes
+from jaxdraft.data.store.features import STORE, require_space, store_bytes, write_seconds
 from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.errors import BadSample, UserError
 from tests.support.features_kit import (
@@ -172,6 +172,12 @@ def test_int8_takes_55_percent_even_of_short_and_wholly_supervised_samples(tmp_p
 def test_int4_takes_28_percent_at_kimis_width(tmp_path):
     stored(tmp_path, make_examples([20] * 3, hidden=7168, supervised=1), "int4")
     assert size_of(tmp_path) <= 0.28 * 60 * 4 * 7168 * 2
+
+
+def test_more_cores_shorten_the_writers_time_only_so_far():
+    one, two, many, more = (write_seconds(make_info(7168), 10**6, 10**6, "int4", n) for n in (1, 2, 64, 128))
+    assert one == pytest.approx(10**6 * 4 * 7168 * 2 / CODECS["int4"].write_rate, rel=1e-3)
+    assert one == 2 * two and two > many == more
 
 
 def test_a_store_larger_than_the_disk_is_refused_with_its_size(tmp_path):
@@ -363,4 +369,5 @@ def test_memory_is_bounded_whatever_the_input(tmp_path, monkeypatch):
         tracemalloc.stop()
         return result
 
+    peak(1)  # The first store imports modules.
     assert peak(120) < 5 * 500_000 + 5 * 64 * 4 * 256 * 4
