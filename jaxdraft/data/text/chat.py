@@ -189,12 +189,12 @@ class Chat:
             turn = self._reasoning.as_reply(prompt, turn)
         except BadSample as reason:
             raise BadSample(f"turn {len(history) + 1}: {reason}") from None
+        if turn.calls and not tools:
+            self.say("a reply calls a tool, and its record has no `tools`; add them if the target had some")
         *turns, turn = self._calls.fitted([*map(self._reasoning.as_history, history), turn])
         written = self._written(turns, tools, prompt, turn)
         if turn.calls and turn.content.strip() not in written:
             self.say("the chat template leaves out the text of a turn that also calls a tool")
-        if turn.calls and not tools:
-            self.say("a reply calls a tool, and its record has no `tools`; add them if the target had some")
         return self._endings.ended(written, bool(turn.calls))
 
     def cut_reply(self, history: Sequence[Turn], tools: Tools, prompt: str, turn: Turn) -> str:

@@ -34,6 +34,7 @@ _ENDINGS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", 
 _NOT_DATA = re.compile(
     r"(dataset_(infos?|dict)|state|manifest)\.json|skipped\.jsonl|(readme|licen[sc]e|notice|requirements)\b.*"
 )
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5}).*")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
@@ -179,6 +180,7 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _from_hub(name: str, subset: str | None, split: str | None) -> Corpus:
+    is_cached = False
     with _hub_errors(name):
         try:
             info = huggingface_hub.dataset_info(name)
@@ -190,13 +192,21 @@ def _from_hub(name: str, subset: str | None, split: str | None) -> Corpus:
             console.warn(
                 f"the Hugging Face hub cannot be reached; reading the files of {name} that are cached"
             )
-            revision, names = cached.name, _listing(cached)
+            revision, names, is_cached = cached.name, _listing(cached), True
 
     def fetch(file: str) -> Path:
         with _hub_errors(name):
             return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=revision))
 
-    return replace(_choose(name, names, fetch, subset, split), revision=revision)
+    corpus = _choose(name, names, fetch, subset, split)
+    # Files are fetched as they are read, so a cache may hold only the first few.
+    shards = Counter(found.groups() for file in corpus.files if (found := _SHARD.fullmatch(file)))
+    if is_cached and (lacking := sum(int(count) - held for (_, count), held in shards.items())):
+        raise UserError(
+            f"The Hugging Face hub cannot be reached, and the cache lacks {lacking:,} file(s) of {name}. "
+            "Check the network and HF_HUB_OFFLINE."
+        )
+    return replace(corpus, revision=revision)
 
 
 @contextmanager

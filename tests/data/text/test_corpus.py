@@ -67,6 +67,14 @@ def hub_cache(tmp_path, monkeypatch):
     return snapshot
 
 
+def test_a_cache_with_only_some_shards_is_refused(hub_cache):
+    fill(hub_cache, "en/learn-00000-of-00002.jsonl")
+    with pytest.raises(UserError, match="the cache lacks 1 file"):
+        prompts("owner/chats", "english")
+    fill(hub_cache, "en/learn-00001-of-00002.jsonl")
+    assert len(prompts("owner/chats", "english")) == 4
+
+
 def test_a_cached_data_set_by_name(hub_cache):
     assert prompts("owner/chats", "english") == ["en/learn-0.jsonl", "en/learn-1.jsonl"]
     assert prompts("owner/chats", "english", "test_sft") == ["en/exam-0.jsonl"]
