@@ -29,6 +29,7 @@ from jaxdraft.jobs.places import Ready, Text, find_places
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.jobs.resolve import new_info, open_pretrained
 from jaxdraft.jobs.serving import server_on_demand
+from jaxdraft.jobs.shelf import is_planned_for
 from jaxdraft.jobs.sizes import Sizes
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_config
@@ -92,6 +93,8 @@ class Staging:
         data, runs = self.opened(stored), runs_in(self.settings.save_path)
         if stored:
             return with_gaps(data, [each.prepared for each in self.inputs], self.target, runs)
+        if is_planned_for(self.settings.save_path / TURNS, data.samples):  # Its stores go by these numbers.
+            return data
         return readable(data, self.target, Skips(self.settings.max_bad_share), runs)
 
     def fits(self, data: OpenInputs) -> bool:

@@ -27,6 +27,11 @@ def stores_in(folder: Path) -> list[Path]:
     return [path for path in found if (path / files.MANIFEST).exists()]
 
 
+def is_planned_for(folder: Path, samples: SampleSet) -> bool:
+    kind = _read(folder).get("features")
+    return bool(kind and kind.startswith(cast(Counted, samples).fingerprint))
+
+
 def require_same_states(folder: Path, boundaries: tuple[int, ...], storage: str) -> None:
     if kind := _read(folder).get("features"):
         before = kind.partition(" ")[2].rsplit(" ", 1)

@@ -98,6 +98,8 @@ def test_a_plan_counts_the_data_and_says_what_to_change(jaxdraft, tmp_path, monk
     disk = ["--disk-gbps", 0.001, "--gpu", "a100"]
     figures = json.loads(jaxdraft("plan", *flags, *shape, "--devices", 2, "--epochs", 3, "--json", *disk).out)
     assert figures["limit"] == "disk"
+    # The XLA kernel's scores pass through memory, so it is far from the fused kernel's 150 TFLOP/s.
+    assert figures["card_seconds"]["attention"] > 5 * 1.5 * 82 * (82 + 64) * 6 * 4 * 32 / 150e12
     assert figures["tokens_per_second"] == pytest.approx(1e6 / figures["bytes_per_token"])
     # The first piece of the long sample has no target.
     assert (figures["samples"], figures["tokens"], figures["dropped_tokens"]) == (25, 982, 37)

@@ -1,14 +1,10 @@
 """A rotation gives the trainer what a whole store gives it. Nothing here trains."""
 
 import json
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from jaxdraft import files
 from jaxdraft.config.commands import parse_command
@@ -60,44 +56,40 @@ def footprint(*flags):
     return Footprint.of(run, sizes_of(run), 0)
 
 
-@settings(max_examples=6)
-@given(st.integers(0, 2**32))
-def test_whatever_is_skipped_rerun_or_killed(seed):
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
+def test_whatever_is_skipped_rerun_or_killed(rig, tmp_path, seed):
     random = np.random.default_rng(seed)
-    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        folder, rig, paths = Path(name), Rig().install(patch), []
-        for number in range(random.integers(1, 4)):
-            faults = random.choice([0, *FAULTS], 12, p=[0.7, 0.1, 0.1, 0.1])
-            samples = [rotations.sample(random, random.choice([12, 30, 90]), each) for each in faults]
-            samples += [samples[0], *rotations.chats(random, 2, 3)]
-            name = f"week {number}/{random.choice(['log', 'chats'])}"
-            paths.append(write_prepared(folder / name, parity.TARGET, random.permutation(samples)))
-        flags = [
-            *("--data-path", *paths, "--data-weights", *random.choice([0.5, 1, 2], len(paths))),
-            *(
-                "--epochs",
-                random.integers(1, 3),
-                "--rows-per-step",
-                random.integers(1, 3),
-                "--seed",
-                seed >> 2,
-            ),
-            *("--train-data-ratio", random.choice([0.8, 1]), "--max-validation-tokens", 100),
-            *("--max-bad-share", 0.9),
-        ]
-        rig.run(folder / "whole", *flags)
-        while True:
-            rig.devices, rig.lives = random.choice([1, 2, 8]).item(), random.integers(5, 60)
-            by_hand = BY_HAND * random.integers(2)
-            before = on_disk(folder / "rotated")
-            with suppress(Killed):
-                if not rig.run(folder / "rotated", *flags, *budget(random.integers(400, 460)), *by_hand):
-                    break
-                assert on_disk(folder / "rotated") != before
-        assert (folder / "rotated" / "turns").exists() or footprint(
-            *flags
-        ).store < 460 * rotations.TOKEN_BYTES
-        assert_alike(folder / "rotated", folder / "whole")
+    folder, paths = tmp_path, []
+    for number in range(random.integers(1, 4)):
+        faults = random.choice([0, *FAULTS], 12, p=[0.7, 0.1, 0.1, 0.1])
+        samples = [rotations.sample(random, random.choice([12, 30, 90]), each) for each in faults]
+        samples += [samples[0], *rotations.chats(random, 2, 3)]
+        name = f"week {number}/{random.choice(['log', 'chats'])}"
+        paths.append(write_prepared(folder / name, parity.TARGET, random.permutation(samples)))
+    flags = [
+        *("--data-path", *paths, "--data-weights", *random.choice([0.5, 1, 2], len(paths))),
+        *(
+            "--epochs",
+            random.integers(1, 3),
+            "--rows-per-step",
+            random.integers(1, 3),
+            "--seed",
+            seed,
+        ),
+        *("--train-data-ratio", random.choice([0.8, 1]), "--max-validation-tokens", 100),
+        *("--max-bad-share", 0.9),
+    ]
+    rig.run(folder / "whole", *flags)
+    while True:
+        rig.devices, rig.lives = random.choice([1, 2, 8]).item(), random.integers(5, 60)
+        by_hand = BY_HAND * random.integers(2)
+        before = on_disk(folder / "rotated")
+        with suppress(Killed):
+            if not rig.run(folder / "rotated", *flags, *budget(random.integers(400, 460)), *by_hand):
+                break
+            assert on_disk(folder / "rotated") != before
+    assert (folder / "rotated" / "turns").exists() or footprint(*flags).store < 460 * rotations.TOKEN_BYTES
+    assert_alike(folder / "rotated", folder / "whole")
 
 
 def test_a_sample_that_is_too_long_changes_nothing(rig, tmp_path):
@@ -183,17 +175,17 @@ def test_a_step_that_cannot_fit_is_refused_before_the_first_rotation(rig, tmp_pa
     assert not rig.asked and not (tmp_path / "out" / "turns").exists()
 
 
-@pytest.mark.parametrize("limit", [[], budget(400)], ids=["whole", "rotated"])
-def test_a_run_keeps_the_numbering_that_an_earlier_release_gave_it(rig, tmp_path, monkeypatch, limit):
+@pytest.mark.parametrize(("limit", "lives"), [([], 61), (budget(400), 45), (budget(400), 10)])
+def test_a_run_keeps_the_numbering_that_an_earlier_release_gave_it(rig, tmp_path, monkeypatch, limit, lives):
     """That numbered a whole store's samples, or in rotation all, and listed skipped ones by their places."""
     flags = [*inputs(tmp_path, {4: TOO_LONG}, {5: REFUSED, 9: NOT_FINITE}), "--train-data-ratio", 1, *limit]
     with monkeypatch.context() as patch:
         patch.setattr("jaxdraft.jobs.numbering._with_parts", lambda data, *_: data)
         rig.run(tmp_path / "unbroken", *flags)
-        rig.lives = 61 if not limit else 45
+        rig.lives = lives
         with pytest.raises(Killed):
             rig.run(tmp_path / "out", *flags)
-    assert trained(tmp_path / "out" / "training")
+    assert bool(trained(tmp_path / "out" / "training")) == (lives > 10)
     for path in (tmp_path / "out").rglob("extraction.json"):
         record = files.unsealed(json.loads(path.read_text()), path)
         del record["skipped_by_number"]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,17 +55,19 @@ def validations(run):
 
 
 def test_turns_keep_the_limit_and_train_as_a_whole_store(jaxdraft, prepared, whole, tmp_path, monkeypatch):
-    finish, sizes = StoreWriter.finish, []
+    finish, sizes, maps = StoreWriter.finish, [], []
 
     def watched(writer, samples):
         finish(writer, samples)
         sizes.append(bytes_in(tmp_path / "turns"))
+        maps.append(Path("/proc/self/maps").read_bytes().count(b"\n") if sys.platform == "linux" else 0)
         if len(sizes) == 2:
             (next((tmp_path / "turns").glob("turn-*")) / "notes.txt").write_text("mine")
 
     monkeypatch.setattr(StoreWriter, "finish", watched)
     printed = jaxdraft(*command(prepared, tmp_path, *LIMIT))
     assert printed.err.count("The next turn has the steps") >= 5 and "Drafter:" in printed.out
+    assert maps[-1] - maps[2] < 500, "a rotation that compiles anew adds over 600 memory maps"
     assert 0.8 * BUDGET < max(sizes) < 1.1 * BUDGET
     assert_same_run(tmp_path / "training", whole / "training", 1e-4)
     np.testing.assert_allclose(validations(tmp_path / "training"), validations(whole / "training"), rtol=1e-4)
@@ -86,6 +89,7 @@ sys.exit(main(sys.argv[3:]))
 """
 
 
+@pytest.mark.slow
 def test_seeded_kills_give_the_unbroken_runs_weights(jaxdraft, prepared, whole, tmp_path):
     """Each start dies just before some file is renamed or deleted, in a store or in the training folder."""
     arguments = [str(part) for part in command(prepared, tmp_path, *LIMIT)]
@@ -115,6 +119,7 @@ sys.exit(status or 9 * xla_bridge.backends_are_initialized())
 """
 
 
+@pytest.mark.slow
 def test_a_run_starts_and_stops_its_server_and_leaves_none_when_killed(jaxdraft, prepared, tmp_path):
     served, out = Served(tmp_path), tmp_path / "out"
     server = [
@@ -172,3 +177,13 @@ def test_a_server_that_never_comes_up_is_stopped_and_its_log_shown(jaxdraft, pre
     server = ["--server-command", served.command("--fault", "hang"), "--vllm-endpoint", served.endpoint]
     printed = jaxdraft(*command(prepared, tmp_path / "out", *server, "--server-timeout", 2), code=2).err
     assert "was not ready" in printed and "server.log" in printed and not served.alive()
+
+
+def test_no_password_is_recorded_in_a_store(jaxdraft, prepared, tmp_path):
+    with StandIn(tmp_path / "states") as standin:
+        endpoint = standin.endpoint.replace("//", "//user:made-up-secret@")
+        paths = ["--data-path", prepared, "--save-path", tmp_path / "store"]
+        standin.models = None
+        jaxdraft("extract", "--target", parity.TARGET, *paths, "--vllm-endpoint", endpoint)
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "store").iterdir())
+    assert standin.endpoint.encode() in stored and b"made-up-secret" not in stored
