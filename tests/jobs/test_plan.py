@@ -26,6 +26,7 @@ def planned(monkeypatch, *flags):
     return figures, compiled[-1]
 
 
+@pytest.mark.slow
 @needs_plan_extra
 @pytest.mark.parametrize(
     ("config", "row", "chunk", "budget"),
@@ -51,6 +52,7 @@ def test_the_kimi_step_fits_its_budget_on_four_cards(monkeypatch, config, row, c
     assert COLLECTIVE.search(begin) and COLLECTIVE.search(apply)
 
 
+@pytest.mark.slow
 @needs_plan_extra
 def test_the_kimi_dspark_step_fits_on_eight_cards_with_the_whole_vocabulary(monkeypatch):
     figures, compiled = planned(monkeypatch, "--config", "kimi-k2.5-dspark", "--devices", 8)
@@ -60,6 +62,7 @@ def test_the_kimi_dspark_step_fits_on_eight_cards_with_the_whole_vocabulary(monk
     assert "__gpu$xla.gpu.triton" in accumulate and not COLLECTIVE.search(accumulate)
 
 
+@pytest.mark.slow
 @needs_plan_extra
 def test_the_pruned_fp8_step_multiplies_in_fp8_on_the_card(jaxdraft, tmp_path):
     flags = [
@@ -80,6 +83,7 @@ def test_the_pruned_fp8_step_multiplies_in_fp8_on_the_card(jaxdraft, tmp_path):
     assert 220_000 < figures["tokens_per_second"] < 8 * 608e12 / 12.5e9
 
 
+@pytest.mark.slow
 @needs_plan_extra
 def test_a_plan_counts_the_data_and_says_what_to_change(jaxdraft, tmp_path, monkeypatch):
     store = training.uneven_store(tmp_path / "store")
