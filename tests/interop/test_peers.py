@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxdraft.config.head import HeadSettings
 from jaxdraft.data.example import Example
 from jaxdraft.drafters.config import DRAFT_IDS
 from jaxdraft.drafters.eagle3.module import build_drafter
+from jaxdraft.drafters.families import new_drafter
 from jaxdraft.interop.export import export_drafter
 from jaxdraft.interop.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig, LayerConfig
@@ -60,9 +62,10 @@ SERVED = {
 }
 
 
-def write_target(folder, latent):
+def write_target(folder, latent, **changes):
     """The parity target's heads are too small for vLLM's kernels."""
     config = json.loads((PARITY / "target" / "config.json").read_text()) | {"hidden_size": 64, "head_dim": 32}
+    config |= changes
     if latent:
         del config["head_dim"]
         # With plain RoPE, an MLA target's states in vLLM's CPU build differ from transformers'.
@@ -91,7 +94,17 @@ def write_target(folder, latent):
 def test_vllm_drafts_with_our_logits(case, tmp_path):
     vllm, (format, changes) = peer("vllm"), SERVED[case]
     target = write_target(tmp_path / "target", changes.get("latent"))
-    config = head(target, **changes)
+    assert_vllm_drafts_alike(vllm, head(target, **changes), target, format, tmp_path)
+
+
+def test_vllm_reads_the_default_drafter_of_a_target_with_a_window(tmp_path):
+    vllm, mistral = peer("vllm"), {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    target = write_target(tmp_path / "target", None, **mistral, sliding_window=8)
+    config = new_drafter(HeadSettings(), target, target.boundaries(), 96, None)
+    assert_vllm_drafts_alike(vllm, config, target, "hf", tmp_path)
+
+
+def assert_vllm_drafts_alike(vllm, config, target, format, tmp_path):
     weights = random_weights(config)
     export_drafter(config, weights, target, tmp_path / "drafter", format, "float32")
 

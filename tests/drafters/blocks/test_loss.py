@@ -16,13 +16,17 @@ CASES = [
     *("dflash", "dflash-dpace", "dspark", "dspark-bonus-anchor"),
     *("dspark-dpace-yarn", "dspark-draft-vocab", "dspark-speculators-default"),
 ]
+QUICK = ("dflash-dpace", "dspark")
 AGAINST_THE_ENGINES = {
     "dspark-window": {"window_slides": False},
     "dflash-speculators-default": {"stops_at_gaps": False},
 }
 
 
-@pytest.mark.parametrize("case", [*CASES, *AGAINST_THE_ENGINES])
+@pytest.mark.parametrize(
+    "case",
+    [c if c in QUICK else pytest.param(c, marks=pytest.mark.slow) for c in (*CASES, *AGAINST_THE_ENGINES)],
+)
 def test_losses_and_gradients_match_speculators(case):
     expected, options = parity.expected(f"blocks/{case}"), AGAINST_THE_ENGINES.get(case, {})
     objective, weights, frozen = blocks.setup(*blocks.load(case), blocks.loss_settings(case), **options)
@@ -91,6 +95,7 @@ def test_the_module_gives_the_plain_block_at_every_token(windowed):
     np.testing.assert_allclose(logits[:, 19], jax.jit(lambda: plain_block(drafter, sample, 20))(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_packed_equals_unpacked(windowed):
     samples = parity.random_examples([3, 5, 30, 2, 17], supervised=1)
     packed, apart = (parity.packed_rows(samples, ROW, 4, max_pieces=most) for most in (None, 1))
@@ -101,6 +106,7 @@ def test_packed_equals_unpacked(windowed):
     assert_close(together[0], alone[0])
 
 
+@pytest.mark.slow
 def test_the_fused_kernel_gives_the_same_and_fp8_nearly(windowed):
     (objective, *rest), rows = windowed, parity.packed_rows(parity.random_examples([30]), ROW, 4)
     wanted, figures, _ = blocks.run(objective, *rest, rows)
@@ -113,6 +119,7 @@ def test_the_fused_kernel_gives_the_same_and_fp8_nearly(windowed):
         assert_close(gradients, wanted, tolerance)
 
 
+@pytest.mark.slow
 def test_drawn_anchors_give_the_loss_of_those_anchors_alone(windowed):
     """With one supervised token a reply, a block has one guess, so leaving out an anchor is unmasking it."""
     (objective, *rest), key = windowed, jax.random.key(3)

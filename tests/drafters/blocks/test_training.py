@@ -1,6 +1,7 @@
 """Block drafters through the commands."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from jaxdraft import load_drafter
 from jaxdraft.cli.main import main
 from jaxdraft.report.page import write_report
+from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.history import read_trained
 from tests.support import blocks, parity, tiny, training
 from tests.support.paths import PARITY
@@ -43,6 +45,16 @@ def test_the_report_names_the_family_and_serves_the_whole_block(unbroken, tmp_pa
     assert "DSpark drafter for" in page and "--speculative-num-draft-tokens 5" in page
 
 
+def test_a_trained_output_layer_leaves_sglang_out_of_the_card_and_the_report(jaxdraft, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    manifest = RUN.read(run)
+    RUN.write(run, manifest | {"settings": manifest["settings"] | {"train_lm_head": True}})
+    jaxdraft("export", "--checkpoint", run, "--save-path", tmp_path / "out")
+    for page in (write_report(run), tmp_path / "out" / "README.md"):
+        assert "vllm serve" in page.read_text() and "sglang.launch_server" not in page.read_text()
+
+
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_one_device_equals_four(jaxdraft, store, unbroken, tmp_path):
     half = ["--max-steps", 3, "--scheduler-total-steps", len(steps(unbroken))]
     for name in ("four", "one"):
@@ -53,6 +65,7 @@ def test_a_run_resumes_exactly_and_one_device_equals_four(jaxdraft, store, unbro
     assert_same_run(tmp_path / "one", unbroken, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "scion"])
 def test_every_optimizer_fine_tunes_every_weight(jaxdraft, store, tmp_path, optimizer):
     start, paths = PARITY / "blocks" / "dspark", ["--data-path", store, "--save-path", tmp_path]
@@ -73,6 +86,7 @@ def test_every_optimizer_fine_tunes_every_weight(jaxdraft, store, tmp_path, opti
     assert unchanged == {"embed_tokens.embedding", "lm_head.kernel", "draft_ids"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["dflash-dpace", "dspark-draft-vocab"])
 def test_eval_takes_every_anchor_and_gives_speculators_loss(jaxdraft, case):
     flags = [
@@ -109,6 +123,7 @@ def test_settings_that_make_no_block_drafter_are_refused(jaxdraft, store, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [DSPARK, ["--speculator-type", "dflash", "--num-layers", 1, "--block-size", 4]],

@@ -61,7 +61,9 @@ def dense_mask(counted, right, log_q, lots, sizes):
     return mask, live, dropped
 
 
-@pytest.mark.parametrize(("case", "keep"), [("eagle3", 0.4), ("two-layers", 0.5)])
+@pytest.mark.parametrize(
+    ("case", "keep"), [("eagle3", 0.4), pytest.param("two-layers", 0.5, marks=pytest.mark.slow)]
+)
 def test_a_pruned_unroll_is_the_dense_one_under_a_mask(case, keep):
     unroll, weights, frozen = setup(*load_drafter(PARITY / case), STEPS, keep=keep)
     weights[LM_HEAD] = two_sided(weights[LM_HEAD])
@@ -100,6 +102,7 @@ def without(arguments, flag):
     return arguments[:at] + arguments[at + 2 :]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_pruning_that_it_began_with_and_validates_without(jaxdraft, store, tmp_path):
     flags = ["--train-data-ratio", 0.8, "--lr", 0, "--max-steps"]
     jaxdraft(*training.command(store, tmp_path / "exact", *flags, 1))

@@ -20,10 +20,13 @@ KL_CASES = [
     *("eagle3", "fc-norm-ttt7-decay", "llama3-rope", "qwen3"),
     *("sliding-window", "speculators-default", "two-layers", "yarn"),
 ]
+QUICK = ("eagle3", "speculators-default", "two-layers")
 OTHER_LOSSES = [f"loss-{name}" for name in ("ce", "jsd", "lk-hybrid", "nla", "rkl", "tv")]
 
 
-@pytest.mark.parametrize("case", KL_CASES + OTHER_LOSSES)
+@pytest.mark.parametrize(
+    "case", [c if c in QUICK else pytest.param(c, marks=pytest.mark.slow) for c in KL_CASES + OTHER_LOSSES]
+)
 def test_losses_and_gradients_match_speculators(case):
     expected = parity.expected(case)
     steps, supervised = expected["ttt_steps"], np.array(expected["supervised_per_step"])
@@ -59,6 +62,7 @@ def against_dense(config, weights, samples, steps):
     assert_close(gradients, jax.device_get(wanted))
 
 
+@pytest.mark.slow
 def test_a_window_slides_with_each_step_even_past_the_own_keys():
     config, weights = load_drafter(PARITY / "two-layers")
     against_dense(dataclasses.replace(config, windows=(2, 7)), weights, parity.random_examples([50]), 4)
@@ -72,6 +76,7 @@ def test_an_mla_head_matches_the_dense_unroll():
     against_dense(config, weights, parity.random_examples([40]), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("both_norms", "table"), [(True, True), (False, False)])
 def test_gains_that_are_not_folded_and_rows_without_a_table_match_the_dense_unroll(
     monkeypatch, both_norms, table
@@ -109,6 +114,7 @@ def test_a_row_without_targets_adds_nothing():
         assert not any(gradient.any() for gradient in gradients.values())
 
 
+@pytest.mark.slow
 def test_a_split_sample_is_exact_under_a_window():
     unroll, weights, frozen = setup(*load_drafter(PARITY / "sliding-window"), 3)
     (sample,) = parity.random_examples([200])
@@ -119,6 +125,7 @@ def test_a_split_sample_is_exact_under_a_window():
     np.testing.assert_allclose(losses, wanted, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_noise_is_the_same_on_the_way_forward_and_back():
     unroll, weights, frozen = plain_case()
     (row,) = parity.packed_rows(parity.random_examples([ROW + 1]), ROW, 3)
@@ -147,6 +154,7 @@ def test_bfloat16_compute_stays_close_and_accumulates_in_float32():
     assert_close(gradients, wanted, 0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "least", "most"), [("bfloat16", 1e-3, 0.03), ("fp8", 0.03, 0.3)])
 def test_narrower_products_stay_close(name, least, most):
     unroll, weights, frozen = plain_case()
