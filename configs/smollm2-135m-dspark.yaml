@@ -1,11 +1,10 @@
-# The demonstration with a block drafter, at the same training arithmetic. See docs/families.md.
+# The demonstration with a block drafter. Its recipe has not been tuned. See docs/families.md.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m-dspark
 
 data_path: demo-prompts
-max_samples: 1152
-generation_slots: 256
-max_new_tokens: 128
+max_samples: 512
+max_new_tokens: 96
 prompts: demo-prompts-held-out
 
 speculator_type: dspark
@@ -17,7 +16,7 @@ total_seq_len: 1024
 max_anchors: 336
 loss_fn: kl_div
 dflash_decay_gamma: 2
-epochs: 2
+epochs: 4
 train_data_ratio: 0.98
 rows_per_step: 2
 lr: 4.5e-3
