@@ -42,6 +42,7 @@ _TUNED = (
     *("rows_per_step", "lr", "muon_momentum", "epochs", "ttt_steps", "ttt_step_loss_decay", "ttt_keep"),
     *("noise_std", "total_seq_len", "train_data_ratio", "draft_vocab_size", "max_anchors"),
     *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
+    *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
 )
 
 
