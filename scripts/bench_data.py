@@ -61,7 +61,7 @@ def time_reading(store: Store) -> dict[str, float]:
     """The row holds the last samples, which are those that borrow the most."""
     length, numbers = SAMPLES * TOKENS, np.arange(len(store.index.lengths))[-SAMPLES:]
     pieces = cut_pieces(store.index, numbers, length, steps=3, overlap=2)
-    plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.default_rng(0))
+    plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.RandomState(0))
     reader = RowReader(store, plan, length, Skips(0))
     started, cpu_started = time.perf_counter(), time.process_time()
     parcels = read_ahead(Packer(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)

@@ -37,7 +37,7 @@ COMMANDS: dict[str, type[Settings]] = {
 def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
     parser = Parser("jaxdraft", description="Train drafters for speculative decoding.")
     # A checkout that is not installed has no version, and must still run `gpu-check`.
-    version = importlib.metadata.version("jaxdraft") if "--version" in arguments[:1] else None
+    version = importlib.metadata.version("jaxdraft") if "--version" in arguments[:1] else ""
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, kind in COMMANDS.items():

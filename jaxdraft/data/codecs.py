@@ -4,7 +4,7 @@ A new one is a class like `Plain`, a line in `CODECS`, and its name in the setti
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -15,7 +15,7 @@ from jaxdraft.config.extract import Storage
 from jaxdraft.data.quantize import BFLOAT16, A, Layout, Quantized
 
 
-class Codec(Protocol):
+class Codec(Hashable, Protocol):
     """Turns states into arrays with the same leading axes, and back. Each state is coded by itself."""
 
     # What each array adds to the name of the states in a shard.

@@ -26,7 +26,7 @@ class Decoding:
         assert self.run.index
         run, cards = self.run, self._cards
         host = Host(run.target, states=len(tapped_boundaries(run.target, run.config.boundaries)) * extracting)
-        request_bytes = host.token_bytes(cards, self._fp8) * run.index.lengths.mean()
+        request_bytes = host.token_bytes(cards, self._fp8) * self.run.index.lengths.mean()
         fitting = int(host.cache_bytes(cards, self._memory) / request_bytes)
         return min(max(fitting, 1), run.settings.concurrency)
 

@@ -26,7 +26,7 @@ def with_generation_config(settings: Generating, target: str) -> Generating:
         return dataclasses.replace(settings, generation_config=None)
     path = _named_file(named, target) if named else _own_file(target)
     taken = ({"temperature": 1.0} if named else {}) | (_read(path, missing) if path else {})
-    values = {name: (vars(GREEDY) | taken)[name] for name in missing}
+    values: dict[str, Any] = {name: (vars(GREEDY) | taken)[name] for name in missing}
     resolved = dataclasses.replace(settings, generation_config=None, **values)
     flagged = dataclasses.replace(settings, generation_config=None, temperature=1).sampling
     if resolved.sampling.greedy and (
