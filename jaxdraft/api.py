@@ -7,15 +7,17 @@ or the name of a bundled one. Bad input raises `UserError`. JAX loads at the fir
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxdraft.config.bst import BstSettings
-from jaxdraft.config.commands import from_keywords
-from jaxdraft.config.evaluate import EvalSettings
-from jaxdraft.config.export import ExportSettings
-from jaxdraft.config.extract import ExtractSettings
-from jaxdraft.config.plan import PlanSettings
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.config.run import ReportSettings, RunSettings
-from jaxdraft.config.train import RowsSettings, TrainSettings
+from jaxdraft.config.arguments import from_keywords
+from jaxdraft.config.commands import (
+    EvalSettings,
+    ExportSettings,
+    ExtractSettings,
+    PlanSettings,
+    PrepareSettings,
+    ReportSettings,
+    RunSettings,
+)
+from jaxdraft.config.training import BstSettings, RowsSettings, TrainSettings
 
 if TYPE_CHECKING:
     import grain
@@ -26,7 +28,7 @@ Config = str | Path | None
 
 def run_pipeline(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft run`. Returns the drafter's folder, or with `stop_after` that of the last stage."""
-    from jaxdraft.jobs.run import run
+    from jaxdraft.pipeline.run import run
 
     return run(from_keywords(RunSettings, config, settings))
 
@@ -49,14 +51,14 @@ def extract_features(config: Config = None, **settings: Any) -> Path:
 
 def plan_training(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft plan`. Returns what `--json` prints."""
-    from jaxdraft.jobs.plan import plan
+    from jaxdraft.pipeline.plan import plan
 
     return plan(from_keywords(PlanSettings, config, settings)).figures
 
 
 def scale_batch(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft bst`. Returns what `--json` prints."""
-    from jaxdraft.jobs.bst import bst
+    from jaxdraft.train.bst import bst
 
     return bst(from_keywords(BstSettings, config, settings)).figures
 
@@ -84,7 +86,7 @@ def evaluate_drafter(config: Config = None, **settings: Any) -> dict[str, Any]:
 
 def write_report(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft report`. Returns the path of report.html."""
-    from jaxdraft.jobs.report import report
+    from jaxdraft.report.page import report
 
     return report(from_keywords(ReportSettings, config, settings))
 
@@ -93,14 +95,14 @@ def load_drafter(
     path: str | Path, target: str | Path | None = None, *, step: int | str = "last"
 ) -> "nnx.Module":
     """The Flax module of a run, an export or a published drafter. `target` defaults to the recorded one."""
-    from jaxdraft.jobs.drafters import open_drafter
+    from jaxdraft.train.drafters import open_drafter
 
     return open_drafter(path, None if target is None else str(target), str(step)).module()
 
 
 def open_rows(data_path: str | Path, total_seq_len: int = 8192, **settings: Any) -> "grain.MapDataset":
     """One epoch of packed rows from a feature store or a dump, each a dictionary of NumPy arrays."""
-    from jaxdraft.jobs.rows import rows
+    from jaxdraft.jobs.train import rows
 
     return rows(
         from_keywords(RowsSettings, None, settings | {"data_path": data_path, "total_seq_len": total_seq_len})

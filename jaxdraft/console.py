@@ -1,4 +1,6 @@
-"""Results go to standard output, and progress and warnings to standard error.
+"""What a job that measures or computes gives back.
+
+Results go to standard output, and progress and warnings to standard error.
 
 Messages quote users' text, which must neither steer the terminal nor start a line of its own. So every
 control character is shown as an escape, and a message that is meant to span lines is made of `Lines`.
@@ -10,12 +12,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from jaxdraft.credentials import redact
+
+
+class Result(NamedTuple):
+    figures: dict[str, Any]  # what `--json` prints
+    text: str  # the same, for people
+
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 # Controls but the tab, Unicode's line breaks and changes of direction, and surrogates, which UTF-8 lacks.

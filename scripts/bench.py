@@ -27,10 +27,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxdraft import files, hub
-from jaxdraft.data.example import Example, FeatureInfo
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.store.writer import StoreWriter
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Example, FeatureInfo
 from jaxdraft.devices.cuda_plugin import defer_cuda_plugin
+from jaxdraft.storage.writer import StoreWriter
 
 SCRIPTS = Path(__file__).parent
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

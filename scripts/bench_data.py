@@ -17,24 +17,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdraft.config.train import RecipeSettings
-from jaxdraft.data.example import Example, FeatureInfo, SampleIndex
+from jaxdraft.config.training import RecipeSettings
+from jaxdraft.data.batches import Packer, RowReader
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex, Skips
 from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.parcels import Packer
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.features import Storage, Store, store_bytes
-from jaxdraft.data.store.writer import StoreWriter
-from jaxdraft.data.timetable import (
-    Grouping,
-    Position,
-    Timetable,
-    cut_for_rows,
-    plan_timetable,
-    split_samples,
-)
-from jaxdraft.train.feed import read_ahead
+from jaxdraft.data.schedule import Grouping, Position, Timetable, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.storage.store import Storage, Store, store_bytes
+from jaxdraft.storage.writer import StoreWriter
+from jaxdraft.train.loader import read_ahead
 
 SAMPLES, TOKENS, ROWS, EXCHANGE = 4, 2048, 24, 128
 WRITTEN, READ = "tokens written a second", "tokens read a second"

@@ -14,15 +14,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from jaxdraft.data.store.prepared import open_prepared
-from jaxdraft.data.text import demo
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.text import corpus
 
 # The exchanges of a chat, and the sentences of a reply.
 CHATS = {"short": (1, 3), "long": (4, 8)}
 
 
 def write_chats(path: Path, records: int, exchanges: int, sentences: int) -> None:
-    pool, seeded = [record["prompt"] for record in demo.demo_records(demo.TRAINING)], random.Random(0)
+    pool, seeded = [record["prompt"] for record in corpus.demo_records(corpus.TRAINING)], random.Random(0)
     turns = [("user", 1), ("assistant", sentences)] * exchanges
     with path.open("w") as file:
         for _ in range(records):

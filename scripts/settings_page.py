@@ -6,8 +6,8 @@ import typing
 from pathlib import Path
 from typing import Literal
 
-from jaxdraft.config.commands import COMMANDS
-from jaxdraft.config.declare import flag, without_none
+from jaxdraft.config.arguments import COMMANDS
+from jaxdraft.config.fields import flag, without_none
 from jaxdraft.config.parse import group_of, help_of
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"

@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxdraft
 from jaxdraft import console, files
-from jaxdraft.data import vocabulary
-from jaxdraft.data.store.features import Store
-from jaxdraft.data.text import demo
+from jaxdraft.storage import vocabulary
+from jaxdraft.storage.store import Store
+from jaxdraft.text import corpus
 
 Settings = dict[str, Any]
 # A run's data and settings, its budget, and its loss and acceptance length on the validation prompts.
@@ -62,7 +62,7 @@ class Runs:
         return best
 
     def _measure(self, name: str, settings: Settings, data: str) -> Result:
-        from jaxdraft.runs.metrics import read_metrics
+        from jaxdraft.runs.logs import read_metrics
 
         target, run = self.config["target"], self.work / "runs" / name
         features, validation, d2t = self.features(data), self.features("validation"), self._d2t_path
@@ -88,12 +88,12 @@ class Runs:
     def features(self, name: str) -> Path:
         """The target's greedy replies to one of the three sets of prompts, which share none."""
         data = self.config["data"]
-        source: Settings = {"data_path": demo.TRAINING, "max_samples": data["large_samples"]}
+        source: Settings = {"data_path": corpus.TRAINING, "max_samples": data["large_samples"]}
         if name == "validation":
             source = {"data_path": self.home / data["validation"]}
         elif name == "pilot":
             source = {"data_path": self.work / "data" / "pilot.jsonl"}
-            records = demo.demo_records(demo.TRAINING)[data["large_samples"] :][: data["pilot_samples"]]
+            records = corpus.demo_records(corpus.TRAINING)[data["large_samples"] :][: data["pilot_samples"]]
             if not source["data_path"].exists():
                 files.write_text(source["data_path"], "".join(json.dumps(each) + "\n" for each in records))
         return jaxdraft.run_pipeline(

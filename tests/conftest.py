@@ -33,10 +33,9 @@ _ARRAY_CODE = [
     "ops",
     "optim",
     "models.layers",
-    "models.latent",
     "drafters.eagle3",
     "drafters.blocks",
-    "decode.cache",
+    "decode.prefill",
 ]
 jaxtyping.install_import_hook([f"jaxdraft.{name}" for name in _ARRAY_CODE], "tests.support.shapes.check")
 

@@ -12,9 +12,9 @@ import pytest
 from flax import nnx
 
 import jaxdraft
-from jaxdraft.config.commands import from_keywords
-from jaxdraft.config.run import RunSettings
-from jaxdraft.models.parts import weights_of
+from jaxdraft.config.arguments import from_keywords
+from jaxdraft.config.commands import RunSettings
+from jaxdraft.models.layers import weights_of
 from tests.support import parity, tiny, training
 from tests.support.paths import PARITY, ROOT
 

@@ -7,7 +7,8 @@ import zipfile
 import pytest
 
 from jaxdraft.errors import UserError
-from jaxdraft.jobs.gpu_check import check, wheels
+from jaxdraft.gpu_check import check
+from jaxdraft.gpu_check import check as wheels
 from tests.support.paths import ROOT
 
 

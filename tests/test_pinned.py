@@ -10,11 +10,11 @@ from safetensors import safe_open
 
 from jaxdraft import hub
 from jaxdraft.cli.main import main
-from jaxdraft.config.commands import COMMANDS
-from jaxdraft.config.declare import flag
-from jaxdraft.data.keys import sample_keys
-from jaxdraft.data.store.features import Store
-from jaxdraft.data.store.prepared import open_prepared
+from jaxdraft.config.arguments import COMMANDS
+from jaxdraft.config.fields import flag
+from jaxdraft.storage.inputs import sample_keys
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.storage.store import Store
 from tests.support import parity, tiny
 from tests.support.gpus import needs_plan_extra
 from tests.support.paths import DATA

@@ -1,1 +1,1 @@
-"""One module a command: the only place that wires stages together."""
+"""The `jaxdraft` command."""

@@ -1,67 +1,395 @@
-"""Each command's settings, from a command line or from Python's keywords."""
+"""Settings of the commands that read conversations.
 
-import importlib.metadata
-from collections.abc import Sequence
+Settings of the command that stores features.
+
+Settings of the command that writes a drafter for an engine.
+
+Settings of a job whose features do not fit on the disk at once, or whose server shares its cards.
+
+Settings of the command that measures a drafter.
+
+Settings of the command that plans a job.
+
+Settings of the command that runs every stage, and of the one that reports on a run.
+
+Settings of the command that checks a host's cards.
+"""
+
+import json
+import typing
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
-from jaxdraft import console
-from jaxdraft.config.bst import BstSettings
-from jaxdraft.config.declare import S, Settings
-from jaxdraft.config.evaluate import EvalSettings
-from jaxdraft.config.export import ExportSettings
-from jaxdraft.config.extract import ExtractSettings
-from jaxdraft.config.gpu_check import GpuCheckSettings
-from jaxdraft.config.parse import Parser, build_settings, read_keywords, read_values
-from jaxdraft.config.plan import PlanSettings
-from jaxdraft.config.prepare import InspectSettings, PrepareSettings
-from jaxdraft.config.run import ReportSettings, RunSettings
-from jaxdraft.config.speculators import apply_flags, take_flags
-from jaxdraft.config.train import TrainSettings
-
-COMMANDS: dict[str, type[Settings]] = {
-    "run": RunSettings,
-    "prepare": PrepareSettings,
-    "extract": ExtractSettings,
-    "inspect": InspectSettings,
-    "plan": PlanSettings,
-    "train": TrainSettings,
-    "bst": BstSettings,
-    "export": ExportSettings,
-    "eval": EvalSettings,
-    "report": ReportSettings,
-    "gpu-check": GpuCheckSettings,
-}
+from jaxdraft.config.fields import Settings, flag, setting
+from jaxdraft.config.target import (
+    TARGET_ALIASES,
+    TARGET_HELP,
+    BoundarySettings,
+    GenerationSettings,
+    InputSettings,
+    OutputSettings,
+    ResultSettings,
+    ServerSettings,
+    TargetSettings,
+)
+from jaxdraft.config.training import RecipeSettings, StepSettings, require_distinct
+from jaxdraft.errors import UserError
 
 
-def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
-    parser = Parser("jaxdraft", description="Train drafters for speculative decoding.")
-    # A checkout that is not installed has no version, and must still run `gpu-check`.
-    version = importlib.metadata.version("jaxdraft") if "--version" in arguments[:1] else ""
-    parser.add_argument("--version", action="version", version=version)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, kind in COMMANDS.items():
-        commands.add_parser(name, help=kind.__doc__)
-    command = parser.parse_args(arguments[:1]).command
-    kind, program = COMMANDS[command], f"jaxdraft {command}"
-    foreign, flags = (
-        take_flags(arguments[1:], program) if command in ("train", "plan") else ({}, arguments[1:])
+@dataclass(frozen=True, kw_only=True)
+class ConversationSettings(InputSettings):
+    subset: str | None = setting(None, help="The subset of a data set that has several.")
+    split: str | None = setting(None, help="The split of a data set or a folder. Default: train.")
+    chat_template: Path | None = setting(None, help="A Jinja file to use in place of the target's template.")
+    chat_template_kwargs: str | None = setting(
+        None, help="Variables for the chat template, as JSON text: '{\"enable_thinking\": false}'.", json=True
     )
-    if states := foreign.pop("hidden_states_dtype", None):
-        flags = [*_type_flags(command, states, flags), *flags]
-    values = read_values(kind, flags, program, COMMANDS.values())
-    for note in apply_flags(foreign, values):
-        console.note(f"note: {note}")
-    return command, build_settings(kind, values, program)
+
+    def read_chat_template(self) -> str | None:
+        try:
+            return self.chat_template.read_text("utf-8-sig") if self.chat_template else None
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"--chat-template must name a UTF-8 text file: {error}.") from None
+
+    def template_options(self) -> dict[str, Any]:
+        try:
+            options = json.loads(self.chat_template_kwargs or "{}")
+        except (ValueError, RecursionError):
+            options = None
+        if not isinstance(options, dict):
+            raise UserError(f"--chat-template-kwargs must be a JSON object, not {self.chat_template_kwargs}.")
+        return options
 
 
-def _type_flags(command: str, states: str, given: Sequence[str]) -> list[str]:
-    """speculators trains in its --hidden-states-dtype. To `plan`, as to `run`, it is the store's type."""
-    if command == "plan":
-        return ["--hidden-states-dtype", states]
-    return [] if any(word.partition("=")[0] == "--dtype" for word in given) else ["--dtype", states]
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(
+    ServerSettings, GenerationSettings, ConversationSettings, OutputSettings, TargetSettings
+):
+    """Turn conversations into token ids and loss masks."""
+
+    data_path: tuple[str, ...] = setting(
+        help="Conversations or bare prompts: files, folders or data sets' names, read in this order.",
+        adds=True,
+    )
+    max_samples: int | None = setting(None, help="Read only the first so many conversations.", minimum=1)
+    regenerate: bool = setting(False, help="Have the target rewrite every reply, not only missing ones.")
+    missing_replies: Literal["write", "drop"] = setting(
+        "write", help="Whether the target answers a last turn that has no reply, or that turn is dropped."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_distinct(self.data_path)
 
 
-def from_keywords(kind: type[S], config: str | Path | None, keywords: dict[str, Any]) -> S:
-    job = next((f"jaxdraft {name}" for name, each in COMMANDS.items() if each is kind), "This function")
-    return build_settings(kind, read_keywords(kind, config, keywords, COMMANDS.values()), job)
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(ResultSettings, ConversationSettings):
+    """Show any input as the trainer sees it, with the supervised text marked."""
+
+    data_path: str = setting(help="Conversations, prepared data or features.")
+    target: str | None = setting(None, help=TARGET_HELP, aliases=TARGET_ALIASES)
+    max_samples: int | None = setting(None, help="Show only the first so many samples.", minimum=1)
+
+
+Storage = Literal["bfloat16", "float32", "int8", "int4"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageSettings(Settings):
+    hidden_states_dtype: Storage = setting(
+        "bfloat16",
+        help="The type that hidden states are stored in. int8 takes about half of bfloat16's bytes, and int4 "
+        "a little over a quarter.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings(
+    StorageSettings, ServerSettings, BoundarySettings, InputSettings, OutputSettings, TargetSettings
+):
+    """Store the target's hidden states for prepared data."""
+
+    data_path: str = setting(help="The folder that `jaxdraft prepare` wrote.")
+    replace_samples: bool = setting(
+        False, help="Let a store that was made from other data drop the samples that this data lacks."
+    )
+
+
+_DTYPE_HELP = "The type of the exported weights."
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatSettings(Settings):
+    format: Literal["hf", "speculators"] = setting(
+        "hf", help="hf is read by vLLM and SGLang; speculators by vLLM and speculators."
+    )
+    export_dtype: Literal["bfloat16", "float16", "float32"] = setting("bfloat16", help=_DTYPE_HELP)
+    torch_module: bool = setting(
+        False,
+        help="Add modeling_drafter.py, which loads the export in plain PyTorch and computes its drafts.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(FormatSettings, OutputSettings):
+    """Write a checkpoint as a PyTorch drafter: config.json and model.safetensors."""
+
+    checkpoint: str = setting(
+        help="A training run's folder, or a drafter to convert: a folder or a hub name."
+    )
+    step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
+    # Only this command has the alias: in the others, --dtype is the type to compute in.
+    export_dtype: Literal["bfloat16", "float16", "float32"] = setting(
+        "bfloat16", help=_DTYPE_HELP, aliases=("dtype",)
+    )
+    target: str | None = setting(
+        None,
+        help="The target model: a Hugging Face name or a folder. Default: what the checkpoint records.",
+        aliases=TARGET_ALIASES,
+    )
+    target_layer_ids: tuple[int, ...] | None = setting(
+        None,
+        help="The boundaries that a drafter was trained on, where its config leaves them open: "
+        "i is the state after i layers.",
+        minimum=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TurnSettings(Settings):
+    max_store_gib: float | None = setting(
+        None,
+        help="The most disk for features. If they need more, the run rotates: it extracts what fits, "
+        "trains on it, frees it and goes on.",
+        minimum=1e-9,
+    )
+    server_command: str | None = setting(
+        None,
+        help="Starts the target's vLLM server, such as 'vllm serve TARGET'. The run adds the flags for "
+        "extraction, starts it when it needs it, and stops it before training.",
+    )
+    server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
+    one_pass: bool = setting(
+        False,
+        help="Take the hidden states while the server writes the replies, and not in a second pass. "
+        "`jaxdraft plan` says which is faster.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if vars(self).get("online") and (self.max_store_gib or self.server_command or self.one_pass):
+            raise UserError(
+                "--online stores no features, and needs its server all through training. Leave it out to use "
+                "--max-store-gib, --server-command or --one-pass."
+            )
+
+
+DRAFT_TOKEN_COST = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSettings(Settings):
+    baseline: str | None = setting(
+        None, help="A second drafter, to compare --drafter with on the same input."
+    )
+    baseline_step: str = setting("last", help="As --step, for the baseline.")
+    baseline_num_draft_tokens: int | None = setting(
+        None, help="As --num-draft-tokens, which is its default, for the baseline.", minimum=1
+    )
+    baseline_layer_ids: tuple[int, ...] | None = setting(
+        None, help="As --target-layer-ids, which is its default, for the baseline.", minimum=0
+    )
+    baseline_draft_cost: float | None = setting(
+        None, help="As --draft-cost, which is its default, for the baseline.", minimum=0
+    )
+    baseline_endpoint: str | None = setting(
+        None, help="A second server, with another drafter or none, to compare --vllm-endpoint's speed with."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(
+    ComparisonSettings,
+    StepSettings,
+    ServerSettings,
+    GenerationSettings,
+    BoundarySettings,
+    ConversationSettings,
+    ResultSettings,
+):
+    """Measure a drafter's acceptance length, by speculative decoding or from stored features."""
+
+    drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
+    prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
+    data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
+    step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
+    max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)
+    draft_cost: float = setting(
+        DRAFT_TOKEN_COST,
+        help="What drafting and verifying one more token costs, as a share of a pass of the target.",
+        minimum=0,
+    )
+    per_prompt: bool = setting(False, help="Give the figures of each prompt or sample too.")
+    throughput: bool = setting(True, help="With a server, time its output tokens a second too.")
+    concurrencies: tuple[int, ...] = setting(
+        (1, 8, 32), help="The numbers of requests in flight at which a server is timed.", minimum=1
+    )
+
+    def check_inputs(self) -> None:
+        """Nothing that asks for a comparison is passed over."""
+        if bool(self.prompts) == bool(self.data_path):
+            raise UserError("jaxdraft eval needs either --prompts, to decode, or --data-path, for features.")
+        served = bool(self.prompts and self.vllm_endpoint)
+        if served and self.baseline:
+            raise UserError("A server has its own drafter. Give --baseline-endpoint in place of --baseline.")
+        if served and self.per_prompt:
+            raise UserError("--per-prompt cannot be had from a server, whose counters are totals.")
+        if served and self.throughput and not self.concurrencies:
+            raise UserError("--concurrencies is empty. To time nothing, give --no-throughput.")
+        if self.baseline_endpoint and not served:
+            raise UserError("--baseline-endpoint needs --prompts, and a --vllm-endpoint to compare it with.")
+        if not (served or self.drafter):
+            raise UserError(
+                "jaxdraft eval needs --drafter, unless --vllm-endpoint names a server that has one."
+            )
+        for field in fields(ComparisonSettings):
+            for_a_server = self.baseline_endpoint and field.name in (
+                "baseline_endpoint",
+                "baseline_draft_cost",
+            )
+            if not (self.baseline or for_a_server) and getattr(self, field.name) != field.default:
+                raise UserError(f"{flag(field.name)} needs --baseline.")
+
+    def of_baseline(self) -> Self:
+        """The settings that measure the baseline alone."""
+        own: dict[str, Any] = {
+            "drafter": self.baseline,
+            "step": self.baseline_step,
+            "num_draft_tokens": self.baseline_num_draft_tokens,
+            "target_layer_ids": self.baseline_layer_ids,
+            "draft_cost": self.baseline_draft_cost,
+            "vllm_endpoint": self.baseline_endpoint,
+        }
+        return replace(self, **{name: value for name, value in own.items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastSettings(Settings):
+    samples: int | None = setting(
+        None, help="In place of --data-path: how many samples there will be.", minimum=1, maximum=10_000_000
+    )
+    mean_tokens: int = setting(
+        2048,
+        help="Without --data-path: the mean number of tokens in a sample.",
+        aliases=("sample_length",),
+        minimum=2,
+        maximum=10_000_000,
+    )
+    supervised_share: float = setting(
+        0.5, help="Without --data-path: the share of tokens that is supervised.", minimum=0.001, maximum=1
+    )
+    regenerate: bool = setting(
+        False, help="With --samples: count the time for the target to write the replies."
+    )
+    disk_gib: float | None = setting(
+        None, help="The free space for the job's folder. Default: enough.", minimum=1e-6
+    )
+    max_store_gib: float | None = setting(
+        None, help="Plan for rotations of this size. Default: the most that --disk-gib allows.", minimum=1e-9
+    )
+    disk_gbps: float | None = setting(
+        None, help="How many GB a second the features' disk reads. Default: enough.", minimum=0.001
+    )
+    generation_rate: float | None = setting(
+        None, help="Tokens a second that a plain server writes, over all its requests.", minimum=0.001
+    )
+    extraction_rate: float | None = setting(
+        None, help="Tokens a second that it prefills, or gives states for.", minimum=0.001
+    )
+    probe: bool = setting(False, help="Measure the rates that no flag gives on --vllm-endpoint.")
+    server_start_minutes: float | None = setting(
+        None, help="How long the target takes to come up. Default: a guess from its size.", minimum=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(
+    ForecastSettings,
+    TurnSettings,
+    FormatSettings,
+    GenerationSettings,
+    RecipeSettings,
+    StorageSettings,
+    ResultSettings,
+):
+    """Say what a job will take: rows, steps, disk, memory, rotations and hours."""
+
+    data_path: tuple[Path, ...] | None = setting(
+        None, help="Features or prepared data, if there are any yet: one input or more.", adds=True
+    )
+    save_path: Path | None = setting(
+        None, help="If this folder holds a run, plan for resuming it. Nothing is written."
+    )
+    prompts: str | None = setting(None, help="The held-out prompts that `run` will end with, to check them.")
+    gpu: Literal["rtx-pro-6000", "h100", "h200", "b200", "a100", "l40s", "rtx-5090"] = setting(
+        "rtx-pro-6000", help="The card to compile the step for."
+    )
+    devices: int = setting(1, help="How many cards.", minimum=1)
+    save_hlo: Path | None = setting(None, help="A folder for each program's optimized HLO, as *.hlo.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples and self.continue_from:
+            raise UserError(
+                "--continue-from compares the data with its run's, so it needs --data-path, not --samples."
+            )
+        if self.probe and not self.vllm_endpoint:
+            raise UserError("--probe needs --vllm-endpoint, the server to measure.")
+        if (self.disk_gib or self.probe) and not (self.samples or self.data_path):
+            raise UserError("To plan a whole job, give --samples and --mean-tokens, or --data-path.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(TurnSettings, FormatSettings, RecipeSettings, StorageSettings, PrepareSettings):
+    """Prepare, extract, train, export and evaluate. Run it again to continue."""
+
+    data_path: tuple[str, ...] = setting(
+        help="One or more inputs: conversations or bare prompts, or prepared data or features to start from.",
+        adds=True,
+    )
+    prompts: str | None = setting(None, help="Held-out prompts, to end with real speculative decoding.")
+    stop_after: Literal["prepare", "extract", "train"] | None = setting(
+        None, help="Stop after this stage, such as to shut down a server that holds the cards."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    """Write report.html for a run, finished or not."""
+
+    save_path: Path = setting(help="The run's folder.")
+
+
+Part = Literal[
+    "machine", "kernels", "step", "profile", "run", "options", "blocks", "async_dispatch", "pytorch"
+]
+PARTS: tuple[Part, ...] = typing.get_args(Part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuCheckSettings(Settings):
+    """Check and time jaxdraft on this host's cards. The exit code is 1 if a part fails."""
+
+    out: Path = setting(Path("runs/gpu-check"), help="The folder for results.json, and a log a part.")
+    size: Literal["kimi", "tiny"] = setting(
+        "kimi", help="kimi needs a card with 64 GiB, and tiny runs on a CPU."
+    )
+    parts: tuple[Part, ...] = setting((), help=f"Run only these, of {', '.join(PARTS)}.")
+    limit: bool = setting(True, help="Stop a part that takes too long. --no-limit lets each run to its end.")
+    torch_python: str | None = setting(None, help="The Python that has PyTorch. Default: this one.")
+    pack: Path | None = setting(
+        None, help="Only put in this folder the wheels that a machine with no network needs."
+    )
+    pack_python: str = setting("3.12", help="The version of Python that those wheels are for.")
+    wheels: Path | None = setting(None, help="What --pack made. Default: such a folder in the checkout.")

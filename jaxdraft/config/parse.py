@@ -1,4 +1,11 @@
-"""From a command line and a YAML file to settings. Flag beats `--config` beats default."""
+"""The settings that a run records of itself, and those that a later command takes from them.
+
+The settings that a command takes from prepared data that it goes on with.
+
+Releases change defaults and bundled configs, and stored replies cannot follow them.
+
+From a command line and a YAML file to settings. Flag beats `--config` beats default.
+"""
 
 import argparse
 import dataclasses
@@ -8,18 +15,130 @@ import inspect
 import json
 import typing
 from collections.abc import Iterable, Sequence
-from dataclasses import MISSING
+from contextlib import suppress
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import yaml
 
-from jaxdraft import console
-from jaxdraft.config.declare import Custom, S, Settings, Unconfirmed, checked, flag, without_none
-from jaxdraft.config.prepared import with_prepared
-from jaxdraft.config.recorded import with_recorded
-from jaxdraft.errors import UserError
+from jaxdraft import console, files
+from jaxdraft.config.drafter import BlockLossSettings
+from jaxdraft.config.fields import Custom, S, Settings, Unconfirmed, checked, flag, without_none
+from jaxdraft.config.target import GREEDY
+from jaxdraft.config.training import OptimizerSettings, ShortcutSettings
+from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.files import CONFIGS
+
+SETTINGS, TRAINING = "config.yaml", "training"
+
+# These decide what the optimizer's state holds, so a continued run must keep them.
+STATE_SETTINGS = ("train_lm_head", "optimizer", "scion_constrained")
+# A run that changed one of these would not be the same run: its rows or its state would mean something else.
+FIXED_SETTINGS = (
+    *("seed", "total_seq_len", "batch_size", "ttt_steps", "train_data_ratio", "max_validation_tokens"),
+    *STATE_SETTINGS,
+)
+# These change the drafter too, but a run that has steps left may go on with others.
+RECIPE = (
+    *("loss_fn", "ttt_step_loss_decay", "noise_std", "tokens_per_step", "rows_per_step", "stages", "dtype"),
+    *(
+        field.name
+        for kind in (OptimizerSettings, ShortcutSettings, BlockLossSettings)
+        for field in fields(kind)
+    ),
+)
+# A continued run has a batch and a schedule of its own, and may be on other cards.
+_NOT_INHERITED = (
+    *("lr", "tokens_per_step", "rows_per_step", "stages", "scheduler_total_steps", "scheduler_warmup_steps"),
+    *("dtype", "matmul_dtype", "reduce_dtype"),
+)
+_BATCH = ("tokens_per_step", "rows_per_step")
+# Releases tune these in the bundled configs. A run that has begun keeps its own.
+_TUNED = (
+    *("rows_per_step", "lr", "muon_momentum", "epochs", "ttt_steps", "ttt_step_loss_decay", "ttt_keep"),
+    *("noise_std", "total_seq_len", "train_data_ratio", "draft_vocab_size", "max_anchors"),
+    *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
+    *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
+)
+
+
+def recorded_settings(run: Path) -> dict[str, Any]:
+    """Those of its last start, or none if the folder holds no run. Format version 1 has them only as YAML."""
+    folder = _training(run)
+    with suppress(DamagedFile, KeyError):
+        manifest = files.unsealed(files.read_json(folder / files.MANIFEST), folder / files.MANIFEST)
+        return manifest["settings"] | manifest["recipe"]
+    return {name: value for name, value in _written(folder).items() if name in (*FIXED_SETTINGS, *RECIPE)}
+
+
+def _training(run: Path) -> Path:
+    return run / TRAINING if (run / TRAINING).is_dir() else run
+
+
+def _written(folder: Path) -> dict[str, Any]:
+    if not (path := folder / SETTINGS).is_file():
+        return {}
+    try:
+        return dict(yaml.safe_load(path.read_bytes()))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise DamagedFile(path, "it is not the YAML that the run wrote") from None
+
+
+def with_recorded(stored: dict[str, Any], given: dict[str, Any], bundled: bool) -> dict[str, Any]:
+    """A flag beats a config file, which beats the run that is continued."""
+    values, inherited = stored | given, {}
+    base, folder = values.get("continue_from"), values.get("save_path")
+    own = _recorded(folder) if base or bundled else {}
+    if base:
+        theirs = own or _recorded(base)
+        inherited = {n: value for n, value in theirs.items() if n not in _NOT_INHERITED and value != "custom"}
+        if theirs.get("lr") == 0:
+            inherited["lr"] = 0
+        if values.get("keep_batch"):
+            kept = ("lr",) if values.keys() & set(_BATCH) else ("lr", *_BATCH)
+            inherited |= {name: theirs[name] for name in kept if name in theirs}
+    elif own and folder:
+        with suppress(DamagedFile):  # The next start writes it again.
+            own = _written(_training(Path(folder).expanduser())) | own
+        stored = stored | {name: own[name] for name in _TUNED if name in own and name in stored}
+    return inherited | stored | given
+
+
+def _recorded(folder: object) -> dict[str, Any]:
+    return recorded_settings(Path(folder).expanduser()) if isinstance(folder, str | Path) else {}
+
+
+_EARLIER_LENGTH = {"max_new_tokens": 512}
+_SIZES = ("max_samples", "max_new_tokens")
+
+
+def with_prepared(stored: dict[str, Any], given: dict[str, Any], bundled: bool) -> dict[str, Any]:
+    """`stored`, a config file's values, with what the data was begun with in place of a newer default."""
+    values = stored | given
+    record = _record(values.get("save_path")) or _record(values.get("continue_from"))
+    sizes = {name: record[name] for name in _SIZES if bundled and name in stored and name in record}
+    if bundled and "data_path" in given:  # The config's count is of its own data, and would cut the user's.
+        stored = {name: value for name, value in stored.items() if name != "max_samples"}
+    defaults = _EARLIER_LENGTH | ({} if values.get("generation_config") else vars(GREEDY))
+    earlier = {name: value for name, value in defaults.items() if record and record.get(name, value) == value}
+    kept = earlier | stored | sizes
+    for name in _SIZES:
+        if name not in given and kept.get(name) not in (None, stored.get(name)):
+            console.note(f"The data was begun with {flag(name)} {kept[name]}, and keeps it.")
+    return kept
+
+
+def _record(folder: object) -> dict[str, Any]:
+    """Of a prepared folder, or of a run's first. A start that stored no shard binds the user to nothing."""
+    if isinstance(folder, str | Path):
+        for path in (Path(folder).expanduser() / name for name in ("", "prepared")):
+            with suppress(DamagedFile):
+                found = files.read_json(path / files.MANIFEST)
+                if "max_new_tokens" in found and any(path.glob("shard-*")):
+                    return found
+    return {}
+
 
 # Whoever gives one of these twice means both, and not the last.
 _FILES = ("data_path", "prompts")

@@ -1,1 +1,1 @@
-"""Conversations, stored features and packed rows, in NumPy and Grain."""
+"""Samples, and the rows that training packs them into."""

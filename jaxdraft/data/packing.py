@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Int
 
-from jaxdraft.data.example import SampleIndex
+from jaxdraft.data.dataset import SampleIndex
 
 # Planning takes this many at a time, which keeps it in the cache and costs at most a row's space each.
 _WINDOW = 16384

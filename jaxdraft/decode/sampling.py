@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdraft.config.sampling import Sampling
+from jaxdraft.config.target import Sampling
 
 # A float32 from 0 to 1 is an integer of this many bits, and the two have the same order.
 _BITS = 30

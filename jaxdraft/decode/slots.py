@@ -17,13 +17,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.config.sampling import Sampling
-from jaxdraft.data.example import require_known_ids
-from jaxdraft.decode.cache import FREE, PAGE_TOKENS, Cache, attend_cached, empty_cache, resized, write
-from jaxdraft.decode.prefill import Packed, embed, in_rows, padded, prefill, rounded_size
+from jaxdraft.config.target import Sampling
+from jaxdraft.data.dataset import require_known_ids
+from jaxdraft.decode.prefill import (
+    FREE,
+    PAGE_TOKENS,
+    Cache,
+    Packed,
+    attend_cached,
+    embed,
+    empty_cache,
+    in_rows,
+    padded,
+    prefill,
+    resized,
+    rounded_size,
+    write,
+)
 from jaxdraft.decode.sampling import draw, penalized
 from jaxdraft.models.architecture import LayerConfig
-from jaxdraft.models.parts import Weights
+from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import Target, build_layer, head_logits
 from jaxdraft.ops.attention import KeyValues
 

@@ -1,22 +1,163 @@
-"""Joining a run's processes, and finding out early whether their devices can talk."""
+"""Which of a host's cards a Slurm task drives. Left to itself, JAX takes the one numbered SLURM_LOCALID,
+which a task that was given its own card does not have, and which leaves a lone task's other cards idle.
 
+What the NVIDIA driver knows and JAX does not: power draw, and the memory that other programs hold.
+
+How much of each card's memory JAX takes, and how much of that is free.
+
+Joining a run's processes, and finding out early whether their devices can talk.
+"""
+
+import ctypes
+import functools
+import math
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdraft import console
-from jaxdraft.config.train import HostSettings
-from jaxdraft.devices import slurm
-from jaxdraft.devices.pools import claim_most_of_each_card, require_free_cards
+from jaxdraft.config.training import HostSettings
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import AXIS, device_mesh
+
+
+def in_several_tasks() -> bool:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
+def local_device_ids() -> list[int] | None:
+    """Among the cards that this task can see. None leaves it to JAX: the user chose, or there are none."""
+    cards, tasks = _visible_cards(), _tasks_on_this_host()
+    if not cards or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    if _has_cards_of_its_own() or (cards == 1 and int(os.environ.get("SLURM_GPUS_ON_NODE", tasks)) >= tasks):
+        return list(range(cards))
+    if cards % tasks:
+        raise UserError(
+            f"This host has {tasks} Slurm tasks and shows them {cards} cards, which do not divide among "
+            "them. Use --ntasks-per-node=1, or name each task's cards in JAX_LOCAL_DEVICE_IDS."
+        )
+    first = int(os.environ["SLURM_LOCALID"]) * cards // tasks
+    return list(range(first, first + cards // tasks))
+
+
+def _visible_cards() -> int:
+    if (shown := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return len(shown.replace(",", " ").split())
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
+def _tasks_on_this_host() -> int:
+    """Slurm writes "2(x3),1" for three hosts with two tasks and one with one."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    by_host = [int(tasks) for tasks, hosts in runs for _ in range(int(hosts or 1))]
+    return by_host[min(int(os.environ.get("SLURM_NODEID", 0)), len(by_host) - 1)]
+
+
+def _has_cards_of_its_own() -> bool:
+    """--gpus-per-task hides the other tasks' cards, unless the binding is turned off."""
+    asked = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    bindings = os.environ.get("SLURM_GPU_BIND", "") + os.environ.get("SLURM_TRES_BIND", "")
+    return asked and "none" not in bindings
+
+
+@functools.cache
+def _cards() -> tuple[Any, list[Any]]:
+    """NVML and its handles for this process's devices; no handles where there is no NVML."""
+    if jax.default_backend() != "gpu":
+        return None, []
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        addresses = [_bus_address(device.local_hardware_id) for device in jax.local_devices()]
+        return pynvml, [pynvml.nvmlDeviceGetHandleByPciBusId(address) for address in addresses]
+    except Exception:  # A missing package, library or permission only costs these readings.
+        return None, []
+
+
+def _bus_address(number: int) -> bytes:
+    """CUDA numbers the cards that it is shown, fastest first, and NVML all of them, by their place."""
+    cuda, card, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(32)
+    if cuda.cuDeviceGet(ctypes.byref(card), number) or cuda.cuDeviceGetPCIBusId(address, len(address), card):
+        raise OSError(f"CUDA has no card {number}")
+    return address.value
+
+
+def _read(function: str) -> list[Any]:
+    nvml, handles = _cards()
+    if not handles:
+        return []
+    try:
+        return [getattr(nvml, function)(handle) for handle in handles]
+    except nvml.NVMLError:
+        return []
+
+
+def power_watts() -> float | None:
+    """The mean over this process's cards."""
+    milliwatts = _read("nvmlDeviceGetPowerUsage")
+    return sum(milliwatts) / len(milliwatts) / 1000 if milliwatts else None
+
+
+def free_bytes() -> list[int]:
+    """For each of this process's cards, what nobody has claimed; or nothing, if that is unknown."""
+    return [memory.free for memory in _read("nvmlDeviceGetMemoryInfo")]
+
+
+# The share of a card that JAX gets. NCCL and the CUDA context need some of the rest.
+USABLE_SHARE = 0.92
+
+
+def claim_most_of_each_card() -> None:
+    """Call this before JAX touches a card, or it keeps to 75%. The user's own setting wins."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
+
+
+def require_free_cards() -> None:
+    """Call this before the first array is made. On a card that is mostly taken, JAX would claim all that is
+    left, and whatever failed next would be blamed."""
+    for device, free in zip(jax.local_devices(), free_bytes(), strict=False):
+        pool = device.memory_stats() or {}
+        if (left := free + pool.get("pool_bytes", 0)) < pool.get("bytes_limit", 0) / 2:
+            have, want = map(console.format_bytes, (left, pool["bytes_limit"]))
+            raise UserError(
+                f"Another program holds card {device.local_hardware_id}: {have} is free, and JAX would take "
+                f"{want}. If a server still runs, stop it, or name other cards in CUDA_VISIBLE_DEVICES. To "
+                "share the card, set XLA_PYTHON_CLIENT_MEM_FRACTION to the share that is free."
+            )
+
+
+def free_device_bytes() -> float:
+    """What JAX can really have on the run's tightest device, so that every host fits the same step to it.
+    Infinite on a CPU."""
+    return float(multihost_utils.process_allgather(np.float32(_free_on_this_host())).min())
+
+
+def _free_on_this_host() -> float:
+    pools = [device.memory_stats() or {} for device in jax.local_devices()]
+    if not all("bytes_limit" in pool for pool in pools):
+        return math.inf
+    # JAX's limit is a share of the whole card, even while a server holds most of it.
+    unclaimed: Sequence[float] = free_bytes() or [math.inf] * len(pools)
+    return min(
+        min(pool["bytes_limit"], pool.get("pool_bytes", 0) + free) - pool["bytes_in_use"]
+        for pool, free in zip(pools, unclaimed, strict=True)
+    )
+
 
 # Bytes a device. Some faults of NCCL show only from 512 KiB up, and the rate only in a long exchange.
 _PROBE_BYTES = {"gpu": 256_000_000, "cpu": 1_000_000}
@@ -45,8 +186,8 @@ def _join(settings: HostSettings) -> None:
     if count is None and "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("Leave torchrun out: one process drives all of a host's cards.")
     if (address, count, number) == (None, None, None) or count == 1:
-        if count is None and slurm.in_several_tasks():
-            cards = slurm.local_device_ids()
+        if count is None and in_several_tasks():
+            cards = local_device_ids()
             jax.distributed.initialize(cluster_detection_method="slurm", local_device_ids=cards)
         return
     if address is None or count is None or number is None or number >= count:

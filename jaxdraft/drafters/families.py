@@ -5,14 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxdraft import console
-from jaxdraft.config.head import HeadSettings
+from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.drafters.blocks.family import DFLASH, DSPARK
-from jaxdraft.drafters.commands import SGLANG, is_tapped
-from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
+from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig, with_own_defaults
 from jaxdraft.drafters.eagle3.family import EAGLE3
+from jaxdraft.drafters.engines import ENDS, SGLANG, SPECULATORS, Fault, Serving, is_tapped
 from jaxdraft.drafters.family import Family
-from jaxdraft.drafters.serving import ENDS, SPECULATORS, Fault, Serving
-from jaxdraft.drafters.shape import with_own_defaults
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 

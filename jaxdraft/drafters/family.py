@@ -10,14 +10,14 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jaxdraft.config.head import HeadSettings, Init
-from jaxdraft.config.step import StepSettings
-from jaxdraft.decode.speculative import Proposer
+from jaxdraft.config.drafter import HeadSettings, Init
+from jaxdraft.config.training import StepSettings
+from jaxdraft.decode.generation import Proposer
 from jaxdraft.drafters.config import DrafterConfig, HostWeights, cast_weights
+from jaxdraft.drafters.engines import ExportFormat, Serving
 from jaxdraft.drafters.objective import Objective
-from jaxdraft.drafters.serving import ExportFormat, Serving
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.parts import Weights
+from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import Target
 from jaxdraft.models.teacher import TargetEnds
 from jaxdraft.ops.attention import Kernel

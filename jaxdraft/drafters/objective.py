@@ -1,8 +1,14 @@
-"""A family's loss on one row, which is all that the step and validation know of it."""
+"""A family's loss on one row, which is all that the step and validation know of it.
+
+What every family does with a row: ranges of keys, noise, and a walk over its tokens in chunks.
+
+A backward pass that adds the weights' gradients to running float32 sums, in place.
+"""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +16,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdraft.data.rows import Row
+from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD, DrafterConfig, HostWeights
 from jaxdraft.models.architecture import LayerConfig
-from jaxdraft.models.parts import Weights
+from jaxdraft.models.layers import Weights
 from jaxdraft.models.teacher import TargetEnds
-from jaxdraft.ops.attention import Kernel
+from jaxdraft.ops.attention import Kernel, Ranges
 from jaxdraft.ops.losses import LossFunction, LossMix, Teaching
-from jaxdraft.ops.products import in_matmul_dtype, product
-from jaxdraft.ops.slices import at
+from jaxdraft.ops.products import Tallied, in_matmul_dtype, product
+from jaxdraft.ops.slices import at, take
 from jaxdraft.optim.optimizers import Role
 from jaxdraft.sharding import replicate
 
@@ -211,3 +217,83 @@ def freeze(
         None if normed else replicate(ends.final_norm, np.float32, mesh),
         replicate(ends.head[weights[DRAFT_IDS]].T, dtype, mesh),
     )
+
+
+Carry = TypeVar("Carry")
+
+
+def key_ranges(
+    row: Row[Array], places: Int[Array, "queries"], window: int | None, shift: Array | int = 0
+) -> Ranges:
+    """The row's keys that the queries at these places see, once the window has slid `shift` further.
+
+    Padding, and places beyond the row, see none.
+    """
+    index = jnp.arange(len(row.segment_ids))
+    starts = jax.lax.cummax(jnp.where(row.segment_ids != jnp.roll(row.segment_ids, 1), index, 0))
+    first = jnp.where(row.segment_ids > 0, starts, len(index)).at[places].get(mode="fill", fill_value=2**30)
+    return Ranges(first if window is None else jnp.maximum(first, places + shift - window + 1), places)
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A row's tokens, `size` at a time. A last, short chunk slides back to end with the row."""
+
+    row: Row[Array]
+    size: int
+    noise_std: float = 0.0
+    key: Array | None = None  # of the noise
+
+    def visit(self, body: Callable[[Array, Array, Carry], Carry], carry: Carry) -> Carry:
+        """Of the chunks that hold tokens. `body` gets a start, and marks the tokens that are new in it."""
+        size, tokens = self.size, len(self.row.token_ids)
+
+        def visit(number: Array, carry: Carry) -> Carry:
+            start = jnp.minimum(number * size, tokens - size)
+            return body(start, start + jnp.arange(size) >= number * size, carry)
+
+        return jax.lax.fori_loop(0, -(-jnp.count_nonzero(self.row.segment_ids) // size), visit, carry)
+
+    def aux_states(self, start: Array) -> Float[Array, "chunk boundaries target"]:
+        """A place has the same noise on the way forward and back."""
+        states = take(self.row.aux_states, start, self.size)
+        if self.key is None or not self.noise_std:
+            return states
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(self.key, start + jnp.arange(self.size))
+        uniform = jax.vmap(lambda key: jax.random.uniform(key, states.shape[1:], minval=-1))(keys)
+        return states + self.noise_std * uniform
+
+    def seed(self, gradient: Carry, start: Array, fresh: Bool[Array, "chunk"]) -> Carry:
+        """A chunk's part of a row-long gradient, without the tokens that an earlier chunk had."""
+
+        def seed(part: Array) -> Array:
+            return jnp.where(fresh.reshape(-1, *[1] * (part.ndim - 1)), part, 0)
+
+        return jax.tree.map(seed, take(gradient, start, self.size))
+
+
+def pull_back(
+    function: Callable[..., tuple[Any, Any]], trained: Operands, inputs: tuple, d_outputs: Any, sums: Operands
+) -> tuple[Operands, list, Any]:
+    """For `function(trained, *inputs) -> (outputs, extra)`: the `sums` with the weights' gradients added,
+    the inputs' gradients, and `extra`."""
+
+    def tallying(tallies: Operands, *inputs: Any) -> tuple[tuple[Any, Operands], Any]:
+        used = jax.tree.map(_with_tally, tallies, trained)
+        outputs, extra = function(used, *inputs)
+        return (outputs, jax.tree.map(_tally, tallies, used)), extra
+
+    zeros = jax.tree.map(jnp.zeros_like, sums)
+    (outputs, _), backward, extra = jax.vjp(tallying, zeros, *inputs, has_aux=True)
+    d_outputs = jax.tree.map(lambda gradient, output: gradient.astype(output.dtype), d_outputs, outputs)
+    sums, *d_inputs = backward((d_outputs, sums))
+    return sums, d_inputs, extra
+
+
+def _with_tally(tally: Float[Array, "..."], operand: Any) -> Any:
+    """A vector is small, so plain autodiff serves: its tally is a zero that is added to it."""
+    return Tallied(operand, tally) if tally.ndim == 2 else operand + tally.astype(operand.dtype)
+
+
+def _tally(first: Float[Array, "..."], used: Any) -> Array:
+    return used.tally if isinstance(used, Tallied) else first

@@ -1,38 +1,249 @@
-"""`jaxdraft eval`: real decoding, a server's counters, or a prediction from stored features."""
+"""What `jaxdraft eval` says of the drafts of one drafter, or of a drafter and its baseline.
 
+`jaxdraft eval` on a running server: its drafter's acceptance, and its speed beside a baseline server's.
+
+`jaxdraft eval`: real decoding, a server's counters, or a prediction from stored features.
+"""
+
+import dataclasses
 import itertools
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdraft import console
-from jaxdraft.config.evaluate import EvalSettings
-from jaxdraft.data.example import FeatureSet
-from jaxdraft.data.keys import sample_keys
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import open_features
-from jaxdraft.data.text.chat import open_chat
-from jaxdraft.data.text.prompts import Prompt, read_prompts
-from jaxdraft.data.timetable import usable_samples
-from jaxdraft.decode.acceptance import Drafts
-from jaxdraft.decode.speculative import speculate
+from jaxdraft.backends.checks import check_features
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.measure import Throughput, has_drafter, measure_acceptance, measure_throughput
+from jaxdraft.backends.openai import Completer
+from jaxdraft.config.commands import EvalSettings
+from jaxdraft.console import Result
+from jaxdraft.data.dataset import FeatureSet, Skips
+from jaxdraft.data.schedule import usable_samples
+from jaxdraft.decode.acceptance import (
+    Categories,
+    Drafts,
+    compare,
+    compare_by_category,
+    listed,
+    on_common_prompts,
+    speedups,
+    suggestion,
+    summarize,
+    sums_by_prompt,
+)
+from jaxdraft.decode.generation import speculate
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
-from jaxdraft.features.checks import check_features
-from jaxdraft.jobs.drafters import OpenedDrafter, open_drafter
-from jaxdraft.jobs.evaluate_results import Measurement, result_of
-from jaxdraft.jobs.evaluate_server import evaluate_server
-from jaxdraft.jobs.resolve import drafter_kernel, in_chunks
-from jaxdraft.jobs.result import Result
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import Target, load_target
 from jaxdraft.models.teacher import TargetEnds, read_target_ends
 from jaxdraft.runs.split import Seen, seen_by
 from jaxdraft.sharding import compute_dtype, device_mesh
-from jaxdraft.train.validation import Validator, validation_rows
+from jaxdraft.storage.inputs import open_features, sample_keys
+from jaxdraft.text.chat import open_chat
+from jaxdraft.text.transcript import Prompt, read_prompts
+from jaxdraft.train.drafters import OpenedDrafter, open_drafter
+from jaxdraft.train.spec import drafter_kernel, in_chunks
+from jaxdraft.train.validation import Validation, Validator, validation_rows
+
+
+@dataclass(frozen=True)
+class Measurement:
+    drafts: Drafts
+    num_draft_tokens: int
+    draft_cost: float
+    validation: Validation | None = None  # of a prediction from features
+
+    def result(self, categories: Categories) -> Result:
+        if self.validation and not len(self.drafts):
+            return Result(self.validation.plain(), self.validation.text())
+        acceptance = summarize(self.drafts, self.num_draft_tokens, categories, self.draft_cost)
+        shown = dataclasses.replace(self.validation, acceptance=acceptance) if self.validation else acceptance
+        return Result(shown.plain(), shown.text())
+
+    @property
+    def speedup(self) -> float:
+        counts = summarize(self.drafts, self.num_draft_tokens).accepted_per_position
+        return float(speedups(counts, len(self.drafts), self.draft_cost)[-1])
+
+
+def result_of(
+    settings: EvalSettings, measured: list[Measurement], categories: Categories, place: Callable[[int], str]
+) -> Result:
+    """`measured` has the drafter, and then any baseline. `place` names a prompt by its number."""
+    if len(measured) == 1:
+        result = measured[0].result(categories)
+    else:
+        measured = _paired(*measured)
+        result = _compared(measured[0], measured[1], categories)
+    if not settings.per_prompt:
+        return result
+    records = _records([each.drafts for each in measured], categories, place)
+    rows = {record["place"]: _record_text(record) for record in records}
+    lines = listed("By prompt", rows) if rows else []
+    return Result(result.figures | {"per_prompt": records}, console.Lines(result.text, *lines))
+
+
+def _paired(drafter: Measurement, baseline: Measurement) -> list[Measurement]:
+    ours, theirs = on_common_prompts(drafter.drafts, baseline.drafts)
+    if not len(ours):
+        raise UserError("No reply was drafted for by both drafters. Use longer replies or other prompts.")
+    if lone := len(set(drafter.drafts.prompt.tolist()) ^ set(baseline.drafts.prompt.tolist())):
+        console.warn(f"only one of the drafters drafted for {lone} of the prompts, which are left out")
+    return [dataclasses.replace(drafter, drafts=ours), dataclasses.replace(baseline, drafts=theirs)]
+
+
+def _compared(drafter: Measurement, baseline: Measurement, categories: Categories) -> Result:
+    ours, theirs = drafter.result(categories), baseline.result(categories)
+    difference = compare(drafter.drafts, baseline.drafts)
+    by_category = compare_by_category(drafter.drafts, baseline.drafts, categories)
+    speedup = drafter.speedup / baseline.speedup
+    for name, part in by_category.items():
+        ours.figures["by_category"][name] |= asdict(part)
+    figures = ours.figures | asdict(difference) | {"estimated_speedup": speedup, "baseline": theirs.figures}
+    lines = [
+        *("Drafter:", *indented(ours.text), "Baseline:", *indented(theirs.text)),
+        f"Difference in acceptance length: {difference.text()}. {difference.verdict()}",
+    ]
+    if by_category:
+        lines += listed("Difference by category", {name: part.text() for name, part in by_category.items()})
+    lines.append(
+        f"Estimated speed: {speedup:.2f} times the baseline's, with {drafter.num_draft_tokens} draft tokens "
+        f"at a cost of {drafter.draft_cost:g} each, against {baseline.num_draft_tokens} at "
+        f"{baseline.draft_cost:g}"
+    )
+    return Result(figures, console.Lines(*lines))
+
+
+def indented(text: str) -> list[str]:
+    return [f"  {line}" for line in text.split("\n")]
+
+
+def _records(
+    drafts: list[Drafts], categories: Categories, place: Callable[[int], str]
+) -> list[dict[str, Any]]:
+    records = []
+    for sums in zip(*(sums_by_prompt(each).T.tolist() for each in drafts), strict=True):
+        ours, *theirs = (
+            {"acceptance_length": 1 + accepted / count, "num_drafts": count, "accepted": accepted}
+            for _, count, accepted in sums
+        )
+        number = sums[0][0]
+        record = {"place": place(number), "category": categories[number] if categories else None} | ours
+        if theirs:
+            difference = ours["acceptance_length"] - theirs[0]["acceptance_length"]
+            record |= {"baseline": theirs[0], "difference": difference}
+        records.append(record)
+    return records
+
+
+def _record_text(record: dict[str, Any]) -> str:
+    difference = f", {record['difference']:+.3f} on the baseline" if "difference" in record else ""
+    return f"{record['acceptance_length']:.3f}, {record['num_drafts']:,} drafts{difference}"
+
+
+def evaluate_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
+    baseline, baseline_drafts = None, False
+    if settings.baseline_endpoint:
+        baseline = settings.of_baseline()
+        baseline_drafts = _check_baseline(baseline)
+    figures, text = _acceptance(settings, prompts)
+    lines = [text]
+    if baseline and baseline_drafts:
+        theirs = _acceptance(baseline, prompts)
+        difference = figures["acceptance_length"] - theirs.figures["acceptance_length"]
+        figures |= {"difference": difference, "baseline": theirs.figures}
+        lines += ["Baseline:", *indented(theirs.text), f"Difference in acceptance length: {difference:+.3f}"]
+    if settings.throughput:
+        levels = _concurrencies(settings, len(prompts))
+        timed = [_timed(settings, baseline, prompts, level) for level in levels]
+        figures["throughput"] = timed
+        lines += listed("Output tokens/s", {f"{t['concurrency']} at once": _timed_text(t) for t in timed})
+    return Result(figures, console.Lines(*lines))
+
+
+def _server(settings: EvalSettings, **changes: Any) -> Server:
+    server = Server.from_settings(dataclasses.replace(settings, **changes), settings.target)
+    assert server is not None
+    return server
+
+
+def _check_baseline(settings: EvalSettings) -> bool:
+    """Fails before anything is measured. Returns whether the baseline has a drafter."""
+    server = _server(settings)
+    try:
+        with Completer(server, 1, settings.sampling, settings.seed) as complete:
+            if complete.extracts:
+                raise UserError(f"The server at {server.address} extracts hidden states, which slows it.")
+        return has_drafter(server)
+    except UserError as error:
+        raise UserError(
+            console.Lines("--baseline-endpoint is of no use:", console.message_of(error))
+        ) from None
+
+
+def _acceptance(settings: EvalSettings, prompts: list[list[int]]) -> Result:
+    served = measure_acceptance(
+        _server(settings),
+        prompts,
+        Skips(settings.max_bad_share),
+        max_new_tokens=settings.max_new_tokens,
+        sampling=settings.sampling,
+        seed=settings.seed,
+    )
+    figures = {"acceptance_length": served.acceptance_length} | asdict(served)
+    shares = ", ".join(f"{count / served.num_drafts:.1%}" for count in served.accepted_per_position)
+    suggested = (
+        int(speedups(served.accepted_per_position, served.num_drafts, settings.draft_cost).argmax()) + 1
+    )
+    return Result(
+        figures | {"suggested_num_draft_tokens": suggested, "assumed_draft_token_cost": settings.draft_cost},
+        console.Lines(
+            f"Acceptance length in the server: {served.acceptance_length:.3f}, {served.num_drafts:,} drafts",
+            f"Accepted by draft position: {shares}",
+            suggestion(suggested, len(served.accepted_per_position), settings.draft_cost),
+        ),
+    )
+
+
+def _concurrencies(settings: EvalSettings, prompts: int) -> list[int]:
+    if max(settings.concurrencies) > prompts:
+        console.note(f"There are {prompts} prompts, so at most {prompts} are timed at once.")
+    return sorted({min(level, prompts) for level in settings.concurrencies})
+
+
+def _timed(
+    settings: EvalSettings, baseline: EvalSettings | None, prompts: list[list[int]], concurrency: int
+) -> dict[str, Any]:
+    """The servers take turns, since they may share a machine."""
+
+    def measure(each: EvalSettings) -> Throughput:
+        server, most = _server(each, concurrency=concurrency), each.max_new_tokens
+        return measure_throughput(
+            server, prompts, max_new_tokens=most, sampling=each.sampling, seed=each.seed
+        )
+
+    ours = measure(settings)
+    if baseline is None:
+        return asdict(ours)
+    theirs = measure(baseline)
+    speedup = ours.output_tokens_per_second / theirs.output_tokens_per_second
+    return asdict(ours) | {"baseline": asdict(theirs), "speedup": speedup}
+
+
+def _timed_text(timed: dict[str, Any]) -> str:
+    text = f"{timed['output_tokens_per_second']:,.1f}"
+    if "baseline" in timed:
+        theirs = timed["baseline"]["output_tokens_per_second"]
+        text += f", {timed['speedup']:.2f} times the baseline's {theirs:,.1f}"
+    return text
 
 
 def evaluate(settings: EvalSettings) -> Result:

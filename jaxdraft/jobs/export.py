@@ -4,15 +4,14 @@ from collections.abc import Collection
 from pathlib import Path
 
 from jaxdraft import console, hub
-from jaxdraft.config.export import ExportSettings
+from jaxdraft.config.commands import ExportSettings
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
-from jaxdraft.interop.export import earlier_export, export_drafter
-from jaxdraft.interop.load import own_ends
-from jaxdraft.interop.seal import Origin
-from jaxdraft.jobs.drafters import OpenedDrafter, open_drafter
+from jaxdraft.export.load import own_ends
+from jaxdraft.export.save import Origin, earlier_export, export_drafter
 from jaxdraft.report.card import CARD, Measured, model_card, shared_serving, tokens_to_serve, trained_ends
 from jaxdraft.runs.folder import RUN
+from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 
 TORCH_MODULE = "modeling_drafter.py"
 

@@ -1,22 +1,29 @@
-"""`jaxdraft inspect`: any input as the trainer sees it."""
+"""`jaxdraft inspect`: any input as the trainer sees it.
+
+Prints samples with their supervised text marked.
+"""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
 from jaxdraft import console
-from jaxdraft.config.prepare import InspectSettings
-from jaxdraft.data.example import Sample, SampleSet
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import kind_of, open_features
-from jaxdraft.data.store.prepared import open_prepared
-from jaxdraft.data.text.chat import Chat, load_tokenizer, open_chat
-from jaxdraft.data.text.conversation import Conversation
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.transcript import Transcript
+from jaxdraft.config.commands import InspectSettings
+from jaxdraft.data.dataset import Sample, SampleSet, Skips
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.storage.inputs import kind_of, open_features
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.text.chat import Chat, load_tokenizer, open_chat
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import Conversation
+from jaxdraft.text.transcript import Transcript
 
 Samples = Iterator[tuple[str, Sample]]
 
@@ -88,3 +95,27 @@ def _samples_of(place: str, entry: Conversation | Sample, chat: Callable[[], Cha
             " (`prepare` has the target go on from its end)" if unanswered and sample is samples[-1] else ""
         )
         yield place + ordinal + remark, sample
+
+
+def show(settings: InspectSettings) -> None:
+    samples, tokenizer = inspect(settings)
+    output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for place, sample in samples:
+        if settings.json:
+            ids, mask = sample.token_ids.tolist(), sample.loss_mask.astype(int).tolist()
+            print(json.dumps({"token_ids": ids, "loss_mask": mask}))
+        else:
+            sizes = f"{len(sample.token_ids):,} tokens, {int(sample.loss_mask.sum()):,} ⟦supervised⟧"
+            output.print(f"{console.printable(place)}: {sizes}", style="bold")
+            output.print(_marked(sample, tokenizer), end="\n\n")
+
+
+def _marked(sample: Sample, tokenizer: Any) -> Text:
+    text = Text()
+    edges = np.flatnonzero(np.diff(sample.loss_mask)) + 1
+    for ids, mask in zip(np.split(sample.token_ids, edges), np.split(sample.loss_mask, edges), strict=True):
+        known = tokenizer is not None and ids.max(initial=0) < len(tokenizer) and ids.min(initial=0) >= 0
+        piece = tokenizer.decode(ids.tolist()) if known else " ".join(map(str, ids))
+        piece = console.Lines(*piece.split("\n"))
+        text.append(*((f"⟦{piece}⟧", "green") if mask.any() else (piece,)))
+    return text

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from jaxdraft import console, timing
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.example import Example
-from jaxdraft.data.text.chat import Chat
-from jaxdraft.data.text.preparation import Prompts, Reply, prepare_data
-from jaxdraft.data.text.prepared_folder import SKIPPED
+from jaxdraft.config.commands import PrepareSettings
+from jaxdraft.data.dataset import Example
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.logits import require_supported
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.folder import SKIPPED
+from jaxdraft.text.prepare import Prompts, Reply, prepare_data
 
 if TYPE_CHECKING:
     from jaxdraft.models.target import Target
@@ -86,14 +86,14 @@ class _Writer:
     def _replies(
         self, chat: Chat, prompts: Prompts, on_refusal: Callable[[int, BadSample], None]
     ) -> Iterable[Reply]:
+        from jaxdraft.backends import openai
+        from jaxdraft.backends.builtin import control_of
+        from jaxdraft.backends.client import Server
         from jaxdraft.decode import generation
-        from jaxdraft.features.builtin import control_of
-        from jaxdraft.features.server import replies
-        from jaxdraft.features.server.client import Server
 
         settings = self._settings
         if server := Server.from_settings(settings, settings.target):
-            return replies.generate(
+            return openai.generate(
                 server,
                 prompts,
                 max_new_tokens=settings.max_new_tokens,

@@ -1,33 +1,38 @@
-"""`jaxdraft train`: starts a run, or resumes it."""
+"""`jaxdraft train`: starts a run, or resumes it.
+
+Packed rows as a Grain data set, for a training loop of the user's own.
+"""
 
 from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
 
+import grain
 import jax
+import numpy as np
 
 from jaxdraft import files, timing
-from jaxdraft.config.train import TrainSettings
-from jaxdraft.data.example import FeatureSet
-from jaxdraft.data.inputs import OpenInputs
-from jaxdraft.data.mix import Mix
-from jaxdraft.data.portions import TurnFeatures
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import no_states
-from jaxdraft.data.store.prepared import Prepared
+from jaxdraft.backends.checks import check_features
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.online import live_features
+from jaxdraft.config.training import RowsSettings, TrainSettings
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import FeatureSet, Skips
+from jaxdraft.data.packing import pack, seeded, shuffle_rows
+from jaxdraft.data.schedule import cut_for_rows, usable_samples
+from jaxdraft.data.views import Mix, TurnFeatures
 from jaxdraft.devices.hosts import start_devices
 from jaxdraft.errors import UserError
-from jaxdraft.features.checks import check_features
-from jaxdraft.features.live import live_features
-from jaxdraft.features.server.client import Server
-from jaxdraft.jobs.resolve import RunPlan, resolve
-from jaxdraft.jobs.session import Session
 from jaxdraft.models.target import read_target_config
 from jaxdraft.models.teacher import TargetEnds, read_target_ends
-from jaxdraft.runs import identity
+from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.history import mend_manifest
 from jaxdraft.sharding import barrier
+from jaxdraft.storage.inputs import OpenInputs, no_states, open_features
+from jaxdraft.storage.prepared import Prepared
+from jaxdraft.train.spec import RunPlan, resolve
+from jaxdraft.train.trainer import Session
 
 
 @timing.job()
@@ -66,7 +71,7 @@ def _features(plan: RunPlan[TrainSettings], data: OpenInputs) -> FeatureSet:
         Server.from_settings(settings, settings.target),
         settings.dtype,
         settings.total_seq_len,
-        RUN.read(folder).get(identity.CONTROL) if RUN.holds(folder) else None,
+        RUN.read(folder).get(manifest.CONTROL) if RUN.holds(folder) else None,
         settings.attention,
     )
 
@@ -81,3 +86,13 @@ def _check(
     else:
         for stored in features.stores[-1:] if isinstance(features, TurnFeatures) else [features]:
             check_features(stored, plan.target, ends, greedy)
+
+
+def rows(settings: RowsSettings) -> grain.MapDataset:
+    skips, length = Skips(settings.max_bad_share), settings.total_seq_len
+    features = open_features(settings.data_path, settings.target_layer_ids, skips)
+    pieces = cut_for_rows(features.index, usable_samples(features.index), settings, 0)
+    random = seeded(settings.seed)
+    plan = shuffle_rows(pack(pieces, np.arange(len(pieces)), length, settings.batch_size, random), 1, random)
+    reader = RowReader(features, plan, np.iinfo(np.int32).max, skips)  # No target limits the token ids here.
+    return grain.MapDataset.range(len(plan)).map(lambda number: reader.read(number, length)._asdict())

@@ -1,6 +1,10 @@
-"""The shapes of targets and drafters, and how Hugging Face configs spell them."""
+"""What a target's config says of its layers and experts, and so of the memory that it takes in an engine.
+
+The shapes of targets and drafters, and how Hugging Face configs spell them.
+"""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -11,9 +15,58 @@ from typing import Any
 import numpy as np
 
 from jaxdraft.errors import UserError
-from jaxdraft.models import footprint
 from jaxdraft.models.logits import language_model
 from jaxdraft.ops.rope import Rope
+
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_FOUR_BITS = re.compile(r'bits": 4|fp4|4bit": true', re.IGNORECASE)
+_NARROW_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)": ["{]')
+
+
+def expert_width(config: dict[str, Any]) -> int:
+    """Of one expert's MLP, or 0 if there are no experts."""
+    return _count(config, "moe_intermediate_size", "intermediate_size") if _count(config, *_EXPERTS) else 0
+
+
+def cached_layers(config: dict[str, Any]) -> int:
+    """Those whose cache grows with the context."""
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    if not isinstance(kinds, list):
+        return config["num_hidden_layers"]
+    return sum(kind not in ("sliding_attention", "linear_attention", "mamba", "moe", "mlp") for kind in kinds)
+
+
+def has_fp8_cache(config: dict[str, Any]) -> bool:
+    return bool(_NARROW_CACHE.search(json.dumps(config.get("quantization_config"))))
+
+
+def weight_bytes(config: dict[str, Any], attention_width: int) -> int:
+    """An estimate. `attention_width` is that of a layer's four projections together."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    experts = _count(config, *_EXPERTS) + _count(config, "n_shared_experts")
+    expert_layers = layers - _count(config, "first_k_dense_replace") if experts else 0
+    dense_layers, attending, matrices = layers - expert_layers, layers, 3
+    if isinstance(kinds := config.get("layers_block_type"), list) and "moe" in kinds:
+        # Nemotron-H: a layer is a mixer or an MLP, never both, and its MLPs have no gate.
+        expert_layers, dense_layers, matrices = kinds.count("moe"), 0, 2
+        attending = layers - expert_layers
+    expert = (_count(config, "moe_latent_size") or hidden) * expert_width(config)
+    mlps = matrices * (expert_layers * experts * expert + dense_layers * hidden * config["intermediate_size"])
+    quantization = config.get("quantization_config")
+    # Four bits come with a scale for each few weights, and among experts they leave the attention as it is.
+    each = 2 if not quantization else 4.5 / 8 if _FOUR_BITS.search(json.dumps(quantization)) else 1
+    attention = attending * hidden * attention_width * (2 if experts and each < 1 else each)
+    return round(mlps * each + attention + 2 * 2 * config["vocab_size"] * hidden)
+
+
+def _count(config: dict[str, Any], *keys: str) -> int:
+    """The first of these settings that is given. Some configs give one for each layer."""
+    for value in map(config.get, keys):
+        first = value[0] if value and isinstance(value, list) else value
+        if type(first) is int and first > 0:
+            return first
+    return 0
+
 
 _ROPE_NEEDS = {
     "default": (),
@@ -143,11 +196,11 @@ class TargetConfig:
             max_positions=size(config, "max_position_embeddings", source),
             bos_token_id=config.get("bos_token_id"),
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-            expert_width=footprint.expert_width(config),
+            expert_width=expert_width(config),
             remote_code=bool(config.get("auto_map")),
-            weight_bytes=footprint.weight_bytes(config, 2 * heads * layer.value_shape[1]),
-            cached_layers=footprint.cached_layers(config),
-            fp8_cache=footprint.has_fp8_cache(config),
+            weight_bytes=weight_bytes(config, 2 * heads * layer.value_shape[1]),
+            cached_layers=cached_layers(config),
+            fp8_cache=has_fp8_cache(config),
             unlisted_window=_unlisted_window(config, source),
         )
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxdraft import console, files, hub
-from jaxdraft.config.declare import checked, flag
-from jaxdraft.config.sampling import GREEDY, GenerationSettings
+from jaxdraft.config.fields import checked, flag
+from jaxdraft.config.target import GREEDY, GenerationSettings
 from jaxdraft.errors import UserError
 
 Generating = TypeVar("Generating", bound=GenerationSettings)

@@ -1,19 +1,109 @@
-"""The decoder layer that the target and the drafter share. Attribute names are Hugging Face's.
+"""Flax's layers as every model here configures them, and a model's weights as a flat dictionary.
+
+Multi-head latent attention (MLA), as DeepSeek-V3 and Kimi have it.
+
+The decoder layer that the target and the drafter share. Attribute names are Hugging Face's.
 
 Arrays may have any leading axes. Where keys come from is the caller's business: it passes `attend`.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdraft.models.architecture import LayerConfig
-from jaxdraft.models.latent import LatentAttention
-from jaxdraft.models.parts import Linear, linear, rms_norm
 from jaxdraft.ops.attention import KeyValues
+from jaxdraft.ops.products import product
 from jaxdraft.ops.rope import rotate
+
+Module = TypeVar("Module", bound=nnx.Module)
+
+# By dotted path, such as "layers.0.mlp.up_proj.kernel". Kernels are [in, out]; a norm's gain is its "scale".
+Weights = dict[str, Array]
+
+_INITIALIZER = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+class Linear(nnx.Linear):
+    """Its kernel may be anything that `product` takes."""
+
+    def __call__(self, inputs: Array) -> Array:  # type: ignore[override]
+        return self.add_bias(product(inputs, self.kernel.get_value()))
+
+    def add_bias(self, outputs: Array) -> Array:
+        return outputs if self.bias is None else outputs + self.bias[...]
+
+
+def linear(inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False) -> Linear:
+    return Linear(inputs, outputs, use_bias=bias, kernel_init=_INITIALIZER, rngs=rngs)
+
+
+def rms_norm(size: int, config: LayerConfig, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    return nnx.RMSNorm(size, epsilon=config.rms_norm_eps, rngs=rngs)
+
+
+def weights_of(module: nnx.Module) -> Weights:
+    return {_name(path): array for path, array in jax.tree.leaves_with_path(module)}
+
+
+def with_weights(module: Module, weights: Weights) -> Module:
+    """A copy of a module, which may be an abstract one, that holds these weights."""
+    return jax.tree.map_with_path(lambda path, _: weights[_name(path)], module)
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+
+
+class LatentAttention(nnx.Module):
+    """Expands the latent into a key and a value for each head, so that the same kernels serve it."""
+
+    def __init__(self, config: LayerConfig, input_size: int, rngs: nnx.Rngs) -> None:
+        assert config.latent is not None
+        self.config = config
+        self.sizes = sizes = config.latent
+        heads, key_size = config.key_shape
+        if sizes.q_lora_rank:
+            self.q_a_proj = linear(input_size, sizes.q_lora_rank, rngs)
+            self.q_a_layernorm = rms_norm(sizes.q_lora_rank, config, rngs)
+            self.q_b_proj = linear(sizes.q_lora_rank, heads * key_size, rngs)
+        else:
+            self.q_proj = linear(input_size, heads * key_size, rngs)
+        self.kv_a_proj_with_mqa = linear(input_size, sizes.kv_lora_rank + sizes.qk_rope_head_dim, rngs)
+        self.kv_a_layernorm = rms_norm(sizes.kv_lora_rank, config, rngs)
+        self.kv_b_proj = linear(sizes.kv_lora_rank, heads * (sizes.qk_nope_head_dim + sizes.v_head_dim), rngs)
+        self.o_proj = linear(heads * sizes.v_head_dim, config.hidden_size, rngs)
+
+    @property
+    def projections(self) -> tuple[Linear, ...]:
+        """The layers that read the input."""
+        return self.q_a_proj if self.sizes.q_lora_rank else self.q_proj, self.kv_a_proj_with_mqa
+
+    def heads(self, projected: list[Array], positions: Int[Array, "*tokens"]) -> tuple[Array, KeyValues]:
+        (heads, key_size), rope = self.config.key_shape, self.config.rope
+        plain_size, by_head = self.sizes.qk_nope_head_dim, (*positions.shape, heads, -1)
+
+        def join(plain: Array, rotary: Array) -> Array:
+            # The weights interleave the rotary pairs. Reordering queries and keys alike keeps their products.
+            rotated = rotate(jnp.concatenate([rotary[..., 0::2], rotary[..., 1::2]], -1), positions, rope)
+            return jnp.concatenate([plain, jnp.broadcast_to(rotated, (*by_head[:-1], rotary.shape[-1]))], -1)
+
+        queries, compressed = projected
+        if self.sizes.q_lora_rank:
+            queries = self.q_b_proj(self.q_a_layernorm(queries))
+        queries = join(*jnp.split(queries.reshape(by_head), [plain_size], -1))
+        latent, shared_key = jnp.split(compressed, [self.sizes.kv_lora_rank], -1)
+        keys, values = jnp.split(
+            self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(by_head), [plain_size], -1
+        )
+        scale = key_size**-0.5 * rope.yarn_gain(rope.mscale_all_dim or 0) ** 2
+        scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
+        return scaled, KeyValues(join(keys, shared_key[..., None, :]), values)
+
 
 # From scaled queries [*tokens, heads, size] and these tokens' own keys and values to the attention's output.
 Attend = Callable[[Array, KeyValues], Array]

@@ -11,15 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxdraft import hub
+from jaxdraft.devices.hosts import require_free_cards
 from jaxdraft.devices.kernels import Choice, HeadShape, present_kernel, suited_to_length
-from jaxdraft.devices.pools import require_free_cards
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
 from jaxdraft.models.describe import describe_target
-from jaxdraft.models.layers import DecoderLayer
+from jaxdraft.models.layers import DecoderLayer, Weights, rms_norm, weights_of, with_weights
 from jaxdraft.models.logits import require_supported
-from jaxdraft.models.parts import Weights, rms_norm, weights_of, with_weights
 from jaxdraft.models.teacher import check_weight, read_target_ends
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.ops.products import product

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.config.declare import Custom
+from jaxdraft.config.fields import Custom
 from jaxdraft.errors import UserError
 from jaxdraft.ops.attention import MASKED
 

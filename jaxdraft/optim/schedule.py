@@ -1,9 +1,16 @@
-"""The share of the peak step size that each step gets."""
+"""The share of the peak step size that each step gets.
+
+The BST rule (arXiv 2603.21191): the batch and step size for a larger budget, from a small, tuned run.
+
+It is derived for constrained Scion. Tokens are supervised ones. Momentum and radii stay as they are.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft.config.optimizer import DEFAULT_LR, SCION_TRAVEL, WARMUP_RATIO, OptimizerSettings
+from jaxdraft.config.training import DEFAULT_LR, SCION_TRAVEL, WARMUP_RATIO, OptimizerSettings
 
 _TRAPEZOID_DECAY_SHARE = 0.28
 
@@ -34,3 +41,27 @@ def schedule(
     }
     kind = settings.scheduler_type or ("trapezoid" if settings.optimizer == "scion" else "linear")
     return np.minimum((done + 1) / (warmup + 1), 1) * decay[kind]
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: float
+    tokens_per_step: int
+    lr: float
+
+
+def scale_budget(
+    base: Budget,
+    tokens: float,
+    *,
+    l_ratio: float = 1.0,
+    mu_ratio: float = 1.0,
+    rho_ratio: float = 1.0,
+    multiple_of: int = 1,
+) -> Budget:
+    """The ratios are the new problem's constants over the base's. The batch is rounded first, so that the
+    step size times the number of steps stays the same."""
+    growth = tokens / base.tokens
+    batch = base.tokens_per_step * (growth * mu_ratio * rho_ratio / l_ratio) ** (2 / 3)
+    rounded = max(round(batch / multiple_of), 1) * multiple_of
+    return Budget(tokens, rounded, base.lr * (rounded / base.tokens_per_step) / growth)

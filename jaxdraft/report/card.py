@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from jaxdraft import console, hub
 from jaxdraft.drafters.config import LM_HEAD, DrafterConfig
+from jaxdraft.drafters.engines import ExportFormat, Serving
 from jaxdraft.drafters.families import family_of, serving_of
-from jaxdraft.drafters.serving import ExportFormat, Serving
-from jaxdraft.interop.target_names import public_name
+from jaxdraft.export.save import public_name
 from jaxdraft.models.architecture import TargetConfig
 
 CARD = "README.md"

@@ -1,6 +1,16 @@
-"""`report.html`: one self-contained page on a run, finished or not."""
+"""What the page shows of a run's files. A damaged part is named and left out, and the rest is still shown.
 
+Where a whole job's time went, and what is likely to limit it.
+
+`report.html`: one self-contained page on a run, finished or not.
+
+`jaxdraft report`.
+"""
+
+import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -8,31 +18,176 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import yaml
 
-from jaxdraft import console, files
+from jaxdraft import console, files, timing
+from jaxdraft.config.commands import ReportSettings
 from jaxdraft.credentials import redact
 from jaxdraft.devices.profiler import TIME_SHARES
-from jaxdraft.drafters.commands import quoted
+from jaxdraft.drafters.engines import OWN_ENDS, STAMP, ExportFormat, Serving, quoted
 from jaxdraft.drafters.families import config_in_manifest, family_of
-from jaxdraft.drafters.read_json import is_speculators
-from jaxdraft.drafters.serving import OWN_ENDS, STAMP, ExportFormat, Serving
+from jaxdraft.drafters.hf import is_speculators
+from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.export.save import public_name
 from jaxdraft.hub import CONFIG, FINGERPRINT
-from jaxdraft.interop.target_names import public_name
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import as_it_is_now
 from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_ends
-from jaxdraft.report.figures import (
-    is_acceptance,
-    is_shares,
-    read_optional,
-    read_settings,
-    sets_in,
-    sound_metrics,
-    validation_in,
+from jaxdraft.runs.folder import (
+    DRAFTER,
+    EVALUATION,
+    PIPELINE,
+    PROFILE,
+    REPORT,
+    RUN,
+    SETTINGS,
+    TRAINING,
+    VERSIONS,
+    training_folder,
 )
-from jaxdraft.report.times import Times
-from jaxdraft.runs.folder import DRAFTER, EVALUATION, PROFILE, REPORT, RUN, SETTINGS, VERSIONS
-from jaxdraft.runs.metrics import Record
+from jaxdraft.runs.logs import METRICS, Record, read_metrics
+
+_OF_A_STEP = ("tokens", "step_seconds", "tokens_per_second", "fill", "data_wait_share", "peak_memory_gib")
+_VALIDATION = "validation_"
+
+
+def sound_metrics(run: Path) -> list[Record]:
+    records = []
+    for record in read_metrics(run):
+        if _is_number(record.get("step")) and record["step"] > 0 and _is_sound(record):
+            records.append(record)
+        else:
+            console.warn(
+                f"{run / METRICS} has a damaged line for step {record.get('step')}, which is left out"
+            )
+    return records
+
+
+def validation_in(record: Record) -> Record | None:
+    """Its acceptance figures, under the names that `eval` gives them."""
+    if f"{_VALIDATION}acceptance_length" not in record:
+        return None
+    return {key.removeprefix(_VALIDATION): value for key, value in record.items()}
+
+
+def sets_in(validation: Record | None) -> dict[str, Record]:
+    """The validation sets that have acceptance figures, by name."""
+    sets = validation.get("sets") if validation else None
+    named = sets.items() if isinstance(sets, dict) else ()
+    return {name: each for name, each in named if isinstance(each, dict) and is_acceptance(each)}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        console.warn(f"{path} does not hold settings as YAML. The report leaves them out.")
+        return {}
+
+
+def read_optional(path: Path, is_sound: Callable[[Record], bool] = lambda _: True) -> Record:
+    try:
+        if not path.exists():
+            return {}
+        if is_sound(figures := files.read_json(path)):
+            return figures
+        raise DamagedFile(path, "it lacks some of its figures")
+    except DamagedFile as error:
+        console.warn(f"{error} The report leaves it out.")
+        return {}
+
+
+def is_acceptance(figures: Record) -> bool:
+    counts = figures.get("accepted_per_position")
+    groups = [figures.get(key) for key in ("by_context_length", "by_category")]
+    return (
+        _is_estimate(figures)
+        and _are_numbers(counts)
+        and all(isinstance(group, dict) and all(map(_is_estimate, group.values())) for group in groups)
+    )
+
+
+def is_shares(figures: Record) -> bool:
+    return all(map(_is_number, figures.values()))
+
+
+def _is_sound(record: Record) -> bool:
+    # A loss that was not finite is stored as null.
+    if not all(
+        record.get(key) is None or _is_number(record[key]) for key in ("loss", "validation_loss", "lr")
+    ):
+        return False
+    if not record.keys().isdisjoint(_OF_A_STEP):
+        return "loss" in record and _are_numbers([record.get(key) for key in _OF_A_STEP])
+    if validation := validation_in(record):
+        agreement = validation.get("teacher_agreement")
+        return is_acceptance(validation) and "exact" in validation and _is_number(agreement)
+    return f"{_VALIDATION}accepted_per_position" not in record
+
+
+def _is_estimate(figures: Any) -> bool:
+    match figures:
+        case {"acceptance_length": length, "num_drafts": int(drafts), "interval": None | [_, _] as interval}:
+            return drafts > 0 and _are_numbers([length, *(interval or ())])
+    return False
+
+
+def _are_numbers(values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and all(map(_is_number, values))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+WAITING = "waiting for data"
+_MENDS = {
+    "preparing": "This is work for the CPU: reading and tokenizing. Prepared data can serve later runs.",
+    "generating": "Try a higher --concurrency, more servers or a lower --max-new-tokens.",
+    "starting the server": "It starts once a turn, so a larger --max-store-gib would shorten it.",
+    "extracting": "Try a higher --concurrency, or more servers. In turns, each epoch extracts again.",
+    "loading": "Each start reads its checkpoint and the target's ends. A longer run or turn hides that.",
+    "compiling": "Compiled programs are kept for the next start, and a longer run hides the rest.",
+    "training": "The devices are busy. More cards, a lower --ttt-keep or --matmul-dtype fp8 may shorten it.",
+    WAITING: "Use a faster disk or --hidden-states-dtype int4; with --online, more servers.",
+    "validating": "Validate less often with --checkpoint-steps, or on less with --train-data-ratio.",
+    "saving": "Save less often with --checkpoint-steps, or to a faster disk.",
+    "exporting": "It does not grow with the data.",
+    "evaluating": "Fewer --prompts or a lower --max-new-tokens would shorten it.",
+}
+
+
+@dataclass(frozen=True)
+class Times:
+    seconds: dict[str, float]
+
+    @classmethod
+    def of(cls, run: Path, steps: list[Record]) -> "Times | None":
+        """The logged steps tell which share of the training was waiting."""
+        folders, run = [run], run.resolve()
+        with suppress(UserError):
+            if run.name == TRAINING and PIPELINE.holds(run.parent):
+                folders.append(run.parent)
+        seconds: dict[str, float] = {}
+        for stage, spent in timing.seconds_by_stage(folders).items():
+            seconds[stage] = spent
+            if stage == "training" and (logged := sum(step["step_seconds"] for step in steps)):
+                share = sum(step["step_seconds"] * step["data_wait_share"] for step in steps) / logged
+                seconds |= {stage: spent * (1 - share), WAITING: spent * share}
+        return cls(seconds) if seconds else None
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def limit(self) -> str:
+        return max(self.seconds, key=lambda stage: self.seconds[stage])
+
+    @property
+    def mend(self) -> str:
+        return _MENDS[self.limit]
+
 
 _MOST_POINTS = 300
 _FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
@@ -139,3 +294,7 @@ def _serving(manifest: Record, run: Path, drafter: Path, exported: Record, figur
 def _export_command(run: Path, drafter: Path) -> str:
     checkpoint, folder = (quoted(public_name(str(path.resolve()))) for path in (run, drafter))
     return f"jaxdraft export --checkpoint {checkpoint} --save-path {folder}"
+
+
+def report(settings: ReportSettings) -> Path:
+    return write_report(training_folder(settings.save_path), settings.save_path)

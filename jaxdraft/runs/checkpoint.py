@@ -1,4 +1,12 @@
-"""One Orbax checkpoint: writing it, reading it, and saying what is wrong with it.
+"""Telling a state that has diverged, by its weights or by its loss.
+
+Checksums of a checkpoint. Orbax keeps none, and reads a flipped bit as a weight.
+
+An array's checksum is the sum of its elements' bit patterns modulo 2^32. Devices compute it where the
+shards lie, it does not depend on how many they are, and it is saved with the arrays. The files' own checksums
+follow once they are written, and serve only to say which file is at fault.
+
+One Orbax checkpoint: writing it, reading it, and saying what is wrong with it.
 
 A checkpoint is whole by itself: `weights` holds all of the drafter's, frozen ones too, and `optimizer` the
 optimizer's state. Both are flat dictionaries, so they do not depend on Flax's or Optax's inner types.
@@ -7,12 +15,14 @@ optimizer's state. Both are flat dictionaries, so they do not depend on Flax's o
 import atexit
 import functools
 import logging
+import math
 import re
 import shutil
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +33,116 @@ import optax
 from orbax.checkpoint import v1 as orbax
 
 from jaxdraft import files
-from jaxdraft.data.timetable import Position
-from jaxdraft.drafters.config import HostWeights
+from jaxdraft.data.schedule import Position
+from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, HostWeights
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.models.parts import Weights
-from jaxdraft.runs.checksums import changed_file, checksums, verify
-from jaxdraft.runs.divergence import runaway_weight
+from jaxdraft.models.layers import Weights
+
+# By the number of dimensions. Sound matrices stay below 0.5, and the largest gains in targets below 500.
+_LARGEST_RMS = {1: 10_000, 2: 10}
+# A loss has exploded at this many times both the first one and that of a blind guess.
+_EXPLOSION = 5
+
+
+class Diverged(UserError):
+    def __init__(self, sign: str, since: int) -> None:
+        super().__init__(sign)
+        self.since = since  # the first step after which the weights are known to be bad
+
+
+def runaway_weight(weights: dict[str, Any]) -> str | None:
+    """What is wrong with the weights, if their size alone shows it. They may be on the host or on devices."""
+    own = {name: weight for name, weight in weights.items() if name not in (DRAFT_IDS, EMBEDDING, LM_HEAD)}
+    on_host = all(isinstance(weight, np.ndarray) for weight in own.values())
+    with np.errstate(over="ignore", invalid="ignore"):
+        sizes = _sizes(own) if on_host else jax.device_get(_sizes_on_devices(own))
+    for name, size in sizes.items():
+        if not size < _LARGEST_RMS[min(own[name].ndim, 2)]:
+            return f"the weights of {name} have reached a size of {size:.3g}"
+    return None
+
+
+class LossWatch:
+    """Follows the first draft step's loss, which pruning does not change."""
+
+    def __init__(self, draft_vocab_size: int) -> None:
+        self._blind = math.log(draft_vocab_size)
+        self._first: float | None = None
+        self.explosion: Diverged | None = None  # while it lasts
+
+    def see(self, loss: float, after_step: int) -> None:
+        if self._first is None:
+            self._first = loss
+        if abs(loss) <= _EXPLOSION * max(abs(self._first), self._blind, 1):
+            self.explosion = None
+        else:
+            since = self.explosion.since if self.explosion else after_step
+            self.explosion = Diverged(f"the loss has risen from {self._first:.3g} to {loss:.3g}", since)
+
+
+def _sizes(weights: dict[str, Any]) -> dict[str, Any]:
+    return {name: (weight**2).mean() ** 0.5 for name, weight in weights.items()}
+
+
+_sizes_on_devices = jax.jit(_sizes)
+
+
+# By name, each array's type and sum.
+Checksums = dict[str, list[Any]]
+
+_OF_FILES = "checksums.json"
+
+
+def checksums(arrays: dict[str, Any]) -> Checksums:
+    arrays = {name: _key_data(array) for name, array in arrays.items()}
+    on_host = all(isinstance(array, np.ndarray) for array in arrays.values())
+    sums = _sum_bits(arrays) if on_host else jax.device_get(_sum_bits_on_devices(arrays))
+    return {name: [array.dtype.name, int(sums[name])] for name, array in arrays.items()}
+
+
+def verify(arrays: dict[str, Any], recorded: Checksums) -> None:
+    found = checksums(arrays)
+    if changed := [name for name in found | recorded if found.get(name) != recorded.get(name)]:
+        raise ValueError(f"{changed[0]} has changed since it was written")
+
+
+def record_files(checkpoint: Path) -> None:
+    written = (path for path in checkpoint.rglob("*") if path.is_file())
+    sums = {str(path.relative_to(checkpoint)): _crc(path) for path in written}
+    files.write_json(checkpoint / _OF_FILES, files.sealed(sums))
+
+
+def changed_file(checkpoint: Path) -> DamagedFile | None:
+    """The first that is not as it was written, if that can be told."""
+    with suppress(DamagedFile, OSError):
+        listing = checkpoint / _OF_FILES
+        for name, written in files.unsealed(files.read_json(listing), listing).items():
+            if not (path := checkpoint / name).is_file():
+                return DamagedFile(path, "it is missing")
+            if _crc(path) != written:
+                return DamagedFile(path, "it has changed since it was written")
+    return None
+
+
+def _crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _key_data(array: Any) -> Any:
+    """A user's optimizer may keep a random key."""
+    return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+
+def _sum_bits(arrays: dict[str, Any]) -> dict[str, Any]:
+    return {name: array.view(f"u{array.itemsize}").sum(dtype=np.uint32) for name, array in arrays.items()}
+
+
+_sum_bits_on_devices = jax.jit(_sum_bits)
+
 
 _METADATA, _VALIDATION = "_CHECKPOINT_METADATA", "validation.json"
 

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxdraft import console, files, hub
-from jaxdraft.data.timetable import Position
+from jaxdraft.data.schedule import Position
 from jaxdraft.drafters.config import DrafterConfig, HostWeights
 from jaxdraft.drafters.families import config_in_manifest
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.parts import Weights
-from jaxdraft.runs.checkpoint import Checkpoint, State, Unusable, brief
-from jaxdraft.runs.checksums import record_files
+from jaxdraft.models.layers import Weights
+from jaxdraft.runs.checkpoint import Checkpoint, State, Unusable, brief, record_files
 from jaxdraft.runs.folder import CHECKPOINTS, RUN, training_folder
 from jaxdraft.sharding import barrier
 

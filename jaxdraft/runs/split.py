@@ -9,18 +9,16 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxdraft import console
-from jaxdraft.config.train import VALIDATION_SAMPLES, VALIDATION_TOKENS, RecipeSettings
-from jaxdraft.data.assumed import AssumedSamples
-from jaxdraft.data.example import SampleIndex, SampleSet
-from jaxdraft.data.inputs import OpenInputs
-from jaxdraft.data.keys import UNREADABLE, Keys, first_copies, sample_keys
-from jaxdraft.data.store.checked_files import open_checked, write_checked
-from jaxdraft.data.timetable import Split, split_samples, usable_samples
+from jaxdraft.config.training import VALIDATION_SAMPLES, VALIDATION_TOKENS, RecipeSettings
+from jaxdraft.data.dataset import SampleIndex, SampleSet
+from jaxdraft.data.schedule import Split, split_samples, usable_samples
+from jaxdraft.data.views import AssumedSamples
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.runs import identity
-from jaxdraft.runs.budget import read_budget
-from jaxdraft.runs.folder import BUDGET, RUN, SAMPLES, training_folder
-from jaxdraft.runs.identity import Manifest
+from jaxdraft.runs import manifest as identity
+from jaxdraft.runs.folder import BUDGET, RUN, SAMPLES, read_budget, training_folder
+from jaxdraft.runs.manifest import Manifest
+from jaxdraft.storage.inputs import UNREADABLE, Keys, OpenInputs, first_copies, sample_keys
+from jaxdraft.storage.tensor_files import open_checked, write_checked
 
 HELD_OUT_SET = "held-out samples"
 # An export lists only the lowest keys of those trained on, which are enough to tell the run's own data.

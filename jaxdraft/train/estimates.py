@@ -16,11 +16,11 @@ import optax
 from jaxtyping import Array
 
 from jaxdraft import console
-from jaxdraft.data.timetable import PlannedStep
-from jaxdraft.models.parts import Weights
+from jaxdraft.data.schedule import PlannedStep
+from jaxdraft.models.layers import Weights
+from jaxdraft.optim.optimizers import lmo
 from jaxdraft.optim.orthogonalize import Orthogonalize
-from jaxdraft.optim.scion import lmo
-from jaxdraft.train.stepper import Stepper
+from jaxdraft.train.loader import Stepper
 
 # How many batches make the "much larger batch".
 _BATCHES = 8

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxdraft import console
-from jaxdraft.data.example import FeatureInfo
-from jaxdraft.data.rows import row_bytes
+from jaxdraft.data.batches import row_bytes
+from jaxdraft.data.dataset import FeatureInfo
 from jaxdraft.devices.programs import compile_for
 from jaxdraft.errors import UserError
 from jaxdraft.train.step import Programs, Step

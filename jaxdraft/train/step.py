@@ -22,13 +22,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.config.optimizer import OptimizerSettings
-from jaxdraft.data.example import FeatureInfo
-from jaxdraft.data.rows import Row, row_layout
+from jaxdraft.config.training import OptimizerSettings
+from jaxdraft.data.batches import Row, row_layout
+from jaxdraft.data.dataset import FeatureInfo
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Operands, Totals
-from jaxdraft.models.parts import Weights
+from jaxdraft.models.layers import Weights
 from jaxdraft.ops.slices import zeros_like
 from jaxdraft.optim.optimizers import Role, build_optimizer
 from jaxdraft.optim.orthogonalize import orthogonalize

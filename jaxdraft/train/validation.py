@@ -1,9 +1,20 @@
-"""A drafter's loss on stored features, and the acceptance that an engine would see on the same replies."""
+"""Whether a target that samples would accept each guess, from the teacher's probabilities.
 
+A greedy guess is accepted if the target draws it. A reply that was sampled in the same way holds those very
+draws, and the next guess is judged after the token that was drawn, so replaying it is exact. For any other
+reply the draw is made anew. The next guess is then judged after the stored token, which may be another one.
+
+A drafter's loss on stored features, and the acceptance that an engine would see on the same replies.
+
+Validation on several sets, each with figures of its own.
+"""
+
+import copy
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -16,24 +27,102 @@ from jax.stages import Compiled
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft import console
-from jaxdraft.config.sampling import GREEDY, Sampling
-from jaxdraft.config.step import RowSettings, StepSettings
-from jaxdraft.data.example import FeatureSet
+from jaxdraft.config.target import GREEDY, Sampling
+from jaxdraft.config.training import RowSettings, StepSettings
+from jaxdraft.data.batches import NO_ROW, Row, RowReader, row_layout
+from jaxdraft.data.dataset import FeatureSet, Skips
 from jaxdraft.data.packing import pack, seeded
-from jaxdraft.data.rows import NO_ROW, Row, RowReader, row_layout
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.timetable import cut_for_rows, rounds
+from jaxdraft.data.schedule import cut_for_rows, rounds
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
+from jaxdraft.decode.sampling import truncated
 from jaxdraft.devices.programs import compile_for
 from jaxdraft.drafters.config import DrafterConfig, cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Totals
 from jaxdraft.errors import UserError
-from jaxdraft.models.parts import Weights
-from jaxdraft.ops.slices import add
+from jaxdraft.models.layers import Weights
+from jaxdraft.ops.products import product
+from jaxdraft.ops.slices import add, at, take
 from jaxdraft.sharding import AXIS
-from jaxdraft.train.chances import Chances, Likelihood, teacher_chances
-from jaxdraft.train.feed import feed
+from jaxdraft.train.loader import feed
+
+# Truncating holds several arrays of this many places by the whole vocabulary.
+_CHUNK = 256
+# Replies pass for the teacher's draws within so many standard errors, and this share for rounded states.
+_ERRORS, _ROUNDING = 3.5, 0.01
+
+
+class Chances(NamedTuple):
+    """For each place of a row, or of one shifted sample."""
+
+    token_ids: Int[Any, "tokens"]
+    drafted: Int[Any, "tokens steps"]  # -1 where nothing counts
+    of_drafted: Float[Any, "tokens steps"]  # the teacher's probability of guess k, k places on
+
+    def replayed(self) -> Bool[np.ndarray, "tokens steps"]:
+        """A sample's hits, if its own tokens are the target's draws."""
+        return (self.drafted >= 0) & (self.drafted == self._ahead(np.append(self.token_ids[1:], -1), -1))
+
+    def drawn(self, seed: int, sample: int) -> Bool[np.ndarray, "tokens steps"]:
+        """A sample's hits with new draws. Every drafter meets the same luck at a place."""
+        luck = seeded(seed, sample).random(len(self.token_ids))
+        return self._ahead(luck, 1) < self.of_drafted
+
+    def _ahead(self, values: np.ndarray, beyond: int) -> np.ndarray:
+        steps = self.drafted.shape[1]
+        padded = np.pad(values, (0, steps - 1), constant_values=beyond)
+        return np.lib.stride_tricks.sliding_window_view(padded, steps)
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The teacher's mean probability of the reply tokens, and what that would be for its own draws."""
+
+    found: float
+    expected: float
+    error: float
+
+    @classmethod
+    def of(cls, sums: Float[np.ndarray, "3"], tokens: int) -> Self:
+        found, expected, variance = (sums / max(tokens, 1)).tolist()
+        return cls(found, expected, math.sqrt(max(variance, 0) / max(tokens, 1)))
+
+    @property
+    def fits(self) -> bool:
+        return abs(self.found - self.expected) <= _ERRORS * self.error + _ROUNDING * self.expected
+
+
+def teacher_chances(
+    objective: Objective,
+    frozen: Frozen,
+    whole_head: Float[Array, "vocab target"],
+    row: Row[Array],
+    drafted: Int[Array, "tokens steps"],
+    compared: Bool[Array, "tokens"],
+    sampling: Sampling,
+) -> tuple[Chances, Float[Array, "3"]]:
+    """Also gives the sums for `Likelihood`, over the places whose next token is `compared`."""
+    tokens, steps = drafted.shape
+    size = min(_CHUNK, tokens)
+    supervised = jnp.flatnonzero(row.loss_mask, size=-(-tokens // size) * size, fill_value=tokens)
+    # At each place: the guesses that are judged there, and the token that follows.
+    asked = jnp.stack([*(jnp.roll(drafted[:, k], k) for k in range(steps)), jnp.roll(row.token_ids, -1)], 1)
+
+    def judge(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        places = take(supervised, number * size, size)
+        logits = product(objective.teacher_input(frozen, row, places), whole_head.T, jnp.float32)
+        shares = jax.nn.softmax(truncated(logits, sampling))
+        chances = jnp.take_along_axis(shares, jnp.maximum(at(asked, places), 0), axis=1)
+        expected = (shares**2).sum(-1)
+        moments = jnp.stack([chances[:, -1], expected, (shares**3).sum(-1) - expected**2])
+        sums = jnp.where(at(compared, places), moments, 0).sum(-1)
+        return carry[0].at[places].set(chances[:, :-1], mode="drop"), carry[1] + sums
+
+    start = jnp.zeros((tokens, steps)), jnp.zeros(3)
+    judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
+    of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
+    return Chances(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
+
 
 # Greedy replies agree with the teacher everywhere but at near ties, which stored states' rounding can flip.
 _GREEDY_AGREEMENT = 0.97
@@ -266,3 +355,35 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
     specs = (whole, whole, whole, by_device)
     marked = jax.shard_map(mark, mesh=mesh, in_specs=specs, out_specs=by_device, check_vma=False)
     return jax.jit(marked, out_shardings=NamedSharding(mesh, whole), keep_unused=True)
+
+
+@dataclass(frozen=True)
+class Validations(Validation):
+    """The figures of the first set, which decide the best checkpoint, and those of all sets by name."""
+
+    sets: dict[str, Validation]
+
+    def plain(self) -> dict[str, Any]:
+        sets = {name: each.plain() for name, each in self.sets.items()}
+        return next(iter(sets.values())) | {"sets": sets}
+
+    def headline(self) -> str:
+        return "; ".join(f"on {name}: {each.headline()}" for name, each in self.sets.items())
+
+
+@dataclass(frozen=True)
+class ValidationSets:
+    validators: dict[str, Validator]
+
+    @classmethod
+    def of(cls, first: Validator, readers: Mapping[str, RowReader]) -> Self:
+        """All share the program and the head of `first`."""
+        _ = first.program
+        validators = {name: copy.copy(first) for name in readers}
+        for name, validator in validators.items():
+            object.__setattr__(validator, "reader", readers[name])
+        return cls(validators)
+
+    def __call__(self, weights: Weights, before_round: Callable[[], None] = lambda: None) -> Validation:
+        sets = {name: validator(weights, before_round) for name, validator in self.validators.items()}
+        return Validations(**vars(next(iter(sets.values()))), sets=sets)

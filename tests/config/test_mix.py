@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxdraft.config.commands import from_keywords, parse_command
-from jaxdraft.config.train import TrainSettings
+from jaxdraft.config.arguments import from_keywords, parse_command
+from jaxdraft.config.training import TrainSettings
 from jaxdraft.errors import UserError
 
 TRAIN = ["train", "--target", "t", "--save-path", "s"]

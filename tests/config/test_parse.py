@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxdraft.config.commands import COMMANDS, parse_command
+from jaxdraft.config.arguments import COMMANDS, parse_command
 from jaxdraft.errors import UserError
 from jaxdraft.files import CONFIGS
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from jaxdraft.config.commands import parse_command
-from jaxdraft.config.prepared import with_prepared
+from jaxdraft.config.arguments import parse_command
+from jaxdraft.config.parse import with_prepared
 
 OLD = {"max_samples": 1152, "max_new_tokens": 512, "temperature": 0.0}
 

@@ -1,6 +1,6 @@
 import shutil
 
-from jaxdraft.config.recorded import with_recorded
+from jaxdraft.config.parse import with_recorded
 from tests.support.paths import DATA
 
 

@@ -7,10 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxdraft.config.extract import Storage
-from jaxdraft.data import quantize
-from jaxdraft.data.codecs import CODECS, state_bytes
-from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.config.commands import Storage
+from jaxdraft.data import codecs
+from jaxdraft.data.codecs import BFLOAT16, CODECS, state_bytes
 
 each_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=list(CODECS))
 each_quantized = pytest.mark.parametrize("codec", [CODECS["int8"], CODECS["int4"]], ids=["int8", "int4"])
@@ -107,7 +106,7 @@ def test_zero_tokens_and_dead_channels_stay_zero(codec):
 
 @each_quantized
 def test_a_state_is_coded_the_same_whatever_is_beside_it(codec, monkeypatch):
-    monkeypatch.setattr(quantize, "_BLOCK_VALUES", 2000)
+    monkeypatch.setattr(codecs, "_BLOCK_VALUES", 2000)
     states = awkward(193)
     together = codec.encode(states)
     for token, state in np.ndindex(12, 2):

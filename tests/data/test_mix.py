@@ -5,24 +5,22 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxdraft.config.train import TimetableSettings, TrainSettings
-from jaxdraft.data.example import Example, SampleIndex
-from jaxdraft.data.inputs import Input, open_inputs
-from jaxdraft.data.keys import sample_keys
+from jaxdraft.backends.checks import control_record
+from jaxdraft.config.training import TimetableSettings, TrainSettings
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import Example, SampleIndex, Skips
 from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.features import Store
-from jaxdraft.data.store.prepared import PREPARED
-from jaxdraft.data.store.writer import StoreWriter
-from jaxdraft.data.timetable import Grouping, Position, Repeats, cut_for_rows, plan_timetable, rounds
-from jaxdraft.data.vocabulary import count_draft_ids
+from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, plan_timetable, rounds
 from jaxdraft.errors import UserError
-from jaxdraft.features.control import control_record
-from jaxdraft.jobs.resolve import resolve
 from jaxdraft.models.target import read_target_config
 from jaxdraft.sharding import device_mesh
-from jaxdraft.train.feed import feed
+from jaxdraft.storage.inputs import Input, open_inputs, sample_keys
+from jaxdraft.storage.prepared import PREPARED
+from jaxdraft.storage.store import Store
+from jaxdraft.storage.vocabulary import count_draft_ids
+from jaxdraft.storage.writer import StoreWriter
+from jaxdraft.train.loader import feed
+from jaxdraft.train.spec import resolve
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.prepared import random_samples, write_prepared

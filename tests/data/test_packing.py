@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxdraft.data.example import Example, SampleIndex
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import Example, SampleIndex, Skips
 from jaxdraft.data.packing import cut_pieces, pack, shuffle_rows, supervised_samples
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.skips import Skips
 from jaxdraft.errors import BadSample, UserError
 from tests.support.parity import InMemory, random_examples
 

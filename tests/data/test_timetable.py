@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxdraft.config.train import RecipeSettings
-from jaxdraft.data.example import SampleIndex
-from jaxdraft.data.timetable import Grouping, Position, Repeats, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.config.training import RecipeSettings
+from jaxdraft.data.dataset import SampleIndex
+from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, plan_timetable, split_samples
 from jaxdraft.errors import UserError
 
 LENGTHS = np.random.default_rng(0).integers(5, 200, 120)

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxdraft.data.example import Sample
-from jaxdraft.data.vocabulary import (
+from jaxdraft.data.dataset import Sample
+from jaxdraft.errors import UserError
+from jaxdraft.storage.vocabulary import (
     count_draft_ids,
     draft_ids_from_maps,
     maps_of,
     read_draft_ids,
     stored_draft_ids,
 )
-from jaxdraft.errors import UserError
 from tests.support.features_kit import make_examples, opened, stored, torch_save
 from tests.support.paths import DATA
 

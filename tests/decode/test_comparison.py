@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxdraft.decode.acceptance import Drafts, summarize
-from jaxdraft.decode.comparison import compare, compare_by_category, on_common_prompts
+from jaxdraft.decode.acceptance import Drafts, compare, compare_by_category, on_common_prompts, summarize
 
 # Prompts are of these kinds, equally often: a reply's tokens, and the chance that a draft token is accepted.
 TOKENS, EASE = np.array([40, 60, 90, 150, 300]), np.array([0.3, 0.7, 0.45, 0.6, 0.5])

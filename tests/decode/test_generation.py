@@ -3,12 +3,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxdraft.config.sampling import GREEDY, Sampling
-from jaxdraft.data.example import Sample
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.config.target import GREEDY, Sampling
+from jaxdraft.data.dataset import Sample
 from jaxdraft.decode import slots
 from jaxdraft.decode.generation import generate
 from jaxdraft.decode.prefill import Packed
-from jaxdraft.features.builtin import compute_examples
 from jaxdraft.models.target import head_logits
 from tests.support.plain import endless, random_prompts, short_of_memory, whole_pass
 

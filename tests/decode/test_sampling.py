@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdraft.config.sampling import Sampling
+from jaxdraft.config.target import Sampling
 from jaxdraft.decode.sampling import draw, truncated
 from tests.support.plain import sampled_shares
 

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdraft.config.sampling import GREEDY, Sampling
+from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.decode.acceptance import walk
 from jaxdraft.decode.generation import generate
 from jaxdraft.drafters.config import DRAFT_IDS, cast_weights
-from jaxdraft.drafters.eagle3.config import Eagle3Config
-from jaxdraft.drafters.eagle3.module import build_drafter, weight_shapes
+from jaxdraft.drafters.eagle3.model import Eagle3Config, build_drafter, weight_shapes
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LatentConfig
-from jaxdraft.models.parts import weights_of
+from jaxdraft.models.layers import weights_of
 from jaxdraft.ops.attention import Ranges, attend_densely, merge_own_keys
 from tests.support.plain import (
     endless,

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental import pallas
 from jax.experimental.pallas import triton
 
-from jaxdraft.config.plan import PlanSettings
+from jaxdraft.config.commands import PlanSettings
 from jaxdraft.devices import gpus
 from jaxdraft.devices.gpus import GPUS, absent_devices, recognise, shared_memory
 from jaxdraft.errors import UserError

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from jaxdraft import console
-from jaxdraft.config.train import HostSettings
-from jaxdraft.devices import hosts, pools
+from jaxdraft.config.training import HostSettings
+from jaxdraft.devices import hosts
+from jaxdraft.devices import hosts as pools
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import device_mesh
 

@@ -1,8 +1,7 @@
 import pytest
 
 from jaxdraft.devices.gpus import Rates
-from jaxdraft.devices.hlo import fp8_share, read_program
-from jaxdraft.devices.roofline import seconds_by_kind
+from jaxdraft.devices.hlo import fp8_share, read_program, seconds_by_kind
 
 PROGRAM = """HloModule example
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxdraft.devices.slurm import local_device_ids
+from jaxdraft.devices.hosts import local_device_ids
 from jaxdraft.errors import UserError
 
 EIGHT = "0,1,2,3,4,5,6,7"

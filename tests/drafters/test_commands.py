@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from jaxdraft import console
-from jaxdraft.config.commands import parse_command
-from jaxdraft.drafters.commands import Host
-from jaxdraft.drafters.eagle3.config import new_config
-from jaxdraft.drafters.eagle3.engines import serving
-from jaxdraft.features.server import launch
+from jaxdraft.backends import command as launch
+from jaxdraft.config.arguments import parse_command
+from jaxdraft.drafters.eagle3.family import serving
+from jaxdraft.drafters.eagle3.model import new_config
+from jaxdraft.drafters.engines import Host
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import bundled_target, describe_target
 from tests.support import tiny

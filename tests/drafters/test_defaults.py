@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from jaxdraft.config.head import HeadSettings
+from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.drafters.families import family_of, new_drafter
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig

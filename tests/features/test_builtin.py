@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxdraft.data.example import Sample
-from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.backends import builtin
+from jaxdraft.backends.base import open_source
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import UserError
-from jaxdraft.features import builtin
-from jaxdraft.features.builtin import compute_examples
-from jaxdraft.features.source import open_source
 from jaxdraft.models.target import load_target, read_target_config
 from tests.support.paths import PARITY
 

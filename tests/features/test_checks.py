@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from jaxdraft import hub
-from jaxdraft.data.example import Example, FeatureInfo, SampleIndex
-from jaxdraft.data.quantize import BFLOAT16
+from jaxdraft.backends.checks import check_features
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.checks import check_features
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.teacher import TargetEnds
 from tests.support import tiny

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxdraft.data.example import Example, Sample
-from jaxdraft.data.store.features import Store
+from jaxdraft.backends.online import live_features
+from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.live import live_features
 from jaxdraft.models.target import read_target_config
+from jaxdraft.storage.store import Store
 from tests.support.paths import PARITY
 from tests.support.prepared import random_samples, write_prepared
 from tests.support.standin import StandIn, connect, made_up_states

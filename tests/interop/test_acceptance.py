@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.text.chat import Chat, load_tokenizer
-from jaxdraft.data.text.prompts import read_prompts
+from jaxdraft.data.dataset import Skips
+from jaxdraft.text.chat import Chat, load_tokenizer
+from jaxdraft.text.transcript import read_prompts
 from tests.support.paths import ROOT
 from tests.support.peers import QUIET_ON_A_CPU
 

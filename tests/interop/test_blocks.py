@@ -10,15 +10,15 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdraft.config.export import ExportSettings
-from jaxdraft.drafters.blocks.module import build_drafter
+from jaxdraft.config.commands import ExportSettings
+from jaxdraft.drafters.blocks.model import build_drafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.jobs import export as job
-from jaxdraft.jobs.drafters import OpenedDrafter
 from jaxdraft.models.teacher import read_target_ends
 from jaxdraft.report.card import Measured
+from jaxdraft.train.drafters import OpenedDrafter
 from tests.support import parity
 from tests.support.block_heads import dflash, dspark, random_weights
 from tests.support.heads import KIMI, TARGET, YARN, read_files, write_files

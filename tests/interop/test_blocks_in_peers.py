@@ -9,13 +9,13 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdraft.data.example import Sample
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.data.dataset import Sample
 from jaxdraft.decode.generation import generate
-from jaxdraft.drafters.blocks.module import build_drafter
+from jaxdraft.drafters.blocks.model import build_drafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
-from jaxdraft.features.builtin import compute_examples
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import load_target
 from jaxdraft.models.teacher import read_target_ends
 from tests.support import tiny

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 
 from jaxdraft import files
-from jaxdraft.config.export import ExportSettings
+from jaxdraft.config.commands import ExportSettings
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.module import build_drafter
+from jaxdraft.drafters.eagle3.model import build_drafter
 from jaxdraft.errors import UserError
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.jobs import export as job
-from jaxdraft.jobs.drafters import OpenedDrafter
 from jaxdraft.models.architecture import read_rope
 from jaxdraft.report.card import Measured
+from jaxdraft.train.drafters import OpenedDrafter
 from tests.support import parity
 from tests.support.heads import KIMI, LATENT, LINEAR, LLAMA3, TARGET, YARN, head, random_weights, read_files
 from tests.support.paths import PARITY

@@ -8,13 +8,13 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
-from jaxdraft.config.train import TrainSettings
+from jaxdraft.config.training import TrainSettings
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
-from jaxdraft.drafters.eagle3.layer_ids import read_boundaries
-from jaxdraft.drafters.eagle3.module import weight_shapes
+from jaxdraft.drafters.eagle3.hf import read_boundaries
+from jaxdraft.drafters.eagle3.model import weight_shapes
 from jaxdraft.errors import UserError
-from jaxdraft.interop.load import load_drafter
-from jaxdraft.jobs.resolve import open_pretrained
+from jaxdraft.export.load import load_drafter
+from jaxdraft.train.spec import open_pretrained
 from tests.support.heads import KIMI, TARGET, head, read_files, write_files
 from tests.support.paths import DATA, PARITY
 

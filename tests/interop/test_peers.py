@@ -8,16 +8,15 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxdraft.config.head import HeadSettings
-from jaxdraft.data.example import Example
+from jaxdraft.config.drafter import HeadSettings
+from jaxdraft.data.dataset import Example
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.module import build_drafter
+from jaxdraft.drafters.eagle3.model import build_drafter
 from jaxdraft.drafters.families import new_drafter
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.models.architecture import LatentConfig, LayerConfig
-from jaxdraft.models.layers import DecoderLayer
-from jaxdraft.models.parts import weights_of
+from jaxdraft.models.layers import DecoderLayer, weights_of
 from jaxdraft.models.target import read_target_config
 from tests.support import parity
 from tests.support.heads import (

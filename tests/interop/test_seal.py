@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxdraft.errors import UserError
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from tests.support.heads import TARGET, YARN, head, random_weights, read_files, write_files
 
 HEAD = head(rope=YARN, windows=(8,))

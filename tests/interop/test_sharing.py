@@ -6,10 +6,8 @@ import pytest
 
 from jaxdraft.drafters.config import EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter, load_with_target, origin_of
-from jaxdraft.interop.seal import Origin
-from jaxdraft.interop.target_names import public_name
+from jaxdraft.export.load import load_drafter, load_with_target, origin_of
+from jaxdraft.export.save import Origin, export_drafter, public_name
 from tests.support.heads import TARGET, head, random_weights, read_files, write_files
 from tests.support.paths import PARITY
 

@@ -6,9 +6,9 @@ import shutil
 import jax
 import pytest
 
-from jaxdraft.config.train import TrainSettings
+from jaxdraft.config.training import TrainSettings
 from jaxdraft.errors import UserError
-from jaxdraft.jobs import trial
+from jaxdraft.pipeline import check
 from jaxdraft.train import memory
 from tests.support import parity, tiny
 from tests.support.paths import PARITY
@@ -83,7 +83,7 @@ def test_the_disk_must_hold_the_features_of_the_prompts(jaxdraft, job, monkeypat
 
     usage = shutil.disk_usage(".")._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr("jaxdraft.jobs.check.call_apart", reached)
+    monkeypatch.setattr("jaxdraft.pipeline.check.call_apart", reached)
     assert cause in jaxdraft("run", "--data-path", "prompts.txt", *job, *flags, code=2).err
 
 
@@ -101,15 +101,15 @@ def test_the_trial_passes_a_sound_step_and_names_a_fault_of_the_devices(tmp_path
     settings = TrainSettings(
         target=parity.TARGET, data_path="none", save_path=tmp_path / "run", chunk_size=32, **shape
     )
-    trial.try_step(settings)
+    check.try_step(settings)
     assert not settings.save_path.exists()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="The step needs"):
-        patch.setattr(trial, "free_device_bytes", lambda: 1000)
-        trial.try_step(settings)
+        patch.setattr(check, "free_device_bytes", lambda: 1000)
+        check.try_step(settings)
 
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
     monkeypatch.setattr(memory, "compile_or_refuse", exhausted)
     with pytest.raises(UserError, match="out of memory"):
-        trial.try_step(settings)
+        check.try_step(settings)

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxdraft import api
-from jaxdraft.data.store.prepared import open_prepared
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD
 from jaxdraft.drafters.families import family_of
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
+from jaxdraft.storage.prepared import open_prepared
 from tests.support import heads, parity, tiny
 from tests.support.chats import replies, write_lines
 from tests.support.paths import PARITY

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.runs.history import read_trained
 from tests.support import parity
 from tests.support.heads import read_files

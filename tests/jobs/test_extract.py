@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft import hub
-from jaxdraft.config.extract import ExtractSettings
-from jaxdraft.data.example import Example, Sample
-from jaxdraft.data.store.features import STORE, Store
-from jaxdraft.data.store.shards import Shard
+from jaxdraft.config.commands import ExtractSettings
+from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.jobs.extract import open_writer
 from jaxdraft.models.target import read_target_config
+from jaxdraft.storage.shards import Shard
+from jaxdraft.storage.store import STORE, Store
 from tests.support import tiny
 from tests.support.paths import PARITY
 from tests.support.prepared import random_samples, write_prepared
@@ -143,7 +143,7 @@ def test_bad_samples_are_listed_and_a_finished_store_needs_nothing(extract, stan
     assert_holds_once(store, SAMPLES[:3] + SAMPLES[5:])
 
     standin.die()
-    monkeypatch.setattr("jaxdraft.features.source.load_target", None)
+    monkeypatch.setattr("jaxdraft.backends.base.load_target", None)
     before = {path: path.stat().st_mtime_ns for path in store.iterdir()}
     for server in (standin, None):
         assert "38 samples" in extract(samples=samples, server=server).out

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxdraft.config.extract import ExtractSettings
-from jaxdraft.data.example import Sample
-from jaxdraft.data.store.manifest import STORE
+from jaxdraft.config.commands import ExtractSettings
+from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import UserError
 from jaxdraft.jobs.extract import extract
+from jaxdraft.storage.store import STORE
 from tests.support import tiny
 from tests.support.features_kit import assert_holds, causal_example, flip, opened, read_all
 from tests.support.paths import PARITY
@@ -46,7 +46,7 @@ class Project:
 def project(tmp_path, monkeypatch):
     """Sample n goes to shard n."""
     shorten_pauses(monkeypatch)
-    monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 1)
+    monkeypatch.setattr("jaxdraft.storage.writer.SHARD_BYTES", 1)
     with StandIn(tmp_path / "shared") as standin:
         standin.models = [{"id": str(TARGET)}]
         yield Project(tmp_path / "project", standin)
@@ -102,7 +102,7 @@ def test_a_quick_start_reads_no_sample_until_a_reader_has_met_damage(project, mo
     sound = project.bytes()
     flip(project.store / SHARD, 8 * (len(sound[SHARD]) - 500))
     with monkeypatch.context() as patch:
-        patch.setattr("jaxdraft.data.store.prepared.Prepared.sample", None)
+        patch.setattr("jaxdraft.storage.prepared.Prepared.sample", None)
         assert project.extract(read_all=False)[0] == 6
     with pytest.raises(UserError, match=SHARD):
         read_all(opened(project.store))

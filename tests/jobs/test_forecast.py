@@ -6,16 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxdraft.config.commands import parse_command
-from jaxdraft.data.assumed import AssumedSamples
+from jaxdraft.backends import measure
+from jaxdraft.config.arguments import parse_command
 from jaxdraft.data.codecs import CODECS
-from jaxdraft.data.example import Sample
+from jaxdraft.data.dataset import Sample
+from jaxdraft.data.views import AssumedSamples
 from jaxdraft.errors import UserError
-from jaxdraft.features.server import probe
-from jaxdraft.jobs.footprint import Footprint
-from jaxdraft.jobs.forecast import TargetRates, forecast
-from jaxdraft.jobs.plan import planned_run, sizes_of
-from jaxdraft.jobs.routes import Decoding
+from jaxdraft.pipeline.forecast import Decoding, TargetRates, forecast
+from jaxdraft.pipeline.plan import planned_run, sizes_of
+from jaxdraft.pipeline.sizes import Footprint
 from tests.support import parity, training
 from tests.support.prepared import write_prepared
 from tests.support.standin import StandIn
@@ -191,7 +190,7 @@ def test_one_pass_wins_where_the_states_leave_room_for_the_requests(flags, token
 def test_a_probe_divides_what_the_server_did_by_its_time(tmp_path, monkeypatch):
     with StandIn(tmp_path) as standin:
         standin.models = None
-        monkeypatch.setattr(probe, "time", SimpleNamespace(monotonic=lambda: len(standin.requests) / 2))
+        monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: len(standin.requests) / 2))
         flags = ["--probe", "--vllm-endpoint", standin.endpoint, "--concurrency", 2, "--regenerate"]
         assert TargetRates.of(run_of(*flags)) == TargetRates(
             (3 * 2, "probed"), (pytest.approx(200, rel=0.1), "probed")

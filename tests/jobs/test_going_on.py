@@ -2,14 +2,14 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from jaxdraft.config.recorded import FIXED_SETTINGS
-from jaxdraft.config.train import TrainSettings
-from jaxdraft.data.skips import Skips
+from jaxdraft.config.parse import FIXED_SETTINGS
+from jaxdraft.config.training import TrainSettings
+from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import UserError
-from jaxdraft.jobs.going_on import check_fixed_settings
-from jaxdraft.jobs.resolve import resolve
 from jaxdraft.models.target import read_target_config
+from jaxdraft.pipeline.folders import check_fixed_settings
 from jaxdraft.runs.folder import RUN
+from jaxdraft.train.spec import resolve
 from tests.support import parity
 
 

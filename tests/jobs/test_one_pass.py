@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 import pytest
 
-from jaxdraft.data.store.features import Store
-from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.errors import UserError
+from jaxdraft.storage.store import Store
+from jaxdraft.storage.writer import StoreWriter
 from tests.support import tiny
 from tests.support.chats import dialogue, write_lines
 from tests.support.served import Served
@@ -103,7 +103,7 @@ def test_states_that_were_lost_with_the_process_are_extracted(run, standin, tmp_
     flags = ["--vllm-endpoint", standin.endpoint, "--one-pass"]
     with monkeypatch.context() as patch:
         patch.setattr(StoreWriter, "add", lambda self, example: None)
-        patch.setattr("jaxdraft.jobs.inputs.extract", fail)
+        patch.setattr("jaxdraft.pipeline.stages.extract", fail)
         run("out", *flags, code=2)
     standin.requests.clear()
     run("out", *flags)
@@ -133,15 +133,15 @@ def test_a_new_input_is_refused_from_a_server_with_other_states(run, standin, tm
 def test_features_that_do_not_fit_keep_the_budget_and_make_way_for_rotation(
     run, standin, tmp_path, monkeypatch
 ):
-    from jaxdraft.jobs import inputs
+    from jaxdraft.pipeline import stages
 
-    budget, remove, sizes = 150_000, inputs.remove_store, []
+    budget, remove, sizes = 150_000, stages.remove_store, []
 
     def measure_and_remove(folder):
         sizes.append(sum(path.stat().st_size for path in folder.glob("shard-*")))
         remove(folder)
 
-    monkeypatch.setattr(inputs, "remove_store", measure_and_remove)
+    monkeypatch.setattr(stages, "remove_store", measure_and_remove)
     flags = ["--vllm-endpoint", standin.endpoint, "--one-pass", "--rows-per-step", 1]
     run("out", *flags, "--max-store-gib", budget / 2**30)
     assert 0 < sizes[0] < 1.05 * budget and not (tmp_path / "out" / "features").exists()

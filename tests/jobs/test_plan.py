@@ -5,12 +5,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jaxdraft.config.commands import parse_command
+from jaxdraft.config.arguments import parse_command
 from jaxdraft.devices.hlo import fp8_share
-from jaxdraft.drafters.eagle3.config import new_config
-from jaxdraft.drafters.eagle3.engines import serving
-from jaxdraft.jobs import plan
+from jaxdraft.drafters.eagle3.family import serving
+from jaxdraft.drafters.eagle3.model import new_config
 from jaxdraft.models.describe import bundled_target
+from jaxdraft.pipeline import plan
 from jaxdraft.train import memory
 from tests.support import parity, training
 from tests.support.gpus import needs_plan_extra
@@ -87,7 +87,7 @@ def test_the_pruned_fp8_step_multiplies_in_fp8_on_the_card(jaxdraft, tmp_path):
 @needs_plan_extra
 def test_a_plan_counts_the_data_and_says_what_to_change(jaxdraft, tmp_path, monkeypatch):
     store = training.uneven_store(tmp_path / "store")
-    monkeypatch.setattr("jaxdraft.devices.pools.USABLE_SHARE", 1e-6)
+    monkeypatch.setattr("jaxdraft.devices.hosts.USABLE_SHARE", 1e-6)
     flags = ["--target", parity.TARGET, "--data-path", store, "--total-seq-len", 82, "--train-data-ratio", 1]
     shape = [
         "--ttt-steps",

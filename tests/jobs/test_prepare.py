@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.store.prepared import open_prepared
-from jaxdraft.features.builtin import compute_examples
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.models.target import load_target
+from jaxdraft.storage.prepared import open_prepared
 from tests.support.chats import TEMPLATES, dialogue, replies, write_lines
 from tests.support.paths import PARITY
 from tests.support.standin import StandIn

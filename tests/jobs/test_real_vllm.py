@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.backends.command import SHARED_FOLDER
+from jaxdraft.backends.connector import owner
 from jaxdraft.cli.main import main
-from jaxdraft.data.store.writer import StoreWriter
-from jaxdraft.features.builtin import compute_examples
-from jaxdraft.features.server.command import SHARED_FOLDER
-from jaxdraft.features.server.handover import owner
 from jaxdraft.models.target import load_target
 from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.storage.writer import StoreWriter
 from tests.support import tiny
 from tests.support.chats import dialogue, write_lines
 from tests.support.paths import ROOT

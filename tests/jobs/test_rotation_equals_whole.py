@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxdraft import files
-from jaxdraft.config.commands import parse_command
+from jaxdraft.config.arguments import parse_command
 from jaxdraft.errors import UserError
-from jaxdraft.jobs.footprint import Footprint
-from jaxdraft.jobs.plan import planned_run, sizes_of
-from jaxdraft.runs import identity
+from jaxdraft.pipeline.plan import planned_run, sizes_of
+from jaxdraft.pipeline.sizes import Footprint
+from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
 from tests.support import parity, rotations
 from tests.support.prepared import write_prepared
@@ -47,7 +47,7 @@ def inputs(folder, *faults, count=30, seed=0):
 def assert_alike(rotated, whole):
     rotated, whole = rotated / "training", whole / "training"
     assert trained(rotated) == trained(whole) != [] and validated(rotated) == validated(whole)
-    for key in (identity.DATA, identity.HELD_OUT, identity.LEFT_OUT):
+    for key in (manifest.DATA, manifest.HELD_OUT, manifest.LEFT_OUT):
         assert RUN.read(rotated)[key] == RUN.read(whole)[key]
 
 
@@ -180,7 +180,7 @@ def test_a_run_keeps_the_numbering_that_an_earlier_release_gave_it(rig, tmp_path
     """That numbered a whole store's samples, or in rotation all, and listed skipped ones by their places."""
     flags = [*inputs(tmp_path, {4: TOO_LONG}, {5: REFUSED, 9: NOT_FINITE}), "--train-data-ratio", 1, *limit]
     with monkeypatch.context() as patch:
-        patch.setattr("jaxdraft.jobs.numbering._with_parts", lambda data, *_: data)
+        patch.setattr("jaxdraft.pipeline.stages._with_parts", lambda data, *_: data)
         rig.run(tmp_path / "unbroken", *flags)
         rig.lives = lives
         with pytest.raises(Killed):

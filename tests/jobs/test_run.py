@@ -7,10 +7,10 @@ import pytest
 
 from jaxdraft import timing
 from jaxdraft.cli.main import main
-from jaxdraft.data.store.features import Store
-from jaxdraft.drafters.eagle3.module import build_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.models.target import load_target
+from jaxdraft.storage.store import Store
 from tests.support import tiny
 from tests.support.parity import dense_logits
 from tests.support.plain import speculate

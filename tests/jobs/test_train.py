@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxdraft.data.store.features import Store
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.runs.history import read_trained
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
+from jaxdraft.storage.store import Store
 from jaxdraft.train import memory
 from tests.support import parity, training
 from tests.support.paths import PARITY
@@ -204,7 +204,7 @@ def test_data_without_a_supervised_token_is_an_error(jaxdraft, tmp_path):
 
 
 def test_a_step_that_does_not_fit_is_refused_before_it_runs(jaxdraft, store, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdraft.jobs.session.free_device_bytes", lambda: 100_000)
+    monkeypatch.setattr("jaxdraft.train.trainer.free_device_bytes", lambda: 100_000)
     printed = jaxdraft(*command(store, tmp_path / "run"), code=2).err
     assert "If a server still holds the cards" in printed and "--draft-vocab-size" in printed
     assert not (tmp_path / "run").exists()
@@ -213,6 +213,6 @@ def test_a_step_that_does_not_fit_is_refused_before_it_runs(jaxdraft, store, tmp
 def test_validation_that_does_not_fit_is_refused_before_step_1(jaxdraft, store, tmp_path, monkeypatch):
     fit = memory.compile_step
     monkeypatch.setattr(memory, "compile_step", lambda *a: dataclasses.replace(fit(*a), peak_bytes=0))
-    monkeypatch.setattr("jaxdraft.jobs.session.free_device_bytes", lambda: 100_000)
+    monkeypatch.setattr("jaxdraft.train.trainer.free_device_bytes", lambda: 100_000)
     printed = jaxdraft(*command(store, tmp_path / "run", "--train-data-ratio", 0.8), code=2).err
     assert "Validation needs" in printed and not (tmp_path / "run").exists()

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from jaxdraft.cli.main import main
-from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.runs.history import checkpoints_of
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
+from jaxdraft.storage.writer import StoreWriter
 from tests.support import parity, training
 from tests.support.prepared import random_samples, write_prepared
 from tests.support.served import Served

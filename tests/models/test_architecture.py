@@ -4,9 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from jaxdraft.config.head import HeadSettings
-from jaxdraft.drafters.eagle3.config import Eagle3Config, new_config
-from jaxdraft.drafters.eagle3.flops import useful_flops
+from jaxdraft.config.drafter import HeadSettings
+from jaxdraft.drafters.eagle3.model import Eagle3Config, new_config
+from jaxdraft.drafters.eagle3.unroll import useful_flops
 from jaxdraft.drafters.objective import Totals
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from jaxdraft.interop.target_names import recorded_names
+from jaxdraft.export.save import recorded_names
 from tests.support.heads import read_files
 from tests.support.paths import DATA, PARITY
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxdraft.config.sampling import GREEDY, GenerationSettings, Sampling
+from jaxdraft.config.target import GREEDY, GenerationSettings, Sampling
 from jaxdraft.errors import UserError
 from jaxdraft.models.generation_config import with_generation_config
 

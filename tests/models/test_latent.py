@@ -8,8 +8,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from jaxdraft.models.architecture import LayerConfig
-from jaxdraft.models.latent import LatentAttention
-from jaxdraft.models.parts import weights_of, with_weights
+from jaxdraft.models.layers import LatentAttention, weights_of, with_weights
 from tests.support.paths import DATA
 
 CONFIGS = json.loads((DATA / "latent" / "configs.json").read_text())

@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxdraft.config.optimizer import OptimizerSettings
+from jaxdraft.config.training import OptimizerSettings
 from jaxdraft.optim.optimizers import build_optimizer
 from jaxdraft.optim.orthogonalize import newton_schulz, orthogonalize
 from jaxdraft.optim.schedule import schedule

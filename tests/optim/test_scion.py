@@ -4,9 +4,8 @@ import optax
 import pytest
 from safetensors.numpy import load_file
 
-from jaxdraft.config.optimizer import OptimizerSettings
-from jaxdraft.optim.optimizers import build_optimizer
-from jaxdraft.optim.scion import scion
+from jaxdraft.config.training import OptimizerSettings
+from jaxdraft.optim.optimizers import build_optimizer, scion
 from tests.support.matrices import ROLES, SHAPES, draw, on_one_device
 from tests.support.paths import PARITY
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from jaxdraft.drafters.eagle3.engines import serving
+from jaxdraft.drafters.eagle3.family import serving
 from jaxdraft.report.card import Measured, model_card
 from tests.support.heads import TARGET, head
 

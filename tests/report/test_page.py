@@ -10,7 +10,7 @@ from jaxdraft import files, timing
 from jaxdraft.decode.acceptance import Drafts, summarize
 from jaxdraft.errors import UserError
 from jaxdraft.report import page
-from jaxdraft.report.times import Times
+from jaxdraft.report.page import Times
 from jaxdraft.runs.folder import PIPELINE
 from tests.support.paths import DATA
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from jaxdraft.cli.main import main
-from jaxdraft.data.timetable import PlannedStep
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.data.schedule import PlannedStep
+from jaxdraft.export.load import load_drafter
 from jaxdraft.optim.orthogonalize import orthogonalize
 from jaxdraft.runs.history import read_trained
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
 from jaxdraft.train import estimates
 from tests.support import training
 from tests.support.training import assert_same_run, steps

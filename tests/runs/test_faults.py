@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from orbax.checkpoint import v1 as orbax
 
-from jaxdraft.data.parcels import Packer
+from jaxdraft.data.batches import Packer
 from jaxdraft.errors import UserError
 from jaxdraft.runs.history import read_trained
 from jaxdraft.train.validation import Validator
@@ -25,7 +25,7 @@ def test_a_signal_saves_and_stops(jaxdraft, store, reference, tmp_path, number):
     script = f"""
 import signal, sys
 from jaxdraft.cli.main import main
-from jaxdraft.train.monitor import Monitor
+from jaxdraft.train.metrics import Monitor
 dispatched = Monitor.dispatched
 def signalling(self, step, outcome):
     if step.number == 3:

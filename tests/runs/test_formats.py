@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from jaxdraft import files
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from tests.support.paths import DATA
 from tests.support.training import steps
 

@@ -10,12 +10,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft import files
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import open_features
-from jaxdraft.runs import identity
+from jaxdraft.data.dataset import Skips
+from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.history import read_trained
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
+from jaxdraft.storage.inputs import open_features
 from tests.support import parity, training
 from tests.support.paths import DATA, PARITY
 from tests.support.training import assert_same_run, command, steps
@@ -137,7 +137,7 @@ def test_a_continued_run_keeps_its_rows_and_validates_on_nothing_that_was_traine
     flags = ["--from-pretrained", "--total-seq-len", "--train-data-ratio"]
     jaxdraft(*without(command(store, more, "--continue-from", base), *flags))
     first, second = RUN.read(base), RUN.read(more)
-    assert second["settings"] == first["settings"] and second[identity.HELD_OUT] == first[identity.HELD_OUT]
+    assert second["settings"] == first["settings"] and second[manifest.HELD_OUT] == first[manifest.HELD_OUT]
     assert sum(steps(more, "supervised_tokens")) == sum(steps(base, "supervised_tokens"))
 
 
@@ -152,7 +152,7 @@ def test_muon_trains_the_matrices_at_its_own_rate_when_the_other_is_zero(jaxdraf
 def test_held_out_tokens_are_capped_and_the_rest_is_trained_on(jaxdraft, store, tmp_path):
     jaxdraft(*command(store, tmp_path, "--train-data-ratio", 0.5, "--max-validation-tokens", 100))
     index = open_features(store, None, Skips(0)).index
-    held_out = np.frombuffer(base64.b64decode(RUN.read(tmp_path)[identity.HELD_OUT]), "<u4")
+    held_out = np.frombuffer(base64.b64decode(RUN.read(tmp_path)[manifest.HELD_OUT]), "<u4")
     assert 0 < index.lengths[held_out].sum() <= 100
     spans = index.spans[~np.isin(index.spans[:, 0], held_out)]
     assert sum(steps(tmp_path, "supervised_tokens")) == (spans[:, 2] - np.maximum(spans[:, 1], 1)).sum()

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
 from tests.support.paths import ROOT
 from tests.support.training import FLAGS, assert_same_run
 

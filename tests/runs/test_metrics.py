@@ -4,7 +4,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from jaxdraft.errors import UserError
-from jaxdraft.runs.metrics import open_log, read_metrics
+from jaxdraft.runs.logs import open_log, read_metrics
 
 
 def events(path):

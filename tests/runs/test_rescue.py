@@ -7,9 +7,9 @@ import pytest
 from jaxdraft import files
 from jaxdraft.errors import UserError
 from jaxdraft.runs.history import History, checkpoints_of, read_trained
-from jaxdraft.runs.metrics import read_metrics
-from jaxdraft.train.interrupt import Interruption
-from jaxdraft.train.stepper import Stepper
+from jaxdraft.runs.logs import read_metrics
+from jaxdraft.train.loader import Stepper
+from jaxdraft.train.signals import Interruption
 from tests.support.training import assert_same_run, command, steps
 
 

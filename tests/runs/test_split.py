@@ -5,16 +5,12 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxdraft.config.train import TrainSettings
-from jaxdraft.data.inputs import inputs_of, open_inputs
-from jaxdraft.data.keys import sample_keys
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.prepared import open_prepared
+from jaxdraft.config.training import TrainSettings
+from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import UserError
-from jaxdraft.optim.bst import Budget
-from jaxdraft.runs import identity
-from jaxdraft.runs.budget import record_budget
-from jaxdraft.runs.folder import RUN, SAMPLES
+from jaxdraft.optim.schedule import Budget
+from jaxdraft.runs import manifest as identity
+from jaxdraft.runs.folder import RUN, SAMPLES, record_budget
 from jaxdraft.runs.split import (
     HELD_OUT_SET,
     Seen,
@@ -24,6 +20,8 @@ from jaxdraft.runs.split import (
     seen_by,
     validation_sets,
 )
+from jaxdraft.storage.inputs import inputs_of, open_inputs, sample_keys
+from jaxdraft.storage.prepared import open_prepared
 from tests.support import parity
 from tests.support.paths import DATA
 from tests.support.prepared import random_samples, write_prepared

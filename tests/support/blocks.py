@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdraft.config.step import StepSettings
-from jaxdraft.drafters.blocks.settle import new_objective, settle
+from jaxdraft.config.training import StepSettings
+from jaxdraft.drafters.blocks.family import new_objective, settle
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.objective import Frozen
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.models.teacher import read_target_ends
 from tests.support import parity, unrolls
 from tests.support.paths import PARITY

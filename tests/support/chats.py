@@ -7,9 +7,9 @@ import re
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from jaxdraft.data.text.chat import Chat
-from jaxdraft.data.text.conversation import parse_record
-from jaxdraft.data.text.transcript import Transcript
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.records import parse_record
+from jaxdraft.text.transcript import Transcript
 from tests.support.paths import DATA
 from tests.support.tiny import CHATML
 

@@ -6,11 +6,10 @@ import zipfile
 
 import numpy as np
 
-from jaxdraft.data.example import Example, FeatureInfo
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import open_features
-from jaxdraft.data.store.writer import StoreWriter
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Example, FeatureInfo, Skips
+from jaxdraft.storage.inputs import open_features
+from jaxdraft.storage.writer import StoreWriter
 from tests.support.standin import made_up_states
 
 _STORAGES = {"int64": "Long", "bool": "Bool", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16"}

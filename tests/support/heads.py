@@ -7,8 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.config import Eagle3Config
-from jaxdraft.drafters.eagle3.module import weight_shapes
+from jaxdraft.drafters.eagle3.model import Eagle3Config, weight_shapes
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.target import read_target_config
 from jaxdraft.ops.rope import Rope

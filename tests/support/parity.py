@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file
 
-from jaxdraft.data.example import Example, FeatureInfo, SampleIndex
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex, Skips
 from jaxdraft.data.packing import cut_pieces, pack, supervised_samples
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.store.writer import StoreWriter
-from jaxdraft.drafters.eagle3.module import build_drafter
+from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.storage.writer import StoreWriter
 from tests.support.paths import PARITY
 
 TARGET = PARITY / "target"

@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxdraft.data.example import Sample
-from jaxdraft.decode import slots, speculative
+from jaxdraft.backends.builtin import compute_examples
+from jaxdraft.data.dataset import Sample
+from jaxdraft.decode import generation, slots
 from jaxdraft.drafters.eagle3.family import EAGLE3
-from jaxdraft.features.builtin import compute_examples
-from jaxdraft.models.parts import weights_of
+from jaxdraft.models.layers import weights_of
 from jaxdraft.models.target import head_logits
 
 _head_logits = jax.jit(head_logits, static_argnums=0)
@@ -48,7 +48,7 @@ def short_of_memory(monkeypatch, pages):
 def speculate(target, drafter, prompts, **settings):
     """Speculative decoding with a Flax module."""
     proposer = EAGLE3.proposer(drafter.config, weights_of(drafter), target)
-    yield from speculative.speculate(target, proposer, prompts, **settings)
+    yield from generation.speculate(target, proposer, prompts, **settings)
 
 
 def sampled_shares(logits, sampling):

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from jaxdraft.data.example import Sample
-from jaxdraft.data.store.prepared import PREPARED
-from jaxdraft.data.store.prepared_shards import Outcome, write_shard
-from jaxdraft.data.store.tensor_files import shard_path
+from jaxdraft.data.dataset import Sample
+from jaxdraft.storage.prepared import PREPARED, Outcome, write_shard
+from jaxdraft.storage.tensor_files import shard_path
 
 
 def random_samples(count, seed=0, vocab_size=160, lengths=(6, 40)):

@@ -9,16 +9,16 @@ from types import SimpleNamespace
 import numpy as np
 
 from jaxdraft import hub
-from jaxdraft.config.commands import parse_command
-from jaxdraft.data.example import Example, Sample
-from jaxdraft.data.portions import TurnFeatures
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.timetable import Position
+from jaxdraft.backends.checks import control_record, control_sample
+from jaxdraft.config.arguments import parse_command
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import Example, Sample
+from jaxdraft.data.schedule import Position
+from jaxdraft.data.views import TurnFeatures
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.control import control_record, control_sample
-from jaxdraft.jobs.manifest import run_manifest
-from jaxdraft.jobs.run import run
+from jaxdraft.pipeline.run import run
 from jaxdraft.runs.folder import BUDGET, CHECKPOINTS, RUN
+from jaxdraft.train.spec import run_manifest
 from tests.support import parity
 
 # A sample that ends with one of these is refused, or gets a state that is not finite.
@@ -69,8 +69,10 @@ class Rig:
         patch.setattr("jaxdraft.jobs.train.Session.train", lambda session, _: self._train(session))
         patch.setattr("jaxdraft.jobs.train.check_features", lambda *_: None)
         patch.setattr("jaxdraft.jobs.train.start_devices", lambda _: SimpleNamespace(size=self.devices))
-        patch.setattr("jaxdraft.jobs.turns.jax", SimpleNamespace(device_count=lambda: self.devices))
-        patch.setattr("jaxdraft.jobs.turns._saved_position", lambda settings: _position(settings.save_path))
+        patch.setattr("jaxdraft.pipeline.rotation.jax", SimpleNamespace(device_count=lambda: self.devices))
+        patch.setattr(
+            "jaxdraft.pipeline.rotation._saved_position", lambda settings: _position(settings.save_path)
+        )
         patch.setattr(hub, "fingerprint", functools.cache(hub.fingerprint))
         patch.setattr("os.fsync", lambda _: None)
         return self

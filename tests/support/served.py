@@ -85,8 +85,8 @@ def _arguments():
 def _real_states(target, boundaries):
     import numpy as np
 
-    from jaxdraft.data.example import Sample
-    from jaxdraft.features.builtin import compute_examples
+    from jaxdraft.backends.builtin import compute_examples
+    from jaxdraft.data.dataset import Sample
     from jaxdraft.models.target import load_target
 
     model = load_target(target, np.dtype(np.float32))

@@ -22,8 +22,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from safetensors.numpy import save
 
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.features.server.client import Server
+from jaxdraft.backends.client import Server
+from jaxdraft.data.codecs import BFLOAT16
 
 _STANDARD_FIELDS = {"model", "prompt", "max_tokens", "temperature", "top_p", "seed"}
 
@@ -223,7 +223,7 @@ def connect(standin, target="served-model", timeout=5.0, retries=3, concurrency=
 
 
 def shorten_pauses(monkeypatch):
-    monkeypatch.setattr("jaxdraft.features.server.client._FIRST_PAUSE", 0.002)
-    monkeypatch.setattr("jaxdraft.features.server.handover._SECONDS_TO_APPEAR", 0.2)
-    monkeypatch.setattr("jaxdraft.features.server.counters._SECONDS_BETWEEN_READINGS", 0.002)
+    monkeypatch.setattr("jaxdraft.backends.client._FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("jaxdraft.backends.connector._SECONDS_TO_APPEAR", 0.2)
+    monkeypatch.setattr("jaxdraft.backends.measure._SECONDS_BETWEEN_READINGS", 0.002)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)

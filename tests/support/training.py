@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from jaxdraft.runs.history import History, read_trained
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.runs.logs import read_metrics
 from tests.support import parity
 from tests.support.paths import PARITY
 

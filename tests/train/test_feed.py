@@ -7,20 +7,18 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdraft.data import parcels
-from jaxdraft.data.example import Example
+from jaxdraft.data import batches
+from jaxdraft.data.batches import NO_ROW, Packer, RowReader, row_bytes
+from jaxdraft.data.dataset import Example, Skips
 from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.parcels import Packer
-from jaxdraft.data.rows import NO_ROW, RowReader, row_bytes
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import open_features
-from jaxdraft.data.store.features import Store
-from jaxdraft.data.store.writer import StoreWriter
-from jaxdraft.data.timetable import rounds
+from jaxdraft.data.schedule import rounds
 from jaxdraft.sharding import device_mesh
-from jaxdraft.train import feed as feeding
+from jaxdraft.storage.inputs import open_features
+from jaxdraft.storage.store import Store
+from jaxdraft.storage.writer import StoreWriter
+from jaxdraft.train import loader as feeding
 from jaxdraft.train import memory
-from jaxdraft.train.feed import feed, read_ahead
+from jaxdraft.train.loader import feed, read_ahead
 from tests.support import parity, training
 
 PATIENCE = 120  # seconds after which an event that must come is taken to be missing
@@ -51,7 +49,7 @@ def wide_store(folder, storage):
 
 @pytest.mark.parametrize(("storage", "boundaries"), [("bfloat16", None), ("int8", None), ("int4", (2, 5))])
 def test_the_devices_get_the_rows_that_the_host_would_decode(tmp_path, monkeypatch, storage, boundaries):
-    monkeypatch.setattr(parcels, "_SMALLEST_BLOCK", 1000)
+    monkeypatch.setattr(batches, "_SMALLEST_BLOCK", 1000)
     reader = reader_of(open_features(wide_store(tmp_path, storage), boundaries, Skips(0)), 50)
     numbers = rounds(np.arange(len(reader.plan)), 4)
     assert NO_ROW in numbers and len(numbers) > 1
@@ -64,7 +62,7 @@ def test_the_devices_get_the_rows_that_the_host_would_decode(tmp_path, monkeypat
 
 
 def test_codes_travel_and_unread_last_states_do_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(parcels, "_SMALLEST_BLOCK", 1)
+    monkeypatch.setattr(batches, "_SMALLEST_BLOCK", 1)
     (sample,) = parity.random_examples([161])
     sample.loss_mask[:] = np.arange(161) > 140
     packer = Packer(reader_of(parity.InMemory([sample]), 160))
@@ -72,7 +70,7 @@ def test_codes_travel_and_unread_last_states_do_not(tmp_path, monkeypatch):
     assert packer.pack(NO_ROW, 160)[1:] == ([], [])
     monkeypatch.undo()
     store = Store(parity.write_store(tmp_path, [sample], "int4"))
-    monkeypatch.setattr("jaxdraft.data.quantize.Quantized.decode", None)
+    monkeypatch.setattr("jaxdraft.data.codecs.Quantized.decode", None)
     parcel = Packer(reader_of(store, 160)).pack(0, 160)
     assert {block[0][0].nbytes for block in parcel.aux_states + parcel.last_states} == {3 * 20, 20}
 
@@ -153,6 +151,6 @@ def test_the_wait_for_data_counts_reading_and_copying(jaxdraft, store, tmp_path,
     if slow == "read":
         monkeypatch.setattr(feeding._Courier, "send", passing(send, lambda *_: True))
     else:
-        monkeypatch.setattr(jax, "block_until_ready", passing(wait, lambda x: isinstance(x, parcels.Parcel)))
+        monkeypatch.setattr(jax, "block_until_ready", passing(wait, lambda x: isinstance(x, batches.Parcel)))
     jaxdraft(*training.command(store, tmp_path, "--max-steps", 3, "--checkpoint-steps", 1))
     assert all(share > 0.9 for share in training.steps(tmp_path, "data_wait_share")[:2])

@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 
-from jaxdraft.data.example import Example
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.data.dataset import Example
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
 from jaxdraft.models.teacher import read_target_ends
 from tests.support import parity

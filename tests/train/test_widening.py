@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.train import memory
-from jaxdraft.train.pruning import Pruning
+from jaxdraft.train.metrics import Pruning
 from tests.support import parity, training
 
 

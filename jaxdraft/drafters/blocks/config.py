@@ -4,10 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxdraft.config.declare import flag
-from jaxdraft.config.head import HeadSettings
-from jaxdraft.drafters.config import DrafterConfig
-from jaxdraft.drafters.shape import new_layer, require_same_shape
+from jaxdraft.config.drafter import HeadSettings
+from jaxdraft.config.fields import flag
+from jaxdraft.drafters.config import DrafterConfig, new_layer, require_same_shape
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.decode.cache import Cache, attend_cached, write
-from jaxdraft.decode.prefill import Packed, padded
+from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
 from jaxdraft.decode.slots import Request, Slots
 from jaxdraft.drafters.blocks.config import BlockConfig
-from jaxdraft.drafters.blocks.module import build_drafter
-from jaxdraft.models.parts import Weights
+from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import KeyValues
 
 

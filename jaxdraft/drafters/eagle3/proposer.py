@@ -9,13 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.decode.cache import Cache, attend_cached, write
-from jaxdraft.decode.prefill import Packed, padded
+from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
 from jaxdraft.decode.slots import Request, Slots
 from jaxdraft.devices.kernels import present_kernel
-from jaxdraft.drafters.eagle3.config import Eagle3Config
-from jaxdraft.drafters.eagle3.module import StepOutput, build_drafter
-from jaxdraft.models.parts import Weights
+from jaxdraft.drafters.eagle3.model import Eagle3Config, StepOutput, build_drafter
+from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import head_shape
 from jaxdraft.ops.attention import Kernel, KeyValues, Ranges
 

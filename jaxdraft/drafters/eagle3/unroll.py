@@ -1,4 +1,11 @@
-"""The loss of one row and its gradient, in two phases.
+"""Which anchors go on to the next step of a pruned unroll.
+
+An engine uses step k's guess only if the k guesses before it were accepted. So step k runs on `keep ** k` of
+a chunk's anchors, which keeps shapes static, and those whose drafts are still alive come first.
+
+The arithmetic that a step cannot do without. Padding and recomputation are not counted.
+
+The loss of one row and its gradient, in two phases.
 
 Once the step-0 keys and values of a row exist (phase 1, in `context`), positions are independent. Phase 2
 takes only the anchors, the positions with a counted target at some step, a chunk at a time: K steps, the
@@ -14,19 +21,83 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdraft.data.rows import Row
-from jaxdraft.drafters.eagle3.config import Eagle3Config
-from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients
-from jaxdraft.drafters.eagle3.flops import useful_flops
-from jaxdraft.drafters.eagle3.module import Halves, input_kernels, weight_shapes
-from jaxdraft.drafters.eagle3.operands import Model, RowModel, fold_gains
-from jaxdraft.drafters.eagle3.pruning import Drafts, step_sizes
-from jaxdraft.drafters.objective import Frozen, Guesses, Objective, Operands, Totals, flops_a_key
-from jaxdraft.drafters.rowwise import Chunks, key_ranges
-from jaxdraft.models.parts import Weights
+from jaxdraft.data.batches import Row
+from jaxdraft.drafters.config import EMBEDDING, LM_HEAD
+from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients, Model, RowModel, fold_gains
+from jaxdraft.drafters.eagle3.model import FC, Eagle3Config, Halves, input_kernels, weight_shapes
+from jaxdraft.drafters.objective import (
+    Chunks,
+    Frozen,
+    Guesses,
+    Objective,
+    Operands,
+    Totals,
+    flops_a_key,
+    key_ranges,
+)
+from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import KeyValues, attend_tallying, merge_own_keys
-from jaxdraft.ops.losses import Teaching, mixed_loss
+from jaxdraft.ops.losses import Logits, Teaching, log_sum_exp, mixed_loss
 from jaxdraft.ops.slices import add, at, select, take, zeros_like
+
+_HOPELESS = -1e30  # The log-probability of a path that no engine drafts, such as one from inside a prompt.
+
+
+def step_sizes(chunk_size: int, steps: int, keep: float) -> list[int]:
+    """Rounded up to a 32nd of the chunk at most, in powers of two, which suit a card's tiles."""
+    unit = min(1 << max(chunk_size.bit_length() - 6, 0), 128)
+    sizes = (math.ceil(round(chunk_size * keep**step, 6) / unit) * unit for step in range(steps))
+    return [min(max(size, 1), chunk_size) for size in sizes]
+
+
+class Drafts(NamedTuple):
+    """The anchors that are still being unrolled."""
+
+    slots: Int[Array, "kept"]  # in the chunk, ascending
+    alive: Bool[Array, "kept"]  # whether every guess so far was the teacher's best draft token
+    log_path: Float[Array, "kept"]  # the drafter's log-probability of those best tokens
+
+    @classmethod
+    def start(cls, size: int) -> "Drafts":
+        return cls(jnp.arange(size), jnp.ones(size, bool), jnp.zeros(size))
+
+    def after(self, logits: Logits, best: Int[Array, "kept"], counted: Bool[Array, "kept"]) -> "Drafts":
+        logits = jax.lax.stop_gradient(logits)
+        chosen = jnp.take_along_axis(logits, best[:, None], -1)[:, 0]
+        log_path = jnp.where(counted, self.log_path + chosen - log_sum_exp(logits), _HOPELESS)
+        return Drafts(self.slots, self.alive & counted & (chosen >= logits.max(-1)), log_path)
+
+    def choose(
+        self, size: int, wanted: Bool[Array, "kept"], lots: Float[Array, "kept"]
+    ) -> Int[Array, "size"]:
+        """The live drafts in the order of their random `lots`, then the likeliest others, and last those
+        with no target left, which are not `wanted`. The result ascends, as attention's blocks need."""
+        rank = jnp.where(wanted, jnp.where(self.alive, 1 + lots, self.log_path), -jnp.inf)
+        return jnp.sort(jax.lax.top_k(rank, size)[1])
+
+
+_MAKE_KEYS = tuple(f"{name}.kernel" for name in ("k_proj", "v_proj", "kv_a_proj_with_mqa", "kv_b_proj"))
+
+
+def useful_flops(config: Eagle3Config, train_lm_head: bool, tokens: int, totals: Totals) -> float:
+    """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
+    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if len(shape) == 2}
+    _, fc, lm_head = (sizes.pop(name) for name in (EMBEDDING, FC, LM_HEAD))
+    embedding_halves = {name: sizes[name] // 2 for name in input_kernels(config)}
+    sizes |= embedding_halves  # What remains of these is as large.
+    last = f"layers.{config.num_layers - 1}."
+    context = sum(size for name, size in sizes.items() if last not in name or name.endswith(_MAKE_KEYS))
+    a_step = 6 * sum(sizes.values()) + (6 if train_lm_head else 4) * lm_head
+    teacher = 2 * config.target_hidden_size * config.draft_vocab_size
+    first, *later = totals.trained.tolist()
+    return (
+        tokens * (4 * fc + 6 * context)
+        + int(totals.distinct_tokens) * 4 * sum(embedding_halves.values())
+        + first * (a_step - 6 * context + teacher)
+        + sum(later) * a_step
+        + float(totals.keys_seen) * flops_a_key(config.layer)
+    )
+
 
 # A table of a row's distinct tokens takes six bytes a value. Longer rows need that memory more.
 _LARGEST_TABLE = 2**30

@@ -11,13 +11,11 @@ import pyarrow as pa
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxdraft.data.dumps import dump as dumps
-from jaxdraft.data.dumps import torch_files
-from jaxdraft.data.example import Example, SampleIndex
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.sources import kind_of, open_features
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.data.dataset import Example, SampleIndex, Skips
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.storage import dumps, torch_files
+from jaxdraft.storage.inputs import kind_of, open_features
 from tests.support.features_kit import (
     assert_holds,
     assert_same,

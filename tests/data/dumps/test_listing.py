@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdraft import files
-from jaxdraft.data.dumps.listing import in_natural_order
+from jaxdraft.storage.layouts import in_natural_order
 
 
 @given(st.lists(st.text("019a_/.", max_size=8).map("dump_1".__add__), max_size=12))

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxdraft.data.dumps import torch_files
-from jaxdraft.data.dumps.torch_files import describe, load
 from jaxdraft.errors import UserError
+from jaxdraft.storage import torch_files
+from jaxdraft.storage.torch_files import describe, load
 from tests.support.features_kit import archive, opcodes, tensor_opcodes
 from tests.support.paths import DATA
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from jaxdraft.data.quantize import Quantized
-from jaxdraft.data.store import backlog, writer
-from jaxdraft.data.store.writer import StoreWriter
+from jaxdraft.data.codecs import Quantized
 from jaxdraft.errors import UserError
+from jaxdraft.storage import backlog, writer
+from jaxdraft.storage.writer import StoreWriter
 from tests.support.features_kit import assert_holds, make_examples, make_info, opened, read_all, stored
 
 PATIENCE = 120  # seconds after which an event that must come is taken to be missing

@@ -9,24 +9,22 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdraft.config.plan import PlanSettings
-from jaxdraft.data.example import Example, Sample
+from jaxdraft.config.commands import PlanSettings
+from jaxdraft.data.batches import Packer, RowReader
+from jaxdraft.data.dataset import Example, Sample, Skips
 from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.parcels import Packer
-from jaxdraft.data.rows import RowReader
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.store import features, tensor_files
-from jaxdraft.data.store.beginnings import Beginnings
-from jaxdraft.data.store.features import store_bytes
-from jaxdraft.data.store.index import read_index
-from jaxdraft.data.store.shards import Shard, digest
-from jaxdraft.data.store.sizes import size_in_store
-from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.errors import UserError
-from jaxdraft.jobs import plan
-from jaxdraft.jobs.resolve import resolve
 from jaxdraft.models.target import read_target_config
-from jaxdraft.train.feed import unpack
+from jaxdraft.pipeline import plan
+from jaxdraft.storage import store as features
+from jaxdraft.storage import tensor_files
+from jaxdraft.storage.index import read_index
+from jaxdraft.storage.prefixes import Beginnings
+from jaxdraft.storage.shards import Shard, digest
+from jaxdraft.storage.store import size_in_store, store_bytes
+from jaxdraft.storage.writer import StoreWriter
+from jaxdraft.train.loader import unpack
+from jaxdraft.train.spec import resolve
 from tests.support import parity
 from tests.support.features_kit import (
     assert_holds,
@@ -88,7 +86,7 @@ def size_of(folder):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 2000)
+    monkeypatch.setattr("jaxdraft.storage.writer.SHARD_BYTES", 2000)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
@@ -224,7 +222,7 @@ def test_a_sample_of_many_parts_holds_few_files_open_and_names_a_damaged_one(
 ):
     monkeypatch.setattr(tensor_files, "_SMALLEST_MAP", 40_000)
     monkeypatch.delitem(tensor_files._MAP_OPTIONS, "trackfd", raising=False)  # as before Python 3.13
-    monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 1)
+    monkeypatch.setattr("jaxdraft.storage.writer.SHARD_BYTES", 1)
     examples = [causal_example(np.arange(8 * n + 1), np.arange(8 * n + 1) == 1, 512) for n in range(1, 21)]
     store, before = stored(tmp_path, examples), len(list(Path("/dev/fd").iterdir()))
     (example,) = store.read_coded([(19, 0, 160)])
@@ -237,7 +235,7 @@ def test_a_sample_of_many_parts_holds_few_files_open_and_names_a_damaged_one(
 
 
 def test_equal_hashes_lend_nothing_unless_the_tokens_are_equal(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdraft.data.store.beginnings._hashes", lambda sample, own_last: ([1, 2], [1, 2]))
+    monkeypatch.setattr("jaxdraft.storage.prefixes._hashes", lambda sample, own_last: ([1, 2], [1, 2]))
     examples = [causal_example(np.arange(16) + n, np.ones(16)) for n in range(3)]
     assert_holds(stored(tmp_path, examples), examples)
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxdraft.data.store.checked_files import open_checked, write_checked
-from jaxdraft.data.store.writer import StoreWriter
 from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.storage.tensor_files import open_checked, write_checked
+from jaxdraft.storage.writer import StoreWriter
 from tests.support.features_kit import flip, make_examples, make_info, opened, read_all, stored
 
 

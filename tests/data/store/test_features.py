@@ -16,13 +16,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from jaxdraft.data.codecs import CODECS
-from jaxdraft.data.example import Example, SampleIndex
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.sources import kind_of
-from jaxdraft.data.store.features import STORE, require_space, store_bytes, write_seconds
-from jaxdraft.data.store.writer import StoreWriter
+from jaxdraft.data.codecs import BFLOAT16, CODECS
+from jaxdraft.data.dataset import Example, SampleIndex
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.storage.inputs import kind_of
+from jaxdraft.storage.store import STORE, require_space, store_bytes, write_seconds
+from jaxdraft.storage.writer import StoreWriter
 from tests.support.features_kit import (
     assert_holds,
     assert_same,
@@ -40,7 +39,7 @@ EXAMPLES = make_examples([9, 1, 30, 17])
 
 @pytest.fixture
 def shard_a_sample(monkeypatch):
-    monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 1)
+    monkeypatch.setattr("jaxdraft.storage.writer.SHARD_BYTES", 1)
 
 
 def size_of(folder):
@@ -190,7 +189,7 @@ def test_a_store_larger_than_the_disk_is_refused_with_its_size(tmp_path):
 
 KILLED_WRITER = """
 import os, pathlib, signal, sys
-from jaxdraft.data.store import writer as store
+from jaxdraft.storage import writer as store
 from tests.support.features_kit import make_examples, make_info
 
 store.SHARD_BYTES = 1
@@ -352,8 +351,8 @@ def test_threads_read_large_samples_without_copies_or_open_files(tmp_path, shard
 
 
 def test_memory_is_bounded_whatever_the_input(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdraft.data.store.writer.SHARD_BYTES", 500_000)
-    monkeypatch.setattr("jaxdraft.data.store.writer.WAITING_BYTES", 500_000)
+    monkeypatch.setattr("jaxdraft.storage.writer.SHARD_BYTES", 500_000)
+    monkeypatch.setattr("jaxdraft.storage.writer.WAITING_BYTES", 500_000)
 
     def peak(count):
         def examples():

@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from jaxdraft import files
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.store.prepared import open_prepared
-from jaxdraft.data.text import prepared_folder
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.preparation import prepare_data
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.errors import UserError
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.text import folder as prepared_folder
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.prepare import prepare_data
 from tests.support.chats import dialogue, write_lines
 from tests.support.paths import DATA
 from tests.support.tiny import CHATML, write_target, write_tokenizer

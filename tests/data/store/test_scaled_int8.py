@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxdraft.data.quantize import BFLOAT16
-from jaxdraft.data.store.scaled_int8 import FIELDS, SCALES, decode, encode
+from jaxdraft.data.codecs import BFLOAT16
+from jaxdraft.storage.shards import FIELDS, SCALES, decode, encode
 
 
 def coded(states):

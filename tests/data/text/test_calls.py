@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxdraft.data.text.chat import Chat
 from jaxdraft.errors import BadSample
+from jaxdraft.text.chat import Chat
 from tests.support.chats import (
     TEMPLATES,
     chat_for,

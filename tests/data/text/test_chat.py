@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.text.chat import Chat, load_tokenizer
-from jaxdraft.data.text.preparation import prepare_data
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.errors import UserError
+from jaxdraft.text.chat import Chat, load_tokenizer
+from jaxdraft.text.prepare import prepare_data
 from tests.support.chats import TEMPLATES, chat_for, dialogue, samples_of, supervised, write_lines
 from tests.support.tiny import write_target, write_tokenizer
 

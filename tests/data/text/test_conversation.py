@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxdraft.data.text.conversation import UNWRITTEN, Call, Conversation, Turn, parse_record
-from jaxdraft.data.text.fields import FIELDS
 from jaxdraft.errors import BadSample
+from jaxdraft.text.fields import FIELDS
+from jaxdraft.text.records import UNWRITTEN, Call, Conversation, Turn, parse_record
 from tests.support.chats import dialogue
 
 Q, A = Turn("user", "Q"), Turn("assistant", "A")

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.text import demo
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.prompts import read_prompts
+from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import UserError
+from jaxdraft.text import corpus as demo
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.transcript import read_prompts
 from tests.support.chats import chat_for, dialogue, write_lines
 from tests.support.paths import ROOT
 

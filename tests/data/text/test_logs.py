@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from jaxdraft.data.text.conversation import UNWRITTEN, Call, Conversation, Turn, parse_record
-from jaxdraft.data.text.corpus import open_corpus
 from jaxdraft.errors import BadSample
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import UNWRITTEN, Call, Conversation, Turn, parse_record
 from tests.support.chats import dialogue, write_lines
 
 Q, A = Turn("user", "Q"), Turn("assistant", "A")

@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 from jaxdraft import files
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.store.prepared import open_prepared
-from jaxdraft.data.store.tensor_files import shard_path
-from jaxdraft.data.text import conversation, outcomes, preparation, prepared_folder
-from jaxdraft.data.text.preparation import prepare_data
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.storage.tensor_files import shard_path
+from jaxdraft.text import folder as prepared_folder
+from jaxdraft.text import prepare as outcomes
+from jaxdraft.text import prepare as preparation
+from jaxdraft.text import records as conversation
+from jaxdraft.text.prepare import prepare_data
 from tests.support.chats import dialogue, replies, write_lines
 from tests.support.tiny import write_tokenizer
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from jaxdraft.data.text.conversation import Conversation, Turn, parse_record
-from jaxdraft.data.text.transcript import Transcript
 from jaxdraft.errors import BadSample
+from jaxdraft.text.records import Conversation, Turn, parse_record
+from jaxdraft.text.transcript import Transcript
 from tests.support.chats import chat_for, contexts, dialogue, samples_of, served_prompt, supervised
 
 THOUGHT = {"reasoning_content": "why", "content": "A"}

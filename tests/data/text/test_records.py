@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from jaxdraft.data.text.limits import MAX_RECORD
-from jaxdraft.data.text.records import read_records
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.text.fields import MAX_RECORD
+from jaxdraft.text.files import read_records
 
 RECORDS = [
     {"prompt": "Hello, you", "response": 'A "café".\nYes; really.'},

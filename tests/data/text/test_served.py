@@ -6,13 +6,12 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from jaxdraft.data.skips import Skips
-from jaxdraft.data.text.chat import Chat
-from jaxdraft.data.text.conversation import Call, Turn, parse_record
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.prompts import read_prompts
-from jaxdraft.data.text.transcript import Transcript
+from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import BadSample
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import Call, Turn, parse_record
+from jaxdraft.text.transcript import Transcript, read_prompts
 from tests.support.chats import (
     chat_for,
     contexts,

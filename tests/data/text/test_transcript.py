@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxdraft.data.example import Example
-from jaxdraft.data.text.chat import Chat, load_tokenizer
-from jaxdraft.data.text.conversation import Conversation, Turn, parse_record
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.transcript import Transcript
+from jaxdraft.data.dataset import Example
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.text.chat import Chat, load_tokenizer
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import Conversation, Turn, parse_record
+from jaxdraft.text.transcript import Transcript
 from tests.support.chats import (
     TEMPLATES,
     chat_for,

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from jaxdraft.data.text.conversation import Turn, parse_record
-from jaxdraft.data.text.corpus import open_corpus
 from jaxdraft.errors import BadSample
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import Turn, parse_record
 from tests.support.chats import dialogue, write_lines
 
 EXCHANGE = dialogue("Q", "A")

@@ -13,11 +13,11 @@ from dataclasses import replace
 
 import pytest
 
-from jaxdraft.data.text.chat import Chat
-from jaxdraft.data.text.conversation import Call, Conversation, Turn, parse_record
-from jaxdraft.data.text.corpus import open_corpus
-from jaxdraft.data.text.transcript import Transcript
 from jaxdraft.errors import BadSample
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.records import Call, Conversation, Turn, parse_record
+from jaxdraft.text.transcript import Transcript
 from tests.support.chats import TEMPLATES, make_tokenizer, replies, served_prompt
 from tests.support.manners import EOS, OWN, REAL, REAL_TEMPLATES, Reply
 from tests.support.paths import ROOT

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from jaxdraft.config.prepare import PrepareSettings
-from jaxdraft.data.text import outcomes, preparation, workers
-from jaxdraft.data.text.workers import Workers
+from jaxdraft.config.commands import PrepareSettings
+from jaxdraft.text import prepare, workers
+from jaxdraft.text.workers import Workers
 from tests.support.chats import dialogue, write_lines
 from tests.support.tiny import write_tokenizer
 
 # It has no `__main__` guard. Each batch is the text of a program that gives its process's id.
 SCRIPT = """
 import itertools, os, signal
-from jaxdraft.data.text.workers import Workers
+from jaxdraft.text.workers import Workers
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Workers(1) as workers:
     for pid in workers.map(eval, itertools.repeat("__import__('os').getpid()")):
@@ -88,13 +88,13 @@ def test_workers_make_the_same_folder_and_their_warnings_are_heard(tmp_path, mon
         return (SimpleNamespace(key=key, token_ids=[7, 2], finished=True, states=None) for key, _ in prompts)
 
     def prepared(count):
-        monkeypatch.setattr(preparation, "spare_cores", lambda: count)
+        monkeypatch.setattr(prepare, "spare_cores", lambda: count)
         out = tmp_path / f"out-{count}"
         settings = PrepareSettings(target=tmp_path / "target", data_path=path, save_path=out)
-        assert preparation.prepare_data(settings, write_replies)["replies_written"] == 2
+        assert prepare.prepare_data(settings, write_replies)["replies_written"] == 2
         return {file.name: file.read_bytes() for file in out.iterdir()}, capsys.readouterr().err
 
-    monkeypatch.setattr(outcomes, "_RECORDS", 2)
+    monkeypatch.setattr(prepare, "_RECORDS", 2)
     monkeypatch.setattr(workers, "_first_result", lambda jobs: jobs.popleft().future.result())  # All by them.
     alone = prepared(0)
     assert prepared(1) == alone and "reasoning of replies is left out" in alone[1] and "`hint`" in alone[1]

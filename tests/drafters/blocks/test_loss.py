@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdraft.drafters.blocks.anchors import draw_anchors
-from jaxdraft.drafters.blocks.module import build_drafter
+from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.drafters.blocks.objective import draw_anchors
 from jaxdraft.ops.fused import Fused
 from jaxdraft.ops.fused_tiles import Tile, Tiles
 from tests.support import blocks, parity

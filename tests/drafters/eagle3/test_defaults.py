@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from transformers import LlamaConfig
 
-from jaxdraft.config.head import HeadSettings
-from jaxdraft.drafters.eagle3.config import new_config
-from jaxdraft.drafters.eagle3.engines import serving
-from jaxdraft.drafters.eagle3.write_config import drafter_config_json
-from jaxdraft.interop.export import export_drafter
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.config.drafter import HeadSettings
+from jaxdraft.drafters.eagle3.family import serving
+from jaxdraft.drafters.eagle3.hf import drafter_config_json
+from jaxdraft.drafters.eagle3.model import new_config
+from jaxdraft.export.load import load_drafter
+from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
 from tests.support import heads, prepared, tiny
 from tests.support.paths import ROOT

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from jaxdraft.drafters.eagle3.engines import serving
+from jaxdraft.drafters.eagle3.family import serving
 from tests.support.heads import KIMI, LATENT, LINEAR, LLAMA3, TARGET, YARN, head
 
 MISTRAL = replace(TARGET, windows=(64,) * 8)

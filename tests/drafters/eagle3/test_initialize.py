@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.initialize import new_weights
-from jaxdraft.drafters.eagle3.module import build_drafter, weight_shapes
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.drafters.eagle3.model import build_drafter, new_weights, weight_shapes
+from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.teacher import read_target_ends
 from tests.support import parity

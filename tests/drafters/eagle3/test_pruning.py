@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.config import LM_HEAD
-from jaxdraft.drafters.eagle3.module import build_drafter
-from jaxdraft.drafters.eagle3.pruning import step_sizes
-from jaxdraft.interop.load import load_drafter
-from jaxdraft.runs.metrics import read_metrics
+from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.drafters.eagle3.unroll import step_sizes
+from jaxdraft.export.load import load_drafter
+from jaxdraft.runs.logs import read_metrics
 from tests.support import parity, training
 from tests.support.paths import DATA, PARITY
 from tests.support.unrolls import CHUNK, ROW, assert_close, run_for_totals, setup

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.config import DRAFT_IDS, cast_weights
-from jaxdraft.drafters.eagle3.initialize import new_weights
-from jaxdraft.drafters.eagle3.module import weight_shapes
+from jaxdraft.drafters.eagle3.model import new_weights, weight_shapes
 from jaxdraft.drafters.objective import Frozen
-from jaxdraft.interop.load import load_drafter
+from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.teacher import read_target_ends
 from tests.support import parity

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from jaxdraft.config.common import ServerSettings
+from jaxdraft.backends import client as module
+from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.config.target import ServerSettings
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.server import client as module
-from jaxdraft.features.server.client import Server, ServerError
 from jaxdraft.hub import same_model
 from tests.support import tiny
 from tests.support.standin import StandIn, connect

@@ -5,12 +5,10 @@ import sys
 
 import pytest
 
-from jaxdraft.config.run import RunSettings
+from jaxdraft.backends.command import SKIP_DRAFT, Command, command_words, server_command, with_replies_command
+from jaxdraft.backends.serving import check_server, with_endpoint
+from jaxdraft.config.commands import RunSettings
 from jaxdraft.errors import UserError
-from jaxdraft.features.server.command import SKIP_DRAFT, Command
-from jaxdraft.features.server.launch import server_command, with_replies_command
-from jaxdraft.features.server.words import command_words
-from jaxdraft.jobs.serving import check_server, with_endpoint
 from jaxdraft.models.target import read_target_config
 from tests.support import tiny
 from tests.support.paths import PARITY

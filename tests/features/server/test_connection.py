@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from jaxdraft.config.common import ServerSettings
-from jaxdraft.features.server.client import Server, ServerError
+from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.config.target import ServerSettings
 from tests.support.standin import StandIn, connect
 
 

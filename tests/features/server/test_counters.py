@@ -1,8 +1,8 @@
 import pytest
 
-from jaxdraft.data.skips import Skips
+from jaxdraft.backends.measure import measure_acceptance
+from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import UserError
-from jaxdraft.features.server.counters import measure_acceptance
 from tests.support.standin import StandIn, connect
 
 PROMPTS = [[number] for number in range(10, 16)]

@@ -7,13 +7,12 @@ import time
 import psutil
 import pytest
 
+from jaxdraft.backends import process as managed
+from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.backends.command import Command, command_words
+from jaxdraft.backends.process import running_server, stop_leftover
+from jaxdraft.backends.vllm import ServedStates
 from jaxdraft.errors import UserError
-from jaxdraft.features.server import managed
-from jaxdraft.features.server.client import Server, ServerError
-from jaxdraft.features.server.command import Command
-from jaxdraft.features.server.managed import running_server, stop_leftover
-from jaxdraft.features.server.states import ServedStates
-from jaxdraft.features.server.words import command_words
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import DATA
 from tests.support.served import Served
@@ -23,10 +22,10 @@ TARGET = read_target_config(str(DATA / "parity" / "target"))
 BOUNDARIES = (2, 4, 5)
 CALLER = """
 import pathlib, sys, time
-from jaxdraft.features.server.client import Server
-from jaxdraft.features.server.command import Command
-from jaxdraft.features.server.managed import running_server
-from jaxdraft.features.server.words import command_words
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.command import Command
+from jaxdraft.backends.process import running_server
+from jaxdraft.backends.command import command_words
 assert "jax" not in sys.modules
 command, server = Command(command_words(sys.argv[1])).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
 with running_server(command, server, pathlib.Path(sys.argv[3]), 600):

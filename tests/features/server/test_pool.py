@@ -5,16 +5,15 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from jaxdraft.config.common import ServerSettings
+from jaxdraft.backends import client
+from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.backends.measure import measure_acceptance
+from jaxdraft.backends.openai import generate
+from jaxdraft.backends.vllm import ServedStates
 from jaxdraft.config.parse import read_keywords, read_values
-from jaxdraft.data.example import Sample
-from jaxdraft.data.skips import Skips
+from jaxdraft.config.target import ServerSettings
+from jaxdraft.data.dataset import Sample, Skips
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.features.server import pool
-from jaxdraft.features.server.client import Server, ServerError
-from jaxdraft.features.server.counters import measure_acceptance
-from jaxdraft.features.server.replies import generate
-from jaxdraft.features.server.states import ServedStates
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import PARITY
 from tests.support.standin import StandIn, made_up_states
@@ -119,7 +118,7 @@ def test_a_lost_server_comes_back_only_with_the_same_states(two, monkeypatch):
             assert time.monotonic() < deadline
             assert_extracts_all(states)
 
-    monkeypatch.setattr(pool, "_SECONDS_BETWEEN_RETURNS", 0)
+    monkeypatch.setattr(client, "_SECONDS_BETWEEN_RETURNS", 0)
     states = states_of(two)
     two[1].die()
     assert_extracts_all(states)

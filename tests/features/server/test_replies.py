@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from jaxdraft.config.sampling import Sampling
-from jaxdraft.features.server.client import ServerError
-from jaxdraft.features.server.replies import generate
+from jaxdraft.backends.client import ServerError
+from jaxdraft.backends.openai import generate
+from jaxdraft.config.target import Sampling
 from tests.support import tiny
 from tests.support.standin import StandIn, connect
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxdraft.data.example import Sample
+from jaxdraft.backends.client import ServerError
+from jaxdraft.backends.command import server_command
+from jaxdraft.backends.connector import owner
+from jaxdraft.backends.vllm import ServedStates
+from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import BadSample
-from jaxdraft.features.server.client import ServerError
-from jaxdraft.features.server.handover import owner
-from jaxdraft.features.server.launch import server_command
-from jaxdraft.features.server.states import ServedStates
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import PARITY
 from tests.support.standin import StandIn, connect, made_up_states
@@ -118,13 +118,13 @@ def test_the_files_of_a_request_that_timed_out_go_while_the_source_is_in_use(sta
 
 
 def test_a_server_that_was_restarted_in_a_silence_is_refused_each_time(standin, monkeypatch):
-    monkeypatch.setattr("jaxdraft.features.server.states._SECONDS_TO_RESTART", 60)
+    monkeypatch.setattr("jaxdraft.backends.vllm._SECONDS_TO_RESTART", 60)
     source = start(standin)
     fetch(source)
     assert len(standin.requests) == 2
     standin.states = lambda token_ids: made_up_states(token_ids)[:, ::-1].copy()
     for silence in (0, 60):
-        monkeypatch.setattr("jaxdraft.features.server.states._SECONDS_TO_RESTART", silence)
+        monkeypatch.setattr("jaxdraft.backends.vllm._SECONDS_TO_RESTART", silence)
         with pytest.raises(ServerError, match=r"(?s)no longer gives.*boundary 2.*\nvllm serve"):
             fetch(source)
 
@@ -174,7 +174,7 @@ def test_no_more_states_are_in_flight_than_the_servers_folder_holds(standin, mon
 
 def test_closing_cancels_what_is_under_way_and_waits_for_its_files(standin, monkeypatch):
     """As vLLM does, the stand-in writes the file of an aborted request, and holds its lock until then."""
-    monkeypatch.setattr("jaxdraft.features.server.handover._SECONDS_TO_APPEAR", 60)
+    monkeypatch.setattr("jaxdraft.backends.connector._SECONDS_TO_APPEAR", 60)
     source, answering = start(standin), threading.Event()
 
     def hold(answer):

@@ -1,0 +1,220 @@
+"""Tells whether two sources give the same states, from those of a fixed prompt.
+
+A server does not say which layers it taps, and its model's name proves nothing. Its states show both.
+
+The check, before training, that a set of features and a target belong together.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxdraft import console, hub
+from jaxdraft.data import fingerprint
+from jaxdraft.data.dataset import Example, FeatureInfo, FeatureSet, Sample, require_known_ids
+from jaxdraft.data.packing import seeded
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.teacher import TargetEnds
+
+# Longer than a block of vLLM's prefix cache. The first tokens' states are alike in all layers, and unused.
+_TOKENS, _USED_TOKENS = 24, 16
+
+
+def control_sample(config: TargetConfig) -> Sample:
+    """Scattered ids from the start of the vocabulary, far from the ones that stand for images."""
+    steps = np.arange(min(_TOKENS, config.max_positions))
+    token_ids = (97 * steps**2 + 389 * steps + 300) % min(config.vocab_size, 8000)
+    return Sample(token_ids.astype(np.int32), np.ones(len(steps), bool))
+
+
+def control_record(example: Example) -> str:
+    """The control sample's states, projected on a few fixed directions, as 5 kB of text."""
+    states = fingerprint.states_of(example)[-_USED_TOKENS:]
+    return fingerprint.probe_as_text(fingerprint.project(states, b"control", fingerprint.PROBE_DIRECTIONS))
+
+
+def control_difference(recorded: str, found: str, boundaries: Sequence[int]) -> str | None:
+    """How two records differ, if by more than rounding does."""
+    if len(recorded) != len(found):
+        return "their number differs"
+    before, now = (fingerprint.probe_from_text(text, len(boundaries)) for text in (recorded, found))
+    return fingerprint.difference(before, now, boundaries)
+
+
+def example_difference(
+    stored: Example, found: Example, boundaries: Sequence[int], rounding: float
+) -> str | None:
+    """The same for a sample's states. A store has the last state only where it is supervised."""
+    before = fingerprint.states_of(stored)
+    before[~stored.loss_mask, -1] = np.nan
+    most = fingerprint.MOST_DIFFERENCE + rounding
+    return fingerprint.difference(before, fingerprint.states_of(found), boundaries, most)
+
+
+_SAMPLES = 16
+_TOKENS_A_SAMPLE = 64
+_HEAD_ROWS_AT_ONCE = 4096
+# A model's cross-entropy on text is near its own entropy, however hard the text. States that its head was
+# not trained to read make it confident and wrong. docs/server.md has the figures behind this limit.
+_MOST_EXCESS_NATS = 1.0
+_MOST_OF_BLIND_GUESS = 0.8  # of the cross-entropy of a uniform guess
+_LEAST_BEST_SHARE_IF_GREEDY = 0.8
+# In blind guesses' cross-entropy. SmolLM2 reaches 1.3 on random tokens, and 2 with scrambled states.
+_FOREIGN = 1.6
+_FEWEST_TOKENS_TO_REFUSE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fit:
+    """How a teacher predicts the next tokens."""
+
+    best_share: float
+    cross_entropy: float
+    excess: float  # of the cross-entropy over the entropy, less two standard errors
+
+    def is_poor(self, vocab_size: int, greedy: bool) -> bool:
+        blind = self.cross_entropy > _MOST_OF_BLIND_GUESS * math.log(vocab_size)
+        strays = greedy and self.best_share < _LEAST_BEST_SHARE_IF_GREEDY
+        return blind or strays or self.excess > _MOST_EXCESS_NATS
+
+
+def check_features(
+    features: FeatureSet,
+    target_config: TargetConfig,
+    ends: TargetEnds,
+    greedy: bool = False,
+    name: str = "the data",
+) -> float | None:
+    """Raises if the features are clearly not the target's, and warns if they may not be.
+
+    Returns the share of about a thousand supervised tokens that are the teacher's best, or None if no
+    two supervised tokens in a row could be read. `greedy` says that the target wrote every reply greedily:
+    such text is so easy that only this share shows a last state that is slightly wrong.
+    """
+    info = features.info
+    _check_sizes(info, target_config)
+    _check_target(info, target_config.name, name)
+    states, next_ids = _draw_tokens(features, target_config)
+    if not len(next_ids):
+        return None
+
+    def fit_if(normed: bool) -> _Fit:
+        mean_square = np.mean(states**2, axis=-1, keepdims=True) + target_config.layer.rms_norm_eps
+        inputs = states if normed else states / np.sqrt(mean_square) * ends.final_norm
+        return _fit(inputs, ends.head, next_ids)
+
+    fit, vocab_size = fit_if(info.last_state_normed), target_config.vocab_size
+    if not fit.is_poor(vocab_size, greedy):
+        return fit.best_share
+    symptom = (
+        f"does not predict {name}: {fit.best_share:.0%} of {len(next_ids):,} tokens are its best, at a "
+        f"cross-entropy of {fit.cross_entropy:.1f}."
+    )
+    if len(next_ids) >= _FEWEST_TOKENS_TO_REFUSE:
+        other = fit_if(not info.last_state_normed)
+        if not other.is_poor(vocab_size, greedy) and other.best_share > fit.best_share:
+            taken, fitting = ("after", "before") if info.last_state_normed else ("before", "after")
+            raise UserError(
+                f"The teacher {symptom} The last states are recorded as taken {taken} the final norm, but "
+                f"fit the data as if taken {fitting} it. Extract them again."
+            )
+        if fit.cross_entropy > _FOREIGN * math.log(vocab_size) and _is_trained(ends.head):
+            raise UserError(
+                f"The teacher {symptom} That is far worse than a blind guess, so these are not the states "
+                f"of {target_config.name}. Name the model that made them as --target, or extract them again."
+            )
+    console.warn(
+        f"the teacher {symptom} The last state may not be that of boundary {target_config.num_layers}, or "
+        "may come from another model. If the features are right, the replies are far from what the target "
+        "would write, and `jaxdraft prepare --regenerate` gives a better drafter."
+    )
+    return fit.best_share
+
+
+def _check_target(info: FeatureInfo, target: str, name: str) -> None:
+    if info.target is None:
+        return
+    same = hub.same_weights(info.target, target, info.target_fingerprint)
+    if same is False:
+        raise UserError(
+            f"The states in {name} come from {hub.other_model(info.target, target)}. Name the model "
+            "that made them as --target, or extract them again."
+        )
+    if same is None and not hub.same_model(info.target, target):
+        console.warn(
+            f"the features were made with {info.target}, whose weights cannot be compared with {target}'s"
+        )
+
+
+def _is_trained(head: Float[np.ndarray, "vocab hidden"]) -> bool:
+    """A random target predicts no text, even from its own states. Its rows share no common direction."""
+    rows = head[:: len(head) // _HEAD_ROWS_AT_ONCE + 1].astype(np.float32)
+    return bool(np.square(rows.sum(axis=0)).sum() > 20 * np.square(rows).sum())
+
+
+def _check_sizes(info: FeatureInfo, config: TargetConfig) -> None:
+    mend = "Name the model that made them as --target."
+    if info.hidden_size != config.layer.hidden_size:
+        raise UserError(
+            f"The features have a hidden size of {info.hidden_size}, and {config.name} has "
+            f"{config.layer.hidden_size}. {mend}"
+        )
+    if info.boundaries and max(info.boundaries) > config.num_layers:
+        raise UserError(
+            f"The features come from the boundaries {list(info.boundaries)}, and {config.name} has only "
+            f"{config.num_layers} layers. {mend}"
+        )
+
+
+def _draw_tokens(
+    features: FeatureSet, config: TargetConfig
+) -> tuple[Float[np.ndarray, "tokens hidden"], Int[np.ndarray, "tokens"]]:
+    """Last states, each with the token that follows it, from supervised stretches of a few samples."""
+    random = seeded(0)
+    spans = features.index.spans
+    spans = spans[spans[:, 2] - spans[:, 1] > 1]
+    sizes = spans[:, 2] - spans[:, 1]
+    states, next_ids = [np.zeros((0, config.layer.hidden_size), np.float32)], [np.zeros(0, np.int64)]
+    if len(spans) > _SAMPLES:
+        spans = spans[random.choice(len(spans), _SAMPLES, replace=False, p=sizes / sizes.sum())]
+    stretches = []
+    for number, first, end in spans.tolist():
+        start = random.randint(first, max(first + 1, end - _TOKENS_A_SAMPLE))
+        stretches.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
+    for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):
+        if isinstance(example, BadSample):
+            continue  # Training lists it when it gets there.
+        require_known_ids(
+            features.sample(number).token_ids, config.vocab_size, partial(features.place, number)
+        )
+        states.append(example.last_state[:-1].astype(np.float32))
+        next_ids.append(example.token_ids[1:])
+    return np.concatenate(states), np.concatenate(next_ids)
+
+
+def _fit(
+    inputs: Float[np.ndarray, "tokens hidden"],
+    head: Float[np.ndarray, "vocab hidden"],
+    next_ids: Int[np.ndarray, "tokens"],
+) -> _Fit:
+    logits = np.empty((len(inputs), len(head)), np.float32)
+    for start in range(0, len(head), _HEAD_ROWS_AT_ONCE):  # All of a large head in float32 is gigabytes.
+        rows = slice(start, start + _HEAD_ROWS_AT_ONCE)
+        logits[:, rows] = inputs @ head[rows].astype(np.float32).T
+    surprises, entropies = np.empty((2, len(inputs)))
+    for token, row in enumerate(logits):
+        shifted = row - row.max()
+        log_probabilities = shifted - np.log(np.exp(shifted).sum())
+        surprises[token] = -log_probabilities[next_ids[token]]
+        entropies[token] = -np.exp(log_probabilities) @ log_probabilities
+    excess = surprises - entropies
+    return _Fit(
+        best_share=float(np.mean(logits.argmax(axis=-1) == next_ids)),
+        cross_entropy=float(surprises.mean()),
+        excess=float(excess.mean() - 2 * excess.std() / math.sqrt(len(excess))),
+    )

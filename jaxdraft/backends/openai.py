@@ -1,0 +1,310 @@
+"""Replies from any OpenAI-compatible server. Prompts travel as token ids, so no server's template applies."""
+
+import dataclasses
+import itertools
+import re
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import cached_property
+from typing import Any, Self
+
+import jinja2
+import numpy as np
+
+from jaxdraft import console
+from jaxdraft.backends.client import TRIVIAL_PROMPT, Failure, Pool, Server, ServerError, require_echo
+from jaxdraft.backends.command import with_replies_command
+from jaxdraft.backends.connector import Handover
+from jaxdraft.backends.vllm import Extractor
+from jaxdraft.config.target import GREEDY, PENALTIES, Sampling
+from jaxdraft.decode.generation import Reply
+from jaxdraft.errors import BadSample
+from jaxdraft.hub import same_model
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.target import read_target_config
+
+# vLLM and SGLang take whatever a request leaves out from the model's generation_config.json, and drop text.
+_EXTENSIONS: dict[str, Any] = {
+    "return_token_ids": True,
+    "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+    "top_k": -1,
+    "min_p": 0.0,
+    **PENALTIES,
+}
+_LISTED_REFUSALS = 5
+_PROBE_TEXT = "the quick brown fox jumps over the lazy dog"
+
+Choice = dict[str, Any]  # an entry of an answer's `choices`
+_Numbered = tuple[int, tuple[Any, Sequence[int]]]  # a prompt's number, with its key and its tokens
+
+
+class Completer:
+    """Asks for one completion a call, from any thread. Leaving it deletes what the server left behind."""
+
+    def __init__(
+        self, server: Server, max_new_tokens: int, sampling: Sampling, seed: int, own_cache: bool = False
+    ) -> None:
+        """With `own_cache`, the server reuses no prompt that it read for anyone else."""
+        self._server, self._max_new_tokens, self._seed = server, max_new_tokens, seed
+        self._sampling = sampling
+        self._extensions = _EXTENSIONS | ({"cache_salt": uuid.uuid4().hex} if own_cache else {})
+        self._handover = Handover(server)
+        self.extracts = False  # whether the server writes hidden states for every request
+
+    def __enter__(self) -> Self:
+        kind = ServerError
+        for extensions in (self._extensions, {}):
+            self._extensions = extensions
+            try:
+                self._server.retry(lambda: self._attempt(TRIVIAL_PROMPT, 1, 0))
+            except BadSample as refusal:
+                cause = f"{self._server.address} must complete a prompt of token ids, but {refusal}."
+                if not extensions:
+                    self._blame_the_sampling(refusal)
+            except ServerError as error:
+                cause, kind = str(error), type(error)
+                break
+            else:
+                return self
+        raise kind(with_replies_command(f"{cause} A server is started like this:", self._server.target))
+
+    def _blame_the_sampling(self, refusal: BadSample) -> None:
+        """Raises if the server takes the same request when it is greedy."""
+        if self._sampling.greedy:
+            return
+        with suppress(BadSample):
+            self._server.retry(lambda: self._attempt(TRIVIAL_PROMPT, 1, 0, GREEDY))
+            raise ServerError(
+                f"{self._server.address} cannot sample with {self._sampling.text()}: {refusal}."
+            )
+
+    @property
+    def requests(self) -> int:
+        """How many it has sent, retries included."""
+        return self._handover.requests
+
+    def __exit__(self, *error: object) -> None:
+        self._handover.close()
+
+    def __call__(
+        self, number: int, prompt: Sequence[int], check: Callable[[Choice], Choice] = lambda choice: choice
+    ) -> Choice:
+        """The server's completion, once it passes `check`. A sampled one depends on `number`."""
+        token_ids = np.asarray(prompt, np.int64)
+        seed = zlib.crc32(f"{self._seed} {number}".encode() + token_ids.tobytes()) >> 1
+
+        def ask(max_tokens: int) -> Choice:
+            return self._server.retry(
+                lambda: check(self._attempt(token_ids.tolist(), max_tokens, seed)),
+                control=lambda: self._attempt(TRIVIAL_PROMPT, 1, 0),
+            )
+
+        try:
+            return ask(self._most_tokens(len(token_ids), self._server.context))
+        except BadSample as refusal:
+            # A server may list no context, or have less than it lists. SGLang counts spare tokens as input.
+            if not (context := re.search(r"context length is (\d+)", str(refusal))):
+                raise
+            counted = re.search(r"(\d+) tokens from the input", str(refusal))
+            return ask(self._most_tokens(int(counted[1]) if counted else len(token_ids), int(context[1])))
+
+    def _most_tokens(self, prompt_tokens: int, context: int | None) -> int:
+        """A sample must leave room for one more token, or the server would not extract it."""
+        if context is None:
+            return self._max_new_tokens
+        if (room := context - prompt_tokens - 1) < 1:
+            raise BadSample(f"its {prompt_tokens:,} tokens fill the server's context of {context:,}")
+        return min(self._max_new_tokens, room)
+
+    def _attempt(
+        self, prompt: list[int], max_tokens: int, seed: int, sampling: Sampling | None = None
+    ) -> Choice:
+        sampling = sampling or self._sampling
+        plain = {"max_tokens": max_tokens, "seed": seed, "temperature": sampling.temperature, "top_p": 1.0}
+        # A truncation or a penalty that is in use is never left out to suit the server.
+        choice = self._complete(prompt, plain | self._extensions | sampling.truncations | sampling.penalties)
+        if (reason := choice.get("finish_reason")) not in ("stop", "eos", "length"):
+            raise Failure(f"ended a reply for the reason {reason!r}", sample_suspected=True)
+        return choice
+
+    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
+        with self._handover.request() as request_id:
+            answer = self._server.complete(prompt, request_id, **fields)
+            match answer.get("kv_transfer_params"):
+                case {"hidden_states_path": path}:
+                    self.extracts = True
+                    with suppress(Failure):  # The reply is good all the same, and the sweep takes the file.
+                        self._handover.discard(path)
+        require_echo(choice := answer["choices"][0], prompt)
+        return choice
+
+
+class _StateCompleter(Completer):
+    """Its choices have `states` too: a row for each token of the prompt and the reply, but an end token."""
+
+    def __init__(self, extractor: Extractor, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.extractor = extractor
+
+    def __call__(self, *arguments: Any, **options: Any) -> Choice:
+        choice = super().__call__(*arguments, **options)
+        self.extractor.confirm()
+        return choice
+
+    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
+        """A token gets its row only when the next one is written. So one more is asked for, and dropped."""
+        most = fields["max_tokens"]
+        choice, states = self.extractor.attempt(prompt, **fields | {"max_tokens": most + 1})
+        if isinstance(written := choice.get("token_ids"), list) and len(written) > most:
+            choice = {"token_ids": written[:most], "finish_reason": "length"}
+        return choice | {"states": states}
+
+
+def generate(
+    server: Server,
+    prompts: Iterable[tuple[Any, Sequence[int]]],
+    *,
+    max_new_tokens: int,
+    sampling: Sampling = GREEDY,
+    seed: int = 0,
+    tokenizer: Any,
+    on_refusal: Callable[[Any, BadSample], None] | None = None,
+    boundaries: tuple[int, ...] = (),
+    on_control: Callable[[str], None] = lambda control: None,
+) -> Iterator[Reply]:
+    """Yields a reply to each (key, token ids), in the order that they end, as the built-in target does.
+
+    A prompt that the server refuses gets a reply of no tokens. Its key and the reason go to `on_refusal`
+    first, or else into a warning. With no prompts, the server is not needed. With `boundaries`, a reply has
+    those states and the last, and `on_control` first gets each server's record of the control prompt.
+    """
+    numbered, ahead = itertools.tee(enumerate(prompts))
+    if next(ahead, None) is None:
+        return
+    del ahead  # It would keep every prompt in memory.
+    config = read_target_config(server.target)
+    reader, refusals = _Reader(config, tokenizer), 0
+    admitted: list[Server] = []
+    extractors: list[Extractor] = []
+
+    def ask(complete: Completer, item: _Numbered) -> Choice:
+        number, (key, prompt) = item
+        return complete(key if isinstance(key, int) else number, prompt, reader.check)
+
+    def share(item: _Numbered) -> float:
+        tokens = len(item[1][1]) + max_new_tokens
+        return max((tokens * each.bytes_a_token / each.room for each in extractors), default=0.0)
+
+    def admit(member: Server) -> Completer:
+        arguments = member, max_new_tokens, sampling, seed
+        if boundaries:
+            extractors.append(
+                extractor := stack.enter_context(closing(Extractor(member, config, boundaries)))
+            )
+            on_control(extractor.control)
+            if member.concurrency * max_new_tokens * extractor.bytes_a_token > extractor.room:
+                console.note(f"{extractor.cramped} A lower --max-new-tokens lets more replies run at once.")
+        completer = _StateCompleter(extractor, *arguments) if boundaries else Completer(*arguments)
+        stack.enter_context(completer)
+        _require_same_model(admitted[0] if admitted else member, member)
+        _require_same_tokens(member, tokenizer)
+        admitted.append(member)
+        return completer
+
+    with ExitStack() as stack:
+        for (_, (key, prompt)), result in Pool(server, admit).map(ask, numbered, share):
+            if isinstance(result, BadSample):
+                if on_refusal:
+                    on_refusal(key, result)
+                elif (refusals := refusals + 1) <= _LISTED_REFUSALS:
+                    console.warn(f"a prompt gets no reply: {result}")
+                yield Reply(key, np.zeros(0, np.int32), finished=False)
+            else:
+                reply = reader.reply(key, result)
+                yield _with_states(reply, len(prompt), result["states"], boundaries) if boundaries else reply
+
+
+def _with_states(reply: Reply, prompt_tokens: int, states: np.ndarray, boundaries: tuple[int, ...]) -> Reply:
+    """An end token's row repeats the one before. It teaches only what follows the end, which no engine
+    drafts, and a store lends no sample's last row to another."""
+    tokens = prompt_tokens + len(reply.token_ids)
+    if len(states) < tokens - reply.finished:
+        return reply
+    rows = np.minimum(np.arange(tokens), len(states) - 1)
+    return dataclasses.replace(reply, states=states[rows[:, None], [*range(len(boundaries)), -1]])
+
+
+def _require_same_tokens(server: Server, tokenizer: Any) -> None:
+    """Spaces do not count, since versions of one tokenizer differ in those."""
+    read = server.detokenize(tokenizer.encode(_PROBE_TEXT, add_special_tokens=False))
+    if read is not None and "".join(read.lower().split()) != "".join(_PROBE_TEXT.split()):
+        raise ServerError(
+            f"The server at {server.address} does not serve {server.target}: it reads the tokens for "
+            f"{_PROBE_TEXT!r} as {read[:80]!r}. Serve the target, or give the served model as --target."
+        )
+
+
+def _require_same_model(first: Server, other: Server) -> None:
+    """Replies prove nothing, since rounding changes them. So this goes by what each server says it loaded."""
+    loaded = [str(each.model.get("root") or each.model["id"]) for each in (first, other)]
+    named = all(same_model(str(each.model["id"]), each.target) for each in (first, other))
+    if not (named or same_model(*loaded) or all(same_model(name, first.target) for name in loaded)):
+        raise ServerError(
+            f"The server at {first.address} serves {loaded[0]}, and the one at {other.address} {loaded[1]}. "
+            f"If both are the target, start them with --served-model-name {first.target}."
+        )
+
+
+class _Reader:
+    """Turns a server's choice into the tokens that the target wrote, its end token included."""
+
+    def __init__(self, config: TargetConfig, tokenizer: Any) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, config.vocab_size
+        self._end_tokens = [t for t in (tokenizer.eos_token_id, *config.eos_token_ids) if t is not None]
+        self._warned = False
+
+    def check(self, choice: Choice) -> Choice:
+        token_ids = choice.get("token_ids")
+        if token_ids is None:
+            if not isinstance(choice.get("text"), str):
+                raise Failure("answered with neither token ids nor text")
+        elif not (isinstance(token_ids, list) and all(map(self._is_token, token_ids))):
+            raise Failure("answered with token ids that the target does not have", sample_suspected=True)
+        return choice
+
+    def reply(self, key: Any, choice: Choice) -> Reply:
+        """Call it from the thread that owns the tokenizer."""
+        if (token_ids := choice.get("token_ids")) is None:
+            token_ids = self._tokenize(choice["text"])
+        stopped = choice["finish_reason"] != "length"
+        # vLLM and SGLang name the token that ended the reply, each in its own field.
+        named = [
+            choice[field] for field in ("stop_reason", "matched_stop") if self._is_token(choice.get(field))
+        ]
+        has_end = bool(token_ids) and token_ids[-1] in (*named, *self._end_tokens)
+        if stopped and not has_end:
+            token_ids = [*token_ids, *(named or self._end_of_turn)[:1]]
+        return Reply(key, np.array(token_ids, np.int32), finished=stopped or has_end)
+
+    def _is_token(self, value: object) -> bool:
+        return type(value) is int and 0 <= value < self._vocab_size
+
+    def _tokenize(self, text: str) -> list[int]:
+        if not self._warned:
+            self._warned = True
+            console.warn("the server returns no token ids, so its text is tokenized; a few tokens may differ")
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _end_of_turn(self) -> list[int]:
+        """The end tokens, led by the one that closes a reply in the template, which may not be eos_token."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
+        try:
+            closing = self._tokenizer.apply_chat_template(turns, tokenize=False).rpartition("REPLY")[2]
+        except (ValueError, jinja2.TemplateError):
+            closing = ""
+        written = self._tokenizer.encode(closing, add_special_tokens=False)
+        return [token for token in written if token in self._end_tokens] + self._end_tokens

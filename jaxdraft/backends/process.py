@@ -1,0 +1,204 @@
+"""A server that jaxdraft starts and stops itself."""
+
+import fcntl
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from jaxdraft import console, timing
+from jaxdraft.backends import supervisor
+from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.backends.command import SHARED_FOLDER, Command
+from jaxdraft.backends.connector import owner, remove_orphans
+from jaxdraft.errors import UserError
+
+LOG = "server.log"
+_MARK_FILE = "server.lock"
+_SECONDS_TO_END = 30.0  # before it is killed
+_SECONDS_TO_NOTICE = 0.5  # A request can fail a moment before the server's end shows.
+_SHOWN_LINES = 30
+
+
+class FailedToStart(ServerError):
+    """The server ended before it was ready."""
+
+
+@contextmanager
+def running_server(command: Command, server: Server, folder: Path, timeout: float) -> Iterator[None]:
+    """Runs `command`. In the block it answers as `server`, and after it no process and no file is left.
+
+    Each start adds to the log in `folder`. `timeout` is the time that it may take to come up.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    with _claimed(folder) as mark_file:
+        _end(_mark(mark_file))
+        if address := _answering(server):
+            raise ServerError(
+                f"Something answers at {address} already, so --server-command was not run. Stop it, or give "
+                "the command and --vllm-endpoint another port."
+            )
+        files = _make_room(command)
+        mark = _new_mark(mark_file)
+        log = _Log(folder / LOG)
+        console.note(f"Starting the server. Its log is {log.path}.")
+        process = _start(command, files, mark, log.path)
+        try:
+            with timing.stage("starting the server", announce=True):
+                _wait_until_ready(process, server, log, timeout)
+            with _explaining_failures(process, log):
+                yield
+        finally:
+            _stop(process, mark, files)
+    if address := _answering(server):
+        raise ServerError(
+            f"Something still answers at {address}, though the processes of --server-command have ended. "
+            "Stop it: it may be in a container, or on another host."
+        )
+
+
+def stop_leftover(folder: Path) -> None:
+    """Ends what is left of the last server that was started for this folder, and no other process."""
+    if (folder / _MARK_FILE).exists():
+        with _claimed(folder) as mark_file:
+            _end(_mark(mark_file))
+        remove_orphans(SHARED_FOLDER)
+
+
+def _make_room(command: Command) -> Path:
+    """Returns the pattern of what the server writes for this process: files, or a folder of its own."""
+    states = command.states_folder or SHARED_FOLDER
+    if states.name.startswith(owner()):
+        with suppress(OSError):  # The server says why, if it cannot either.
+            states.mkdir(parents=True)
+        states = states.parent
+    remove_orphans(states)
+    return states / f"*{owner()}*"
+
+
+class _Log:
+    """The part of a log that one start writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._start = path, path.stat().st_size if path.exists() else 0
+
+    def error(self, message: str, kind: type[ServerError] = ServerError) -> ServerError:
+        text = ""
+        with suppress(OSError), self.path.open("rb") as file:
+            file.seek(max(self._start, file.seek(0, os.SEEK_END) - 2**18))
+            text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", file.read().decode(errors="replace"))
+        lines = [line[:300] for line in text.splitlines() if line.strip()]
+        if not lines:
+            return kind(console.Lines(message, f"It wrote nothing to its log, {self.path}."))
+        # vLLM ends on a long traceback of its front end. The cause is a worker's exception, well above that.
+        causes = [line for line in lines[:-_SHOWN_LINES] if re.search(r"\w(Error|Exception): ", line)]
+        shown = [*(f"{line} [...]" for line in causes[:1]), *lines[-_SHOWN_LINES:]]
+        return kind(console.Lines(message, f"From its log, {self.path}:", *(f"  {s}" for s in shown)))
+
+
+def _answering(server: Server) -> str:
+    return ", ".join(each.address for each in server.with_peers if each.is_listening())
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[BinaryIO]:
+    with (folder / _MARK_FILE).open("a+b", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another jaxdraft process runs a server for {folder}. Stop it first.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+        yield file
+
+
+def _mark(file: BinaryIO) -> str:
+    """The file's own number is part of it, so that a copy of the folder has no claim on the server."""
+    file.seek(0)
+    return f"{file.read(16).hex()}-{os.fstat(file.fileno()).st_ino}"
+
+
+def _new_mark(file: BinaryIO) -> str:
+    file.truncate(0)
+    file.write(uuid.uuid4().bytes)
+    return _mark(file)
+
+
+def _start(command: Command, files: Path, mark: str, log: Path) -> subprocess.Popen:
+    # Without SPT_NOENV, the titles that vLLM gives its processes overwrite the mark.
+    environment = {"PYTHONUNBUFFERED": "1", **os.environ, "SPT_NOENV": "1", supervisor.MARK: mark}
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", supervisor.__file__, str(_SECONDS_TO_END), files, *command.words],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+def _wait_until_ready(process: subprocess.Popen, server: Server, log: _Log, timeout: float) -> None:
+    began = time.monotonic()
+    while address := next((each.address for each in server.with_peers if not each.is_ready()), None):
+        waited = time.monotonic() - began
+        if _has_ended(process, min(0.05 + waited / 20, 2.0)):
+            message = f"The server ended with status {process.returncode} before it was ready."
+            raise log.error(message, FailedToStart)
+        if waited > timeout:
+            raise log.error(
+                f"The server was not ready at {address} after {timeout:g} s, and is stopped. Check that "
+                "--vllm-endpoint has the port of --server-command, or raise --server-timeout. A server in a "
+                "container with a network of its own needs --host 0.0.0.0."
+            )
+
+
+@contextmanager
+def _explaining_failures(process: subprocess.Popen, log: _Log) -> Iterator[None]:
+    def death() -> ServerError:
+        return log.error(
+            f"The server ended with status {process.returncode} while it was in use. Finished work is kept: "
+            "run the command again to go on."
+        )
+
+    try:
+        yield
+    except UserError as error:
+        if _has_ended(process, _SECONDS_TO_NOTICE):
+            raise death() from error
+        if isinstance(error, ServerError):
+            raise log.error(console.message_of(error)) from error
+        raise
+    if process.poll() is not None:
+        raise death()
+
+
+def _has_ended(process: subprocess.Popen, seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
+
+
+def _stop(process: subprocess.Popen, mark: str, files: Path) -> None:
+    """The supervisor does it, and finishes even if this process dies. But it may have been killed itself."""
+    assert process.stdin
+    process.stdin.close()
+    process.terminate()
+    _has_ended(process, _SECONDS_TO_END + 1)
+    _end(mark)
+    supervisor.remove_all(files)
+    process.wait()
+
+
+def _end(mark: str) -> None:
+    if left := supervisor.end_processes(mark, _SECONDS_TO_END):
+        raise ServerError(
+            f"The server's processes {', '.join(map(str, left))} cannot be ended, and may still hold the "
+            "cards. End them, and run the command again."
+        )

@@ -1,0 +1,140 @@
+"""Settings that only block drafters have. None means "not given", and the family then decides.
+
+Settings that shape the drafter.
+"""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal
+
+from jaxdraft.config.fields import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSettings(Settings):
+    block_size: int | None = setting(
+        None, help="Slots in a block. Default: 16 for DFlash, and 8 for DSpark.", minimum=1
+    )
+    mask_token_id: int | None = setting(
+        None, help="The token in a block's unknown slots. Default: the embedding's last row.", minimum=0
+    )
+    sample_from_anchor: bool | None = setting(
+        None, help="Let a block's first slot guess too. Default: on for DSpark, and off for DFlash."
+    )
+    sliding_window_non_causal: bool | None = setting(
+        None, help="In layers with a window, let a slot see the later slots of its block. Default: off."
+    )
+    markov_rank: int | None = setting(
+        None, help="The rank of DSpark's Markov head; 0 leaves it out. Default: 256.", minimum=0
+    )
+    markov_head_type: str | None = setting(None, help="Only vanilla is supported.")
+    enable_confidence_head: bool | None = setting(
+        None, help="Give DSpark a head that predicts each guess's acceptance. Default: on."
+    )
+    confidence_head_with_markov: bool | None = setting(
+        None, help="Let that head read the previous token too. Default: on, if there is a Markov head."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockLossSettings(Settings):
+    max_anchors: int | None = setting(
+        None,
+        help="Anchors to train on for each row. An epoch's anchors are spread evenly over its supervised "
+        "tokens, so a row that has more of those gets more. Default: 512.",
+        minimum=1,
+    )
+    per_position_loss_weight: Literal["fixed-exp-decay", "dpace"] | None = setting(
+        None, help="How a block's guesses are weighted. Default: dpace for DFlash with ce, or else the decay."
+    )
+    dflash_decay_gamma: float | None = setting(
+        None, help="Under the decay, guess j has the weight exp(-j / this). Default: 4.", minimum=0.001
+    )
+    dpace_alpha: float | None = setting(
+        None, help="The least that D-PACE takes a guess's chance to be. Default: 0.5.", minimum=0, maximum=1
+    )
+    confidence_head_alpha: float | None = setting(
+        None, help="The weight of the confidence head's loss. Default: 1.", minimum=0
+    )
+
+
+BLOCK_SETTINGS = tuple(field.name for kind in (BlockSettings, BlockLossSettings) for field in fields(kind))
+
+
+DEFAULT_DRAFT_VOCAB_SIZE = 32000
+
+Init = Literal["guided", "uniform"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings(BlockSettings):
+    """None means "not given": `--from-pretrained` then decides, or else the default in the help."""
+
+    speculator_type: str | None = setting(
+        None, help="The drafter's family: eagle3, or the block drafters dflash and dspark. Default: eagle3."
+    )
+    from_pretrained: str | None = setting(
+        None, help="A drafter to start from, with its shape and vocabulary: a folder or a hub name."
+    )
+    draft_arch: Literal["llama", "qwen3", "mla"] | None = setting(
+        None, help="qwen3 normalises queries and keys; mla has the target's latent attention. Default: llama."
+    )
+    num_layers: int | None = setting(
+        None, help="Decoder layers in the drafter. Default: 1, or 5 in a block drafter.", minimum=1
+    )
+    num_attention_heads: int | None = setting(
+        None, help="Query heads. Default: the target's, or fewer so as to divide the hidden size.", minimum=1
+    )
+    num_key_value_heads: int | None = setting(None, help="Key heads. Default: the target's.", minimum=1)
+    head_dim: int | None = setting(
+        None,
+        help="The size of an attention head. Default: the target's, or 128 on Kimi and DeepSeek.",
+        minimum=2,
+    )
+    intermediate_size: int | None = setting(
+        None,
+        help="The MLP's width. Default: the target's, or 4 x hidden size if it has only small experts.",
+        minimum=1,
+    )
+    rope_theta: float | None = setting(
+        None,
+        help="RoPE's base. Setting it drops the target's RoPE scaling. Default: the target's.",
+        minimum=2,
+    )
+    rope_scaling: str | None = setting(
+        None,
+        help="RoPE scaling as a JSON object, spelled as in config.json. Default: the target's.",
+        json=True,
+    )
+    sliding_window: int | None = setting(
+        None,
+        help="The most keys that a query sees. 0 is no limit. Default: the target's, if all its layers have "
+        "one, or else 0; 2048 in a block drafter.",
+        minimum=0,
+    )
+    full_attention_indices: tuple[int, ...] = setting(
+        (), help="The layers, from 0, that have no window. For EAGLE-3, all or none.", minimum=0
+    )
+    norm_before_fc: bool | None = setting(None, help="Normalise the joined states before fc. Default: off.")
+    fc_norm: bool | None = setting(
+        None, help="Normalise each boundary's state before fc. Default: on, unless --norm-before-fc is."
+    )
+    norm_before_residual: bool | None = setting(
+        None, help="Take the first layer's residual after its norm. Default: off."
+    )
+    norm_output: bool | None = setting(
+        None, help="Feed the next draft step the normalised state. Default: on."
+    )
+    draft_vocab_size: int | None = setting(
+        None,
+        help="How many of the commonest tokens the drafter can draft. "
+        f"Default: a dump's own vocabulary, or else {DEFAULT_DRAFT_VOCAB_SIZE}; all in a block drafter.",
+        minimum=1,
+    )
+    d2t_path: Path | None = setting(None, help="A draft vocabulary, as offsets from draft to target ids.")
+    t2d_path: Path | None = setting(None, help="A draft vocabulary, as a mask over the target's.")
+    train_lm_head: bool = setting(False, help="Let the output layer learn. It starts as the target's.")
+    init: Init = setting(
+        "guided",
+        help="A new drafter's weights: guided starts it reading the newest token; uniform is PyTorch's.",
+    )

@@ -1,0 +1,161 @@
+"""Settings that several commands share.
+
+How the target chooses its tokens.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from jaxdraft.config.fields import Settings, setting
+from jaxdraft.errors import UserError
+
+TARGET_HELP = "The target model: a Hugging Face name or a folder."
+TARGET_ALIASES = ("verifier_name_or_path",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSettings(Settings):
+    target: str = setting(help=TARGET_HELP, aliases=TARGET_ALIASES)
+    dtype: Literal["auto", "bfloat16", "float32"] = setting(
+        "auto", help="The type to compute in. auto is bfloat16 on accelerators and float32 on a CPU."
+    )
+    attention: Literal["auto", "xla", "pallas"] = setting(
+        "auto", help="The attention kernel. On a GPU, auto checks and times both and takes the faster."
+    )
+    seed: int = setting(
+        42, help="Seeds the first weights, the split, the rows and sampling.", minimum=0, maximum=2**31 - 1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings(Settings):
+    save_path: Path = setting(help="The folder to write to.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultSettings(Settings):
+    json: bool = setting(False, help="Print the result as JSON.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings(Settings):
+    max_bad_share: float = setting(
+        0.05, help="Unusable samples are skipped up to this share; more is an error.", minimum=0, maximum=1
+    )
+    trust_remote_code: bool = setting(False, help="Let the target's tokenizer run its own Python code.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundarySettings(Settings):
+    target_layer_ids: tuple[int, ...] | None = setting(
+        None,
+        help="The boundaries whose states the drafter reads: i is the state after i layers. "
+        "Default: what the features record; for new features 2, N/2 and N-3 of N layers.",
+        minimum=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Settings):
+    vllm_endpoint: tuple[str, ...] | None = setting(
+        None, help="A vLLM server to use in place of the built-in target, or several that share the work."
+    )
+    request_timeout: float = setting(
+        120.0, help="Seconds that a server may go without progress on any request.", minimum=0.001
+    )
+    max_retries: int = setting(3, help="How often a failed request is sent again.", minimum=0)
+    concurrency: int = setting(128, help="Requests in flight at once, on each server.", minimum=1)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """vLLM applies the penalties first, and then the rest in this order. Each default changes nothing, and
+    a temperature of 0 is greedy."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    @property
+    def greedy(self) -> bool:
+        return not self.temperature
+
+    @property
+    def truncations(self) -> dict[str, float]:
+        return self._in_use(TRUNCATIONS)
+
+    @property
+    def penalties(self) -> dict[str, float]:
+        return self._in_use(PENALTIES)
+
+    def without_penalties(self) -> "Sampling":
+        return replace(self, **PENALTIES)  # type: ignore[arg-type]
+
+    def text(self) -> str:
+        used = {"temperature": self.temperature} | self.truncations | self.penalties
+        return ", ".join(f"{name.replace('_', '-')} {value:g}" for name, value in used.items())
+
+    def _in_use(self, names: Iterable[str]) -> dict[str, float]:
+        return {name: value for name in names if (value := vars(self)[name]) != vars(GREEDY)[name]}
+
+
+GREEDY = Sampling()
+TRUNCATIONS = ("min_p", "top_k", "top_p")
+PENALTIES = {name: value for name, value in vars(GREEDY).items() if name.endswith("_penalty")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings(Settings):
+    max_new_tokens: int = setting(
+        8192, help="The longest reply, reasoning included. The target's context ends one too.", minimum=1
+    )
+    temperature: float | None = setting(
+        None,
+        help="The sampling temperature; 0 is greedy. Default: that of the target's generation_config.json, "
+        "or else 0.",
+        minimum=0,
+    )
+    min_p: float | None = setting(
+        None, help="Cut tokens less likely than this share of the likeliest.", minimum=0, maximum=1
+    )
+    top_k: int | None = setting(None, help="Keep only so many tokens; 0 or -1 keeps all.", minimum=-1)
+    top_p: float | None = setting(
+        None, help="Keep the fewest tokens whose probabilities add up to this.", minimum=0, maximum=1
+    )
+    repetition_penalty: float | None = setting(
+        None, help="Scale down the logits of tokens in the prompt or the reply; 1 does nothing.", minimum=0
+    )
+    presence_penalty: float | None = setting(
+        None, help="Subtract this from the logit of a token that the reply has.", minimum=-2, maximum=2
+    )
+    frequency_penalty: float | None = setting(
+        None, help="Subtract this for each time that the reply has the token.", minimum=-2, maximum=2
+    )
+    generation_config: str | None = setting(
+        None,
+        help="The generation_config.json that gives the sampling where no flag does: a file, its folder, or "
+        "auto for the target's own. A file that is named here means a temperature of 1 if it gives none.",
+    )
+    generation_slots: int = setting(
+        256, help="The most replies that the built-in target writes at once.", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_p == 0:
+            raise UserError("--top-p must be above 0. For the likeliest token alone, give --temperature 0.")
+        if self.repetition_penalty == 0:
+            raise UserError("--repetition-penalty must be above 0. For no penalty, give 1.")
+
+    @property
+    def sampling(self) -> Sampling:
+        """What these settings say. `with_generation_config` adds what the target does."""
+        assert self.generation_config is None, "`with_generation_config` reads it first"
+        given = {name: value for name in vars(GREEDY) if (value := vars(self)[name]) is not None}
+        return Sampling(**given | {"top_k": max(self.top_k or 0, 0)}) if self.temperature else GREEDY

@@ -1,0 +1,247 @@
+"""Reading planned rows.
+
+A row as it travels to a device: only the states that the step reads, and still coded.
+
+A device's shapes are fixed, so states go in blocks, and the blocks that a row does not fill are not sent.
+Blocks also stay far below the 1 GiB from which JAX copies without pinned memory.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from jaxdraft.data.dataset import (
+    AUX,
+    LAST,
+    CodedExample,
+    CodedSet,
+    Example,
+    FeatureInfo,
+    FeatureSet,
+    Part,
+    Sample,
+    Skips,
+    require_known_ids,
+)
+from jaxdraft.data.packing import RowPlan
+from jaxdraft.errors import BadSample
+
+A = TypeVar("A")
+S = TypeVar("S", bound=Sample)
+
+# Stands for a row of padding, which a device gets when a step has no row left for it.
+NO_ROW = -1
+
+
+class Row(NamedTuple, Generic[A]):
+    """Shifted samples, end to end, then padding. Position t of a sample holds its token t + 1, that token's
+    mask and last state, and the auxiliary states of token t."""
+
+    token_ids: A
+    loss_mask: A
+    positions: A  # within the sample
+    segment_ids: A  # from 1; 0 is padding
+    aux_states: A
+    last_state: A
+
+
+class Marks(NamedTuple, Generic[A]):
+    """A `Row` without its states."""
+
+    token_ids: A
+    loss_mask: A
+    positions: A
+    segment_ids: A
+
+    @staticmethod
+    def empty(length: int) -> "Marks[np.ndarray]":
+        return Marks(*(np.zeros(length, dtype) for dtype in _MARK_TYPES))
+
+
+_MARK_TYPES = Marks[Any](np.int32, np.bool_, np.int32, np.int32)
+
+
+def row_layout(length: int, info: FeatureInfo) -> Row[tuple[tuple[int, ...], Any]]:
+    """The shape and type of each array."""
+    states = (length, info.num_boundaries, info.hidden_size), (length, info.hidden_size)
+    return Row(*(((length,), dtype) for dtype in _MARK_TYPES), *((shape, info.dtype) for shape in states))
+
+
+def row_bytes(length: int, info: FeatureInfo) -> int:
+    return sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in row_layout(length, info))
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Segment s of a row is its planned piece s - 1. A bad sample's segment is left out."""
+
+    features: FeatureSet
+    plan: RowPlan
+    vocab_size: int
+    skips: Skips
+
+    def read(self, number: int, length: int) -> Row[np.ndarray]:
+        """The whole row on the host. Training sends `parcels`, which unpack to the same."""
+        row = Row(*(np.zeros(shape, dtype) for shape, dtype in row_layout(length, self.features.info)))
+        for place, example in self.segments(number, Marks(*row[:-2]), self.features.read):
+            row.aux_states[place] = example.aux_states[:-1]
+            row.last_state[place] = example.last_state[1:]
+        return row
+
+    def segments(
+        self,
+        number: int,
+        marks: Marks[np.ndarray],
+        read: Callable[[Sequence[tuple[int, int, int]]], Iterable[S | BadSample]],
+    ) -> Iterator[tuple[slice, S]]:
+        """Fills in `marks`, and yields each segment's place in the row with what `read` gave, unshifted."""
+        if number == NO_ROW:
+            return
+        pieces = self.plan.row(number)
+        stretches = np.stack([pieces.sample, pieces.start, pieces.stop + 1], axis=1).tolist()
+        used = 0
+        for piece, example in enumerate(read([tuple(stretch) for stretch in stretches])):
+            sample, start, stop = stretches[piece]
+            if isinstance(example, BadSample):
+                self.skips.add(self.features.place(sample), example, sample)
+                continue
+            require_known_ids(example.token_ids, self.vocab_size, partial(self.features.place, sample))
+            place = slice(used, used + stop - 1 - start)
+            marks.token_ids[place] = example.token_ids[1:]
+            marks.loss_mask[place] = example.loss_mask[1:]
+            marks.loss_mask[used : used + pieces.own[piece] - start] = False
+            marks.positions[place] = np.arange(start, stop - 1)
+            marks.segment_ids[place] = piece + 1
+            yield place, example
+            used = place.stop
+        self.skips.check(len(self.features.index.lengths))
+
+
+_MOST_BLOCKS = 16
+_SMALLEST_BLOCK = 1 << 20  # Values. A smaller copy costs more to start than to make.
+
+
+class Parcel(NamedTuple, Generic[A]):
+    """A block is a tuple of arrays, as the features' codec lays them out."""
+
+    marks: Marks[A]
+    aux_states: list[tuple[A, ...]]  # of every token
+    last_states: list[tuple[A, ...]]  # of the supervised tokens alone, end to end
+
+
+class _Buffers:
+    """Memory that returns here when the last array in it is gone, on the host or on its way to a device.
+
+    Filling fresh pages takes over twice as long as filling used ones, which pays for the store's checksums.
+    """
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[np.ndarray]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free.setdefault(size, [])
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = np.empty(size, np.uint8)
+        # Behind a memoryview, this array and not `memory` is the base that every view keeps alive.
+        lent = np.frombuffer(memory.data, dtype)
+        weakref.finalize(lent, free.append, memory).atexit = False
+        return lent.reshape(shape)
+
+
+@dataclass
+class _Filling:
+    """One kind of a row's states, as its parts are copied in."""
+
+    arrays: tuple[np.ndarray, ...]
+    rows: int = 0
+    _skip: int = 0
+    _stop: int = 0
+
+    def expect(self, skip: int, count: int) -> None:
+        """Of the parts that come next, leaves out the first `skip` rows and takes `count`."""
+        self._skip, self._stop = skip, self.rows + count
+
+    def add(self, part: Part) -> None:
+        taken = [array[self._skip :][: self._stop - self.rows] for array in part.arrays]
+        self._skip = max(self._skip - len(part.arrays[0]), 0)
+        place = slice(self.rows, self.rows + len(taken[0]))
+        for array, values in zip(self.arrays, taken, strict=True):
+            array[place] = values
+        self.rows = place.stop
+
+
+@dataclass(frozen=True)
+class Packer:
+    reader: RowReader
+    # Those of the latest row length only, so that a stage's memory is freed in the next.
+    _buffers: Callable[[int], _Buffers] = field(
+        default_factory=lambda: lru_cache(1)(lambda length: _Buffers()), init=False, compare=False
+    )
+
+    def pack(self, number: int, length: int) -> Parcel[np.ndarray]:
+        features = self.reader.features
+        read: Any = cast(CodedSet, features).read_coded if features.info.coding else features.read
+        marks = Marks.empty(length)
+        aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
+        for place, example in self.reader.segments(number, marks, read):
+            mask = marks.loss_mask[place]
+            count = int(mask.sum())
+            aux.expect(0, len(mask))
+            # The row's mask is the example's from some token on: the first has no place, an overlap no mask.
+            last.expect(int(example.loss_mask.sum()) - count, count)
+            for part in _parts(example):
+                kinds[part.kind].add(part)
+        return Parcel(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
+
+    def blank(self, length: int) -> Parcel[np.ndarray]:
+        """Zeros in every block that a row of this length can have."""
+        return Parcel(Marks.empty(length), *(_blocks(arrays) for arrays in self._arrays(length, np.zeros)))
+
+    def _arrays(self, length: int, make: Callable[..., np.ndarray]) -> list[tuple[np.ndarray, ...]]:
+        """Pages that are never written cost no memory."""
+        info = self.reader.features.info
+        shapes = (info.num_boundaries, info.hidden_size), (info.hidden_size,)
+        counts = (_whole_blocks(length, info.codec.layout(shape)[0][0]) for shape in shapes)
+        layouts = (info.codec.layout((count, *shape)) for count, shape in zip(counts, shapes, strict=True))
+        return [tuple(make(*array) for array in layout) for layout in layouts]
+
+
+def _parts(example: Example | CodedExample) -> Iterable[Part]:
+    if isinstance(example, CodedExample):
+        return example.parts
+    supervised = example.last_state.compress(example.loss_mask, axis=0)
+    return Part(AUX, (example.aux_states,)), Part(LAST, (supervised,))
+
+
+def _block_count(count: int, shape: tuple[int, ...]) -> int:
+    return max(min(count * math.prod(shape) // _SMALLEST_BLOCK, _MOST_BLOCKS, count), 1)
+
+
+def _whole_blocks(count: int, shape: tuple[int, ...]) -> int:
+    """The next count that splits into equal blocks."""
+    while count % _block_count(count, shape):
+        count += 1
+    return count
+
+
+def _filled(arrays: tuple[np.ndarray, ...], used: int) -> list[tuple[np.ndarray, ...]]:
+    """The blocks that are in use, with zeros in the rest of the last."""
+    blocks = _blocks(arrays, used)
+    for array in arrays:
+        array[used : sum(len(block[0]) for block in blocks)].view(np.uint8).fill(0)
+    return blocks
+
+
+def _blocks(arrays: tuple[np.ndarray, ...], used: float = math.inf) -> list[tuple[np.ndarray, ...]]:
+    count, *shape = arrays[0].shape
+    size = count // _block_count(count, tuple(shape))
+    starts = range(0, int(min(used, count)), size)
+    return [tuple(array[start : start + size] for array in arrays) for start in starts]

@@ -1,0 +1,236 @@
+"""The records in which samples and their features travel, wherever they came from.
+
+Keeping count of the samples that had to be left out.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxdraft import console
+from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec
+from jaxdraft.errors import BadSample, UserError
+
+# A store shares a beginning in whole blocks of so many rows, so only a stretch's ends have shorter parts.
+SHARED_BLOCK = 8
+# The kinds of rows: auxiliary states, one a token, and last states, one a supervised token.
+AUX, LAST = KINDS = 0, 1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A conversation as the target saw it. The mask marks the tokens that the target wrote."""
+
+    token_ids: Int[np.ndarray, "tokens"]
+    loss_mask: Bool[np.ndarray, "tokens"]
+
+
+@dataclass(frozen=True)
+class Example(Sample):
+    """A sample, or a stretch of one, with the target's states at each token. Nothing is shifted.
+
+    `last_state` means something only where the mask is set.
+    """
+
+    aux_states: Float[np.ndarray, "tokens boundaries hidden"]
+    last_state: Float[np.ndarray, "tokens hidden"]
+
+    def check(self) -> "Example":
+        """Raises `BadSample` unless the four arrays agree in length and every state is finite."""
+        tokens = len(self.token_ids)
+        for name in ("loss_mask", "aux_states", "last_state"):
+            if (rows := len(getattr(self, name))) != tokens:
+                raise BadSample(f"it has {tokens} token ids but {rows} rows of {name}")
+        if not (_all_finite(self.aux_states) and _all_finite(self.last_state)):
+            raise BadSample("its hidden states hold NaN or infinity")
+        return self
+
+
+class Part(NamedTuple):
+    """Rows of states that lie together in a store."""
+
+    kind: int
+    arrays: tuple[np.ndarray, ...]  # as its codec made them
+
+    def select(self, rows: slice | np.ndarray, boundaries: int | slice | list[int]) -> "Part":
+        return Part(self.kind, tuple(array[rows, boundaries] for array in self.arrays))
+
+
+@dataclass(frozen=True)
+class CodedExample(Sample):
+    """An example as a store has it: in parts, and coded, for a device to decode."""
+
+    # In order within each kind. Each is read when it is reached, since a mapped one holds a file open.
+    parts: Iterator[Part]
+
+
+def _all_finite(states: np.ndarray) -> bool:
+    if states.dtype != BFLOAT16 or states.size == 0:
+        return bool(np.isfinite(states).all())
+    # NumPy has no fast bfloat16 loops. NaN and infinity are the largest bit patterns of each sign.
+    return bool(states.view(np.int16).max() < 0x7F80 and states.view(np.uint16).max() < 0xFF80)
+
+
+def supervised_spans(mask: Bool[np.ndarray, "tokens"]) -> Int[np.ndarray, "spans 2"]:
+    """The start and stop of each stretch that the mask marks."""
+    return np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False)).reshape(-1, 2)
+
+
+def stray_id(token_ids: Int[np.ndarray, "tokens"], vocab_size: int) -> int | None:
+    """The first id outside the vocabulary. JAX would read it from an embedding without a word."""
+    return next(iter(token_ids[(token_ids < 0) | (token_ids >= vocab_size)].tolist()), None)
+
+
+def require_known_ids(
+    token_ids: Int[np.ndarray, "tokens"], vocab_size: int, place: Callable[[], str]
+) -> None:
+    """A stray id means not a bad sample but another tokenizer's data, whose other ids are wrong too."""
+    if (stray := stray_id(token_ids, vocab_size)) is not None:
+        raise UserError(
+            f"{place()} has the token id {stray}, outside the target's vocabulary of {vocab_size:,}. "
+            "Give the --target that the data was made for."
+        )
+
+
+@dataclass(frozen=True)
+class SampleIndex:
+    """All that planning needs to know of a data set: each sample's length and supervised stretches."""
+
+    lengths: Int[np.ndarray, "samples"]
+    spans: Int[np.ndarray, "spans 3"]  # (sample, start, stop), in ascending order
+
+    @classmethod
+    def from_masks(cls, masks: Iterable[Bool[np.ndarray, "tokens"]]) -> "SampleIndex":
+        lengths, spans = [], [np.zeros((0, 3), np.int64)]
+        for sample, mask in enumerate(masks):
+            lengths.append(len(mask))
+            spans.append(np.insert(supervised_spans(mask), 0, sample, axis=1))
+        return cls(np.array(lengths, np.int64), np.concatenate(spans))
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(np.diff(self.spans[:, 1:]).sum())
+
+
+@dataclass(frozen=True)
+class FeatureInfo:
+    """Where a set of features came from. What a dump does not record is None."""
+
+    target: str | None
+    boundaries: tuple[int, ...] | None  # of the auxiliary states
+    num_boundaries: int
+    hidden_size: int
+    last_state_normed: bool  # whether the target's final norm is already applied
+    dtype: np.dtype  # of the states that `read` returns
+    coding: Codec | None = None  # of the parts that `read_coded` gives, if the features are a `CodedSet`
+    target_fingerprint: str = field(default="", compare=False)
+    control: str | None = field(default=None, compare=False)  # the record of the probe prompt's states
+
+    @property
+    def codec(self) -> Codec:
+        """How the states travel to a device."""
+        return self.coding or CODECS[np.dtype(self.dtype).name]
+
+    def reading(self, infos: Sequence["FeatureInfo"]) -> "FeatureInfo":
+        """For these features, read as one. Only stores of one type can hand over their parts as they are."""
+        codings = {info.coding for info in infos}
+        dtype = max((info.dtype for info in infos), key=lambda dtype: dtype.itemsize, default=self.dtype)
+        return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None)
+
+
+class SampleSet(Protocol):
+    """Numbered samples: prepared data, or the tokens of a feature set."""
+
+    @property
+    def index(self) -> SampleIndex: ...
+
+    def sample(self, number: int) -> Sample: ...
+
+    def place(self, number: int) -> str:
+        """Where a user finds this sample, for messages."""
+
+
+def readable_samples(samples: SampleSet, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
+    for number in numbers:
+        with suppress(BadSample):  # Whoever reads its features reports it.
+            yield number, samples.sample(number)
+
+
+class FeatureSet(SampleSet, Protocol):
+    """Samples with hidden states: a store, another trainer's dump, or a live target."""
+
+    @property
+    def info(self) -> FeatureInfo: ...
+
+    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterable[Example | BadSample]:
+        """Gives an `Example`, or the reason that there is none, for each (sample, start, stop).
+
+        A call asks for one row's stretches, so a live target can batch them. Several threads call at once.
+        """
+
+
+class CodedSet(FeatureSet, Protocol):
+    def read_coded(self, stretches: Sequence[tuple[int, int, int]]) -> Iterable[CodedExample]:
+        """Like `read`, with the states neither joined nor decoded."""
+
+
+_LISTED = 20
+
+
+class Skips:
+    """Lists bad samples as they turn up, and fails once they pass a share of the data.
+
+    The share is of a whole job, which may have so many `others` beside these samples, some of them bad.
+    """
+
+    def __init__(self, max_share: float, others: int = 0, bad_others: int = 0) -> None:
+        self.max_share, self._others, self._bad_others = max_share, others, bad_others
+        self.reasons: dict[Any, str] = {}  # by the sample's number, or else its place
+        self._places: dict[int | str, str] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self.reasons)
+
+    def add(self, place: str, reason: object, number: int | None = None) -> None:
+        """Samples of two inputs can have one place, so give the `number` if there is one."""
+        key = place if number is None else number
+        with self._lock:
+            if key in self.reasons:
+                return
+            self.reasons[key], self._places[key] = str(reason), place
+            if len(self) <= _LISTED:
+                console.warn(f"skipped {place}: {reason}")
+            elif len(self) == _LISTED + 1:
+                console.warn("further skipped samples are counted, not shown")
+
+    @contextmanager
+    def catching(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except BadSample as reason:
+            self.add(place, reason)
+
+    def check(self, total: int) -> None:
+        """Raises if the samples skipped so far are too many out of `total`."""
+        with self._lock:
+            bad, total = len(self) + self._bad_others, total + self._others
+            if self.reasons and (bad > self.max_share * total or bad >= total):
+                key, reason = next(iter(self.reasons.items()))
+                mend = "Mend the data" + ("" if bad >= total else ", or raise --max-bad-share")
+                raise UserError(
+                    f"{bad:,} of {total:,} samples are unusable, and {self.max_share:.0%} may be. "
+                    f"{'One' if self._bad_others else 'The first'} is {self._places.get(key, key)}: "
+                    f"{reason}. {mend}."
+                )
+
+    def report(self, total: int) -> None:
+        """Checks the share, and says how many were skipped in all."""
+        self.check(total)
+        if self.reasons:
+            console.warn(f"skipped {len(self) + self._bad_others:,} of {total + self._others:,} samples")

@@ -1,1 +1,0 @@
-"""Other trainers' features, and the PyTorch files that hold them."""

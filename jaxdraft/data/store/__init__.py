@@ -1,1 +1,0 @@
-"""jaxdraft's own files: prepared data and the feature store."""

@@ -1,1 +1,0 @@
-"""Conversations: files, records, chat templates and loss masks."""

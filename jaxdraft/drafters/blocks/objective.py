@@ -1,0 +1,344 @@
+"""Which places of a row get a block, and which of a block's guesses count.
+
+The anchor at place t of a row is the token that the place holds. Its context ends with that place's
+auxiliary states, and its guess j is taught by the teacher at t + j.
+
+Phase 1 of the step: every layer's keys and values, for every token of a row. It needs no attention.
+
+It runs in chunks, forwards and backwards, so only its results grow with the row.
+
+The arithmetic that a step cannot do without. Padding and recomputation are not counted.
+
+The loss of one row and its gradient, in two phases.
+
+Once the keys and values of a row exist (phase 1, in `context`), blocks are independent. Phase 2 takes the
+anchors a chunk at a time: the layers, the loss and the backward pass at once. So logits exist for one chunk.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdraft.data.batches import Row
+from jaxdraft.drafters.blocks.config import BlockConfig
+from jaxdraft.drafters.blocks.model import (
+    CONFIDENCE_KERNEL,
+    FC,
+    MARKOV_KERNEL,
+    MARKOV_TABLE,
+    BlockDrafter,
+    build_drafter,
+    weight_shapes,
+)
+from jaxdraft.drafters.objective import (
+    Chunks,
+    Frozen,
+    Guesses,
+    Objective,
+    Operands,
+    Totals,
+    flops_a_key,
+    key_ranges,
+    pull_back,
+)
+from jaxdraft.models.layers import Weights
+from jaxdraft.ops.attention import KeyValues, Ranges, attend_tallying, merge_block_keys
+from jaxdraft.ops.losses import Teaching, mixed_loss, overlap
+from jaxdraft.ops.slices import add, at, put, take, zeros_like
+from jaxdraft.optim.optimizers import Role
+
+
+def draw_anchors(loss_mask: Bool[Array, "tokens"], share: float, key: Array) -> Bool[Array, "tokens"]:
+    """Evenly spaced over the supervised places, from a random start. So every supervised token has the
+    chance `share`, and every sample gets its part to within one anchor, whatever it is packed with."""
+    if share >= 1:
+        return loss_mask
+    drawn = jnp.floor(jnp.cumsum(loss_mask) * share + jax.random.uniform(key))
+    return jnp.diff(drawn, prepend=0) > 0
+
+
+def supervised_ahead(
+    row: Row[Array], anchors: Int[Array, "anchors"], size: int, stop_at_gaps: bool = True
+) -> Bool[Array, "anchors size"]:
+    """For the `size` places from each anchor on: whether they are supervised tokens of its own reply."""
+    places = anchors[:, None] + jnp.arange(size)
+    supervised = at(row.loss_mask, places) & (
+        at(row.segment_ids, places) == at(row.segment_ids, places[:, :1])
+    )
+    return jnp.cumprod(supervised, axis=1).astype(bool) if stop_at_gaps else supervised
+
+
+Layers = tuple[KeyValues, ...]
+
+
+class Context(NamedTuple):
+    fused: Float[Array, "tokens hidden"]  # kept, so that the way back need not repeat `fc`
+    layers: Layers
+
+
+@jax.named_scope("context")
+def make_context(drafter: BlockDrafter, chunks: Chunks) -> Context:
+    def of_chunk(start: Array) -> Context:
+        fused = drafter.fuse(chunks.aux_states(start))
+        return Context(fused, drafter.context(fused, take(chunks.row.positions, start, chunks.size)))
+
+    tokens, parts = len(chunks.row.token_ids), jax.eval_shape(of_chunk, jnp.zeros((), jnp.int32))
+    empty = jax.tree.map(lambda part: jnp.zeros((tokens, *part.shape[1:]), part.dtype), parts)
+    return chunks.visit(lambda start, _, context: put(context, of_chunk(start), start), empty)
+
+
+@jax.named_scope("context")
+def pull_back_context(
+    build: Callable[[Operands], BlockDrafter],
+    trained: Operands,
+    chunks: Chunks,
+    context: Context,
+    d_layers: Layers,
+    sums: Operands,
+) -> Operands:
+    """Adds what the keys' and values' gradients give to the weights' `sums`. Of the forward products only
+    the keys' are repeated, for their norm; XLA drops the others, as nothing reads them."""
+
+    def add_chunk(start: Array, fresh: Array, sums: Operands) -> Operands:
+        fused, positions = take((context.fused, chunks.row.positions), start, chunks.size)
+        sums, (d_fused,), _ = pull_back(
+            lambda used, fused: (build(used).context(fused, positions), None),
+            trained,
+            (fused,),
+            chunks.seed(d_layers, start, fresh),
+            sums,
+        )
+        states = chunks.aux_states(start)
+        return pull_back(lambda used: (build(used).fuse(states), None), trained, (), d_fused, sums)[0]
+
+    return chunks.visit(add_chunk, sums)
+
+
+def useful_flops(config: BlockConfig, train_lm_head: bool, tokens: int, totals: Totals) -> float:
+    """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
+    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if len(shape) == 2}
+    layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+    keys = sum(size for name, size in sizes.items() if name.endswith(("k_proj.kernel", "v_proj.kernel")))
+    lm_head = (6 if train_lm_head else 4) * config.layer.hidden_size
+    a_guess = (lm_head + 6 * config.markov_rank + 2 * config.target_hidden_size) * config.draft_vocab_size
+    return (
+        tokens * (4 * sizes[FC] + 6 * keys)
+        + int(totals.own["anchors"]) * config.block_size * 6 * layers
+        + int(totals.targets.sum()) * a_guess
+        + float(totals.keys_seen) * flops_a_key(config.layer)
+    )
+
+
+# Neither is a hidden layer's matrix: one is looked up, and the other gives a single number.
+_ROLES: dict[str, Role] = {MARKOV_TABLE: "embedding", MARKOV_KERNEL: "output", CONFIDENCE_KERNEL: "vector"}
+
+
+@dataclass(frozen=True)
+class BlockLoss(Objective):
+    """The weighted sum of the counted guesses' losses, divided by their number."""
+
+    config: BlockConfig
+    dpace_alpha: float | None = None  # None weights guess j by `decay` to the power j
+    confidence_alpha: float = 1.0
+    max_anchors: int = 512
+    anchor_share: float = 1.0  # of the supervised tokens, in training
+    # Engines slide the window on with each slot, and a reply's end ends a draft. speculators does neither,
+    # and two parity tests follow it.
+    window_slides: bool = True
+    stops_at_gaps: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.config.block_size
+
+    def sampling(self, supervised: float) -> Self:
+        return dataclasses.replace(self, anchor_share=min(self.max_anchors / max(supervised, 1), 1.0))
+
+    def anchors_in(self, unrolled: Any, supervised: Any) -> Any:
+        return np.ceil(supervised * self.anchor_share).astype(int)
+
+    def role(self, name: str, shape: tuple[int, ...]) -> Role:
+        return _ROLES.get(name) or super().role(name, shape)
+
+    def multiplied(self, operands: Operands) -> Operands:
+        plain = {name: operands[name] for name in (MARKOV_TABLE, CONFIDENCE_KERNEL) if name in operands}
+        return super().multiplied(operands) | plain
+
+    def step_weights(self, targets: Int[np.ndarray, "steps"]) -> Float[np.ndarray, "steps"]:
+        return (self.decay ** np.arange(self.steps)).astype(np.float32)
+
+    def divisor(self, totals: Totals) -> Array:
+        """The anchors of a tiny step may all miss. Only a step without a supervised token is at fault."""
+        return jnp.maximum(totals.targets.sum(), totals.own["supervised"] > 0)
+
+    def figures(self, totals: Totals) -> dict[str, Any]:
+        own, guesses = totals.own, max(int(totals.targets.sum()), 1)
+        return (
+            super().figures(totals)
+            | {"loss": float(own["loss"]) / guesses, "supervised_tokens": int(own["supervised"])}
+            | {"anchors": int(own["anchors"])}
+            | ({"confidence_loss": float(own["confidence"]) / guesses} if self.config.confidence_head else {})
+        )
+
+    def no_totals(self) -> Totals:
+        count, total = jnp.zeros((), jnp.int32), jnp.zeros(())
+        own = {"loss": total, "confidence": total, "anchors": count, "supervised": count}
+        return super().no_totals()._replace(own=own)
+
+    def gradients(
+        self,
+        operands: Operands,
+        frozen: Frozen,
+        row: Row[Array],
+        step_weights: Float[Array, "steps"],
+        sums: Operands,
+        key: Array,
+    ) -> tuple[Operands, Totals]:
+        fixed, chunks = self.frozen_operands(frozen), self._chunks(row, key)
+
+        def build(trained: Operands) -> BlockDrafter:
+            return build_drafter(self.config, fixed | trained)
+
+        context = make_context(build(operands), chunks)
+        # The noise has the keys of the places.
+        drawn = draw_anchors(row.loss_mask, self.anchor_share, jax.random.fold_in(key, len(row.token_ids)))
+        places, num_chunks = self._places(drawn)
+
+        def train_chunk(number: Array, carry: tuple[Operands, Layers, Totals]) -> tuple[Any, ...]:
+            sums, d_layers, totals = carry
+            anchors = take(places, number * self.chunk_size, self.chunk_size)
+            teaching = self.teaching(frozen, row, self._guessed(anchors))
+
+            def loss(trained: Operands, tallies: Layers) -> tuple[tuple[Array, Layers], Totals]:
+                drafter = build(trained)
+                outputs, tallies = self._blocks(drafter, row, anchors, context.layers, tallies)
+                found, _ = self._score(drafter, row, anchors, outputs, teaching, step_weights)
+                return (found.own["loss"], tallies), found
+
+            seeds = jnp.ones(()), d_layers
+            sums, (d_layers,), found = pull_back(loss, operands, (zeros_like(d_layers),), seeds, sums)
+            return sums, d_layers, add(totals, found)
+
+        with jax.named_scope("anchors"):
+            start = sums, zeros_like(context.layers), self._totals_before(row)
+            sums, d_layers, totals = jax.lax.fori_loop(0, num_chunks, train_chunk, start)
+        return pull_back_context(build, operands, chunks, context, d_layers, sums), totals
+
+    def evaluate(
+        self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
+    ) -> tuple[Totals, Guesses]:
+        drafter = build_drafter(self.config, frozen.weights | weights)
+        layers = make_context(drafter, self._chunks(row)).layers
+        places, num_chunks = self._places(row.loss_mask)
+        decays = jnp.asarray(self.step_weights(np.zeros(self.steps, int)))
+
+        def score_chunk(number: Array, carry: tuple[Totals, Guesses]) -> tuple[Totals, Guesses]:
+            anchors = take(places, number * self.chunk_size, self.chunk_size)
+            outputs, _ = self._blocks(drafter, row, anchors, layers, zeros_like(layers))
+            teaching = self.teaching(frozen, row, self._guessed(anchors))
+            found, logits = self._score(drafter, row, anchors, outputs, teaching, decays)
+            drafted = drafter.draft_ids[...][logits.argmax(-1)].reshape(len(anchors), -1)
+            taught = supervised_ahead(row, anchors, self.steps)
+            guesses = self.with_guesses(carry[1], frozen, whole_head, row, anchors, drafted, taught)
+            return add(carry[0], found), guesses
+
+        return jax.lax.fori_loop(0, num_chunks, score_chunk, (self._totals_before(row), self.no_guesses(row)))
+
+    def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
+        return useful_flops(self.config, train_lm_head, tokens, totals)
+
+    def trips(self, scope: str, tokens: int, chunks: float) -> float:
+        return chunks if "anchors" in scope else math.ceil(tokens / self.context_chunk(tokens))
+
+    def attention_flops(self, tokens: int, targets: float, context: float) -> float:
+        keys = sum(min(context, window or math.inf) for window in self.config.windows)
+        return targets * self.anchor_share * self.width * keys * flops_a_key(self.config.layer)
+
+    def _blocks(
+        self, drafter: BlockDrafter, row: Row[Array], anchors: Array, layers: Layers, tallies: Layers
+    ) -> tuple[Float[Array, "guesses hidden"], Layers]:
+        """A slot attends to the context up to its anchor's place, and to the slots of its own block."""
+        passed = list(tallies)
+
+        def attend(layer: int, queries: Array, own: KeyValues) -> Array:
+            ranges, flat = self._ranges(row, anchors, layer), jax.lax.collapse(queries, 0, 2)
+            attended, passed[layer] = attend_tallying(self.kernel, flat, layers[layer], ranges, passed[layer])
+            return merge_block_keys(attended, queries, own, self.config.causal[layer])
+
+        positions = at(row.positions, anchors)[:, None] + 1 + jnp.arange(self.width)
+        outputs = drafter.block(at(row.token_ids, anchors), positions, attend)
+        return jax.lax.collapse(outputs, 0, 2), tuple(passed)
+
+    def _score(
+        self,
+        drafter: BlockDrafter,
+        row: Row[Array],
+        anchors: Int[Array, "anchors"],
+        outputs: Float[Array, "guesses hidden"],
+        teaching: Teaching,
+        decays: Float[Array, "steps"],
+    ) -> tuple[Totals, Float[Array, "guesses draft_vocab"]]:
+        counted = supervised_ahead(row, anchors, self.width, self.stops_at_gaps)[:, self.config.first_slot :]
+        previous = at(row.token_ids, self._guessed(anchors))
+        logits = drafter.logits(outputs, previous)
+
+        def by_anchor(losses: Array) -> Float[Array, "anchors steps"]:
+            return jnp.where(counted, losses.reshape(counted.shape), 0)
+
+        with jax.named_scope("loss"):
+            losses, confidence = by_anchor(mixed_loss(self.loss, logits, teaching)), jnp.zeros(())
+            weights = decays if self.dpace_alpha is None else dpace_weights(losses, counted, self.dpace_alpha)
+            if self.config.confidence_head:
+                accepted = overlap(jax.lax.stop_gradient(logits), teaching)
+                errors = optax.sigmoid_binary_cross_entropy(drafter.confidence(outputs, previous), accepted)
+                confidence = (decays * by_anchor(errors)).sum()
+        nothing, targets = self.no_totals(), counted.sum(0)
+        own = nothing.own | {
+            "loss": (weights * losses).sum() + self.confidence_alpha * confidence,
+            "confidence": confidence,
+            "anchors": at(row.loss_mask, anchors).sum(),
+        }
+        spans = [self._ranges(row, anchors, layer) for layer in range(self.config.num_layers)]
+        keys_seen = jnp.stack([jnp.maximum(last - first + 1, 0.0).sum() for first, last in spans]).sum()
+        found = functools.partial(nothing._replace, targets=targets, trained=targets, keys_seen=keys_seen)
+        return found(loss=losses.sum(0), own=own), logits
+
+    def _ranges(self, row: Row[Array], anchors: Array, layer: int) -> Ranges:
+        """Slot k lies k + 1 positions after the last token of its context."""
+        shifts = jnp.tile(jnp.arange(1, self.width + 1), len(anchors)) * self.window_slides
+        return key_ranges(row, anchors.repeat(self.width), self.config.windows[layer], shifts)
+
+    def _guessed(self, anchors: Int[Array, "anchors"]) -> Int[Array, "guesses"]:
+        """The place of each guess's teacher, which also holds the token before the guess."""
+        return (anchors[:, None] + jnp.arange(self.steps)).ravel()
+
+    def _places(self, is_anchor: Bool[Array, "tokens"]) -> tuple[Int[Array, "places"], Int[Array, ""]]:
+        """The anchors' places in order, padded with a place beyond the row, and how many chunks they make."""
+        tokens = len(is_anchor)
+        (places,) = jnp.nonzero(is_anchor, size=tokens + self.chunk_size, fill_value=tokens)
+        return places, -(-is_anchor.sum() // self.chunk_size)
+
+    def _chunks(self, row: Row[Array], key: Array | None = None) -> Chunks:
+        return Chunks(row, self.context_chunk(len(row.token_ids)), self.noise_std, key)
+
+    def _totals_before(self, row: Row[Array]) -> Totals:
+        nothing = self.no_totals()
+        return nothing._replace(own=nothing.own | {"supervised": row.loss_mask.sum()})
+
+
+def dpace_weights(
+    losses: Float[Array, "anchors steps"], counted: Bool[Array, "anchors steps"], alpha: float
+) -> Float[Array, "anchors steps"]:
+    """A guess weighs as much as the accepted length that hangs on it: the chances of the drafts that reach
+    it or go beyond. A loss of 0, as of a guess that does not count, is a chance of 1."""
+    chances = alpha + (1 - alpha) * jnp.exp(-jax.lax.stop_gradient(losses))
+    return jax.lax.cumsum(jnp.cumprod(chances, axis=1) * counted, axis=1, reverse=True)

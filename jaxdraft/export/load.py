@@ -1,0 +1,147 @@
+"""Loading a drafter that jaxdraft, speculators, SpecForge or the code of a family's authors wrote."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdraft import console, files, hub
+from jaxdraft.config.fields import Unconfirmed
+from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, DrafterConfig, HostWeights
+from jaxdraft.drafters.engines import ENDS, STAMP
+from jaxdraft.drafters.families import borrowed_ends, family_in_config
+from jaxdraft.drafters.hf import require_recorded
+from jaxdraft.errors import UserError
+from jaxdraft.export import save
+from jaxdraft.hub import CONFIG, WEIGHTS
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.describe import describe_target
+from jaxdraft.models.teacher import read_stored_ends
+from jaxdraft.storage import torch_files
+
+
+def load_drafter(
+    source: str | Path, target: str | Path | None = None, boundaries: tuple[int, ...] | None = None
+) -> tuple[DrafterConfig, HostWeights]:
+    """Reads a folder or a hub name. The weights keep their stored type, and take our names and layout.
+
+    `target` defaults to the one that the drafter records. `boundaries` are needed only where its layer ids
+    are absent or ambiguous; they may not contradict it.
+    """
+    return load_with_target(source, target, boundaries)[:2]
+
+
+def load_with_target(
+    source: str | Path, target: str | Path | None, boundaries: tuple[int, ...] | None
+) -> tuple[DrafterConfig, HostWeights, TargetConfig]:
+    stored = hub.read_config(source)
+    exported = _config_before_change(source, stored)
+    known_as = origin_of(source).fingerprint
+    recorded = save.find_target(stored, Path(source).expanduser(), known_as)
+    target_config = describe_target(str(target)) if target else _own_target(source, recorded, known_as)
+    if recorded and not target:
+        note_new_place(source, save.recorded_names(stored)[0], recorded)
+    family, chosen = family_in_config(stored), None if isinstance(boundaries, Unconfirmed) else boundaries
+    config = family.read_config(stored, target_config, chosen, f"{source}/{CONFIG}")
+    require_recorded(boundaries or config.boundaries, [config.boundaries], f"{source}/{CONFIG}")
+    if exported and STAMP in stored:
+        _require_same(config, family.read_config(exported, target_config, chosen, str(source)), source)
+    warn_of_other_target(source, recorded, target_config.name, known_as)
+    weights = family.from_engine(config, stored, _stored_tensors(source), source)
+    for name in [] if STAMP in stored else own_ends(config, weights, target_config.name):
+        console.warn(
+            f"The {ENDS[name]} in {source} is not that of {target_config.name}. Either it is another "
+            "target's drafter, or it trained its own, and then only vLLM can serve it."
+        )
+    if EMBEDDING not in weights or LM_HEAD not in weights:
+        weights = _from_target(target_config.name, weights[DRAFT_IDS]) | weights
+    return config, weights, target_config
+
+
+def origin_of(source: str | Path) -> save.Origin:
+    """Another trainer's drafter records none."""
+    weights = hub.fetch(source, WEIGHTS) if STAMP in hub.read_config(source) else None
+    return save.origin_of(weights) if weights else save.Origin()
+
+
+def note_new_place(source: str | Path, recorded: str, found: str) -> None:
+    if Path(recorded).is_absolute() and found != recorded:
+        console.note(f"{source} records the target {recorded}, which is gone. Taking {found} for it.")
+
+
+def _own_target(source: str | Path, recorded: str | None, known_as: str) -> TargetConfig:
+    if recorded is None:
+        raise UserError(f"{source} does not record its target. Give it as --target.")
+    if hub.same_weights("", recorded, known_as) is False:
+        raise UserError(
+            f"{source}/{WEIGHTS} was made for other weights than {recorded} has now. Give its own --target."
+        )
+    try:
+        return describe_target(recorded)
+    except UserError as error:
+        raise UserError(
+            f"{source} records the target {recorded}. Give its place as --target: {error}"
+        ) from error
+
+
+def _config_before_change(source: str | Path, stored: dict[str, Any]) -> dict[str, Any] | None:
+    if STAMP not in stored and not Path(source).expanduser().is_dir():
+        return None  # Looking could download a whole model.
+    weights, config = hub.fetch(source, WEIGHTS), hub.fetch(source, CONFIG)
+    return save.config_before_change(weights, config) if weights and config else None
+
+
+def _require_same(config: DrafterConfig, exported: DrafterConfig, source: str | Path) -> None:
+    """People edit a config on purpose, so only a change in what the drafter computes is an error."""
+    if changes := files.differences(asdict(exported), asdict(config)):
+        raise UserError(
+            f"{source}/{CONFIG} describes another drafter than was exported: {'; '.join(changes)}. Export "
+            f'it again. If the change is meant, remove the key "{STAMP}" from that file, and give --target.'
+        )
+
+
+def warn_of_other_target(source: str | Path, recorded: str | None, given: str, known_as: str = "") -> None:
+    """Not an error: people measure a drafter on a fine-tuned target, and train it further for that."""
+    if recorded and not hub.same_model(recorded, given, known_as):
+        console.warn(f"{source} was trained for {recorded}. It may draft badly if {given} is another model.")
+
+
+def _stored_tensors(source: str | Path) -> HostWeights:
+    if path := hub.fetch(source, WEIGHTS):
+        tensors = hub.read_tensors(source, hub.tensor_names(source))
+        save.require_whole(path, tensors)
+        return tensors
+    if hub.fetch(source, f"{WEIGHTS}.index.json") or not (path := hub.fetch(source, "pytorch_model.bin")):
+        return hub.read_tensors(source, hub.tensor_names(source))
+    saved = torch_files.load(path)
+    if not isinstance(saved, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, np.ndarray) for name, tensor in saved.items()
+    ):
+        raise UserError(f"{path} must hold a model's state_dict: names with their tensors, and nothing else.")
+    return saved
+
+
+def _from_target(target: str, draft_ids: np.ndarray) -> HostWeights:
+    ends = read_stored_ends(target)
+    return {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T}
+
+
+def own_ends(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> list[str]:
+    """Of the weights that an engine may take from the target, those that are not the target's."""
+    if not (held := [name for name in borrowed_ends(config) if name in weights]):
+        return []
+    try:
+        ends = read_stored_ends(target)
+    except UserError:
+        return []  # A whole drafter can be converted with only its target's config at hand.
+    theirs = {EMBEDDING: ends.embedding, LM_HEAD: ends.head.T}
+    return [name for name in held if _differ(weights[name], theirs[name])]
+
+
+def _differ(own: np.ndarray, expected: np.ndarray) -> bool:
+    if own.shape != expected.shape:
+        return False
+    own, expected = (table[:: len(table) // 1024 + 1].astype(np.float32) for table in (own, expected))
+    return not np.allclose(own, expected, rtol=2**-7, atol=1e-5)  # Either may have been rounded to bfloat16.

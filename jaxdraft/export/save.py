@@ -1,0 +1,279 @@
+"""An export's weights file vouches for its own tensors and for the files beside it, in its metadata.
+
+Other trainers' drafters have no such metadata, and exports of the first release lack the checksum and
+the copy of their config.
+
+People share an export, so it names a local target without its path, which this machine remembers.
+
+Writing a drafter for an engine: config.json, model.safetensors and what lies beside them.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax.typing import ArrayLike
+
+from jaxdraft import console, files, hub
+from jaxdraft.drafters.config import DrafterConfig
+from jaxdraft.drafters.engines import OWN_ENDS, STAMP, STAMP_VERSION, ExportFormat
+from jaxdraft.drafters.families import family_of
+from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.hub import CONFIG, WEIGHTS
+from jaxdraft.models.architecture import TargetConfig
+
+_CHECKSUM, _CONFIG_COPY = "jaxdraft_checksum", "jaxdraft_config"
+
+
+class Origin(NamedTuple):
+    """What a drafter was trained on. Either is empty if it is not known."""
+
+    fingerprint: str = ""  # of the target
+    samples: str = ""
+
+
+_ORIGIN = Origin("jaxdraft_target_fingerprint", "jaxdraft_samples")
+
+
+def metadata_for(
+    tensors: Mapping[str, np.ndarray], texts: Mapping[str, str], origin: Origin
+) -> dict[str, str]:
+    digests = json.dumps({name: digest(text.encode()) for name, text in texts.items()})
+    return {
+        "format": "pt",
+        STAMP: digests,
+        _CHECKSUM: _checksum(tensors, digests + "".join(origin)),
+        _CONFIG_COPY: texts[CONFIG],
+        **dict(zip(_ORIGIN, origin, strict=True)),
+    }
+
+
+def origin_of(weights: Path) -> Origin:
+    metadata = _metadata(weights)
+    return Origin(*(metadata.get(key, "") for key in _ORIGIN))
+
+
+def vouched_files(weights: Path) -> dict[str, str] | None:
+    """Their digests by name, or None if jaxdraft did not write this file. Raises `DamagedFile`."""
+    metadata = _metadata(weights)
+    if STAMP not in metadata and _CHECKSUM not in metadata:
+        return None
+    try:
+        return dict(json.loads(metadata[STAMP]))
+    except (KeyError, ValueError, TypeError):
+        raise DamagedFile(weights, "its metadata is damaged") from None
+
+
+def config_before_change(weights: Path, config: Path) -> dict[str, Any] | None:
+    """Warns if `config` is not the exported one, and then returns that where there is a copy."""
+    digests = vouched_files(weights)
+    if digests is None or digests.get(CONFIG) == digest(config.read_bytes()):
+        return None
+    console.warn(
+        f"{config} is not the one that was exported with {weights.name}. If nobody edited it, one of "
+        "them is damaged: export the drafter again."
+    )
+    copy = _metadata(weights).get(_CONFIG_COPY, "")
+    return json.loads(copy) if digest(copy.encode()) == digests.get(CONFIG) else None
+
+
+def require_whole(weights: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    metadata = _metadata(weights)
+    vouched = "".join(metadata.get(key, "") for key in (STAMP, *_ORIGIN))
+    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, vouched):
+        raise UserError(
+            f"{weights} has changed since it was exported. Copy or export it again. If you changed its "
+            f"tensors on purpose, save them without the metadata key {_CHECKSUM}."
+        )
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _metadata(weights: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(weights, "numpy") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise DamagedFile(
+            weights, f"{error}. If it is cut short or a Git LFS pointer, get it again"
+        ) from error
+
+
+def _checksum(tensors: Mapping[str, np.ndarray], vouched: str) -> str:
+    total = zlib.crc32(vouched.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), total)
+        total = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def public_name(model: str, export: Path | None = None) -> str:
+    """A hub name, or a folder's own name; with its parent's, if that is how `export` will find it."""
+    path = Path(model)
+    if not path.is_absolute():
+        return model
+    if path.parent.name == "snapshots" and path.parents[1].name.startswith("models--"):  # The hub's cache.
+        return path.parents[1].name.removeprefix("models--").replace("--", "/")
+    above = export.resolve().parents[:-1] if export else ()
+    nephew = path.parent not in above and path.parent.parent in above
+    return f"./{path.parent.name}/{path.name}" if nephew else f"./{path.name}"
+
+
+def name_in_stamp(model: str, export: Path) -> dict[str, str]:
+    if not Path(model).is_absolute():
+        return {"target": model}
+    key = hashlib.sha256(os.fsencode(model)).hexdigest()[:16]
+    with suppress(OSError), files.atomic(_note(key)) as partial:
+        partial.write_bytes(os.fsencode(model))
+    return {"target": public_name(model, export), "target_key": key}
+
+
+def recorded_names(stored: dict[str, Any]) -> list[str]:
+    """Of the target in any drafter's config.json, the most exact first."""
+    places = [(STAMP, "target"), ("speculators_config", "verifier", "name_or_path")]
+    names = [_text_at(stored, place) for place in places]
+    with suppress(OSError, ValueError):
+        names.insert(0, os.fsdecode(_note(_text_at(stored, (STAMP, "target_key"))).read_bytes()))
+    return [name for name in names if name]
+
+
+def find_target(stored: dict[str, Any], export: Path, fingerprint: str) -> str | None:
+    found = [hub.locate(name, export, fingerprint) for name in recorded_names(stored)]
+    return next((name for name in found if hub.is_at_hand(name)), found[0] if found else None)
+
+
+def _text_at(value: Any, keys: tuple[str, ...]) -> str:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) else ""
+
+
+def _note(key: str) -> Path:
+    return files.cache_folder() / "targets" / Path(key).name
+
+
+_STAGING = ".export.partial"
+
+
+def export_drafter(
+    config: DrafterConfig,
+    weights: Mapping[str, ArrayLike],
+    target: TargetConfig,
+    folder: Path,
+    format: ExportFormat = "hf",
+    dtype: str = "bfloat16",
+    draft_tokens: int = 3,
+    beside: Mapping[str, str] | None = None,
+    origin: Origin | None = None,
+    own_ends: Collection[str] = (),
+) -> None:
+    """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
+    stored, tensors = family_of(config).to_engine(config, weights, target, format, dtype, draft_tokens)
+    named = name_in_stamp(target.name, folder)
+    origin = origin or Origin(hub.fingerprint(target.name))
+    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_ends)}
+    texts = {**(beside or {}), CONFIG: json.dumps(stored, indent=2) + "\n"}
+    tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
+    with files.locked(folder):
+        earlier = _replaceable_files(folder, texts)
+        require_same_target(folder, target.name, origin.fingerprint)
+        _write(folder, tensors, texts, origin, earlier)
+
+
+def require_same_target(folder: Path, target: str, fingerprint: str = "") -> None:
+    """Of the export that is there, if there is a whole one."""
+    try:
+        stored, known_as = files.read_json(folder / CONFIG), origin_of(folder / WEIGHTS).fingerprint
+    except DamagedFile:
+        return
+    found = find_target(stored, folder, known_as)
+    if found and not hub.same_model(found, target, known_as, fingerprint):
+        raise UserError(
+            f"{folder} holds a drafter that was made for {hub.other_model(found, target)}. This export would "
+            "replace it. Remove it, or choose another --save-path."
+        )
+
+
+def earlier_export(folder: Path) -> dict[str, str]:
+    """The digests of the files of the export that is there, if any. Refuses a folder of other files."""
+    try:
+        digests = vouched_files(folder / WEIGHTS)
+    except DamagedFile:
+        digests = {} if _is_stamped(folder / CONFIG) else None
+    if digests is None:
+        files.require_empty(folder)
+    return digests or {}
+
+
+def _is_stamped(config: Path) -> bool:
+    try:
+        return STAMP in files.read_json(config)
+    except DamagedFile:
+        return False
+
+
+def _replaceable_files(folder: Path, texts: dict[str, str]) -> list[str]:
+    """A file may go if it is as jaxdraft wrote it, or as it is about to be written."""
+    digests = earlier_export(folder)
+    written = [path.name for path in folder.glob("*") if path.name in {*digests, *texts}]
+    for name in written:
+        content = (folder / name).read_bytes()
+        if digest(content) != digests.get(name) and content != texts.get(name, "").encode():
+            raise UserError(
+                f"{folder / name} was changed after jaxdraft wrote it, and this export would overwrite it. "
+                "Move it away, or choose another --save-path."
+            )
+    return written
+
+
+def _converted(name: str, weight: np.ndarray, dtype: str) -> np.ndarray:
+    if weight.dtype.kind in "ib":  # A vocabulary's map.
+        return weight
+    with np.errstate(over="ignore"):
+        converted = weight.astype(jnp.dtype(dtype), order="C")
+    if np.isfinite(converted).all():
+        return converted
+    if not np.isfinite(weight).all():
+        raise UserError(f"The weight {name} holds NaN or infinity. Export an earlier --step.")
+    raise UserError(
+        f"The weight {name} reaches {float(np.abs(weight).max()):.3g}, which overflows {dtype}. "
+        f"Export with --export-dtype {'bfloat16' if dtype == 'float16' else 'float32'}."
+    )
+
+
+def _write(
+    folder: Path,
+    tensors: dict[str, np.ndarray],
+    texts: dict[str, str],
+    origin: Origin,
+    earlier: list[str],
+) -> None:
+    """No reader takes a folder without config.json for a drafter, so that file goes first and comes last."""
+    staging = folder / _STAGING
+    staging.mkdir(exist_ok=True)
+    try:
+        for name, text in texts.items():
+            files.write_text(staging / name, text)
+        with files.atomic(staging / WEIGHTS) as partial:
+            safetensors.numpy.save_file(tensors, partial, metadata_for(tensors, texts, origin))
+            shutil.copymode(staging / CONFIG, partial)  # An engine often runs as another user.
+        for name in (CONFIG, *earlier):
+            (folder / name).unlink(missing_ok=True)
+        for name in (WEIGHTS, *texts):
+            (staging / name).replace(folder / name)
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{folder / WEIGHTS} cannot be written: {error}") from error
+    finally:
+        shutil.rmtree(staging)

@@ -1,1 +1,0 @@
-"""Tokens to hidden states, from the built-in target or a vLLM server."""

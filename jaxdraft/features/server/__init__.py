@@ -1,1 +1,0 @@
-"""A vLLM server as the target: requests, replies, hidden states and counters."""

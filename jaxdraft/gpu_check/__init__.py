@@ -1,0 +1,1 @@
+"""`jaxdraft gpu-check`."""

@@ -1,1 +1,0 @@
-"""Drafters in the PyTorch layouts that engines and other trainers use."""

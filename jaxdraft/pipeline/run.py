@@ -1,0 +1,99 @@
+"""`jaxdraft run`: every stage in order. Each skips the work that it finds done."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from jaxdraft import console, files, timing
+from jaxdraft.backends.process import stop_leftover
+from jaxdraft.backends.serving import with_endpoint
+from jaxdraft.config.commands import EvalSettings, ExportSettings, RunSettings
+from jaxdraft.devices.hosts import claim_most_of_each_card
+from jaxdraft.errors import DamagedFile
+from jaxdraft.jobs.evaluate import evaluate
+from jaxdraft.jobs.export import export
+from jaxdraft.jobs.train import train
+from jaxdraft.models.generation_config import with_generation_config
+from jaxdraft.pipeline.check import check_run
+from jaxdraft.pipeline.folders import FEATURES, PREPARED, go_on
+from jaxdraft.pipeline.rotation import as_begun, rotate, rotated_data
+from jaxdraft.pipeline.stages import extract_inputs, prepare_inputs, stage_inputs
+from jaxdraft.report.card import Measured
+from jaxdraft.report.page import write_report
+from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, TRAINING, TURNS
+
+
+@timing.job()
+def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
+    """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
+    folder, settings = settings.save_path, with_endpoint(settings)
+    claim_most_of_each_card()
+    settings = with_generation_config(settings, settings.target)
+    with files.locked(folder):
+        _claim(folder)
+        timing.keep_in(folder)
+        stop_leftover(folder)
+        staging = stage_inputs(settings)
+        stored = not settings.online and settings.stop_after != "prepare"
+        staging = as_begun(staging) if stored else staging
+        check_run(staging)
+        prepare_inputs(staging, stored)
+        greedy = settings.regenerate and settings.sampling.greedy
+        if stored and (rotated := rotated_data(staging)):
+            if not (training := rotate(staging, rotated, greedy, show)):
+                return folder / TURNS
+        else:
+            if stored:
+                extract_inputs(staging)
+            if settings.stop_after in ("prepare", "extract"):
+                return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
+            data = staging.numbered(stored) if stored else staging.opened(stored)
+            training = go_on(staging.training(stored), lambda: data)
+            train(training, greedy, data)
+        if settings.stop_after == "train":
+            return training.save_path
+        exporting = settings.as_settings(
+            ExportSettings, checkpoint=training.save_path, save_path=folder / DRAFTER
+        )
+        (folder / EVALUATION).unlink(missing_ok=True)
+        with timing.stage("exporting", announce=True):
+            export(exporting)
+        write_report(training.save_path, folder)
+        if settings.prompts:
+            export(exporting, _measure(settings, show))
+            write_report(training.save_path, folder)
+        return exporting.save_path
+
+
+def _claim(folder: Path) -> None:
+    try:
+        PIPELINE.claim(folder, {})
+    except DamagedFile as error:
+        if not any((folder / stage / files.MANIFEST).exists() for stage in (PREPARED, FEATURES, TRAINING)):
+            raise
+        console.warn(f"{error} It is written again.")
+        PIPELINE.write(folder, {})
+
+
+@timing.stage("evaluating", announce=True)
+def _measure(settings: RunSettings, show: Callable[[str], None]) -> Measured:
+    drafter = settings.save_path / DRAFTER
+    console.note(f"Decoding {settings.prompts} with {drafter}.")
+    figures, text = evaluate(
+        settings.as_settings(
+            EvalSettings,
+            drafter=drafter,
+            data_path=None,
+            max_samples=None,
+            vllm_endpoint=None,
+            subset=None,
+            split=None,
+        )
+    )
+    show(text)
+    files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})
+    method = (
+        f"Measured by speculative decoding of {figures['num_prompts']} prompts from "
+        f"{Path(str(settings.prompts)).name}, at {settings.sampling.text()}, "
+        f"with up to {settings.max_new_tokens} new tokens."
+    )
+    return Measured(figures["acceptance_length"], len(figures["accepted_per_position"]), method)

@@ -1,0 +1,370 @@
+"""How `run` numbers its samples, which is the same for a whole store and in rotation.
+
+A sample that the target cannot read is known from its tokens, and gets no number. One that fails only when
+its states are made may turn up in the last rotation, long after the rows were planned. So it keeps its number
+and its place in the rows, which stays empty, even where a whole store has shown the fault before step 1.
+
+Storing the states that the target has at hand as it writes the replies. `extract` adds what is missing.
+
+The stages of `jaxdraft run` that make each input ready to train on. Each input has folders of its own.
+"""
+
+import functools
+import math
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from jaxdraft import console
+from jaxdraft.backends.base import other_states, require_prepared_for, source_info, unfit
+from jaxdraft.backends.checks import control_difference
+from jaxdraft.backends.command import tapped_boundaries
+from jaxdraft.backends.serving import server_on_demand
+from jaxdraft.config.commands import ExtractSettings, PrepareSettings, RunSettings
+from jaxdraft.config.training import TrainSettings
+from jaxdraft.data.dataset import Example, FeatureSet, SampleSet, Skips
+from jaxdraft.data.views import Joined, Mix, Portion, TurnFeatures
+from jaxdraft.errors import BadSample, UserError
+from jaxdraft.jobs.extract import extract, is_whole, open_writer, remove_store, skipped_in, skips_beside
+from jaxdraft.jobs.prepare import prepare
+from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.models.target import read_target_config
+from jaxdraft.pipeline.cache import is_planned_for
+from jaxdraft.pipeline.folders import Ready, Text, find_places
+from jaxdraft.pipeline.sizes import Sizes
+from jaxdraft.runs import manifest as identity
+from jaxdraft.runs.folder import PIPELINE, RUN, TRAINING, TURNS
+from jaxdraft.runs.history import mend_manifest
+from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, kind_of, open_inputs, require_mixable
+from jaxdraft.storage.prepared import Prepared, open_prepared
+from jaxdraft.storage.store import STORE, holds_store, store_bytes
+from jaxdraft.text.corpus import open_corpora
+from jaxdraft.train.spec import new_info, open_pretrained
+
+
+def readable(data: OpenInputs, target: TargetConfig, skips: Skips, runs: Iterable[Path]) -> OpenInputs:
+    """Prepared data without the samples that the target cannot read. `runs` may have begun with the data."""
+    parts, first = [], 0
+    for each, part in zip(data.inputs, data.parts, strict=True):
+        count, faults = len(part.index.lengths), {}
+        if isinstance(part, Prepared):
+            require_prepared_for(target, part)
+            faults = {n: fault for n in range(count) if (fault := unfit(part.sample(n), target))}
+        for number, fault in faults.items():
+            skips.add(part.place(number), fault, first + number)
+        if len(faults) == count:
+            raise UserError(f"The target can read no sample of {each.name}. Mend the data.")
+        parts.append(Portion.without(part, faults))
+        first += count
+    skips.check(first)
+    return _with_parts(data, parts, runs)
+
+
+def with_gaps(
+    data: OpenInputs, prepared: Sequence[Path | None], target: TargetConfig, runs: Iterable[Path]
+) -> OpenInputs:
+    """Whole stores, with a number again for each sample of their `prepared` data whose states failed."""
+    parts = [
+        _with_gaps(cast(FeatureSet, part), each.path, open_prepared(folder), target) if folder else part
+        for each, part, folder in zip(data.inputs, data.parts, prepared, strict=True)
+    ]
+    return _with_parts(data, parts, runs)
+
+
+def runs_in(job: Path) -> list[Path]:
+    """Its training, and those that it went on from."""
+    mend_manifest(job / TRAINING)
+    return list(job.glob(f"{TRAINING}*"))
+
+
+def _with_gaps(store: FeatureSet, folder: Path, prepared: Prepared, target: TargetConfig) -> FeatureSet:
+    skipped = skipped_in(folder, prepared)
+    known = {number for number in skipped if unfit(prepared.sample(number), target)}
+    if len(known) == len(skipped):
+        return store
+    numbers = [number for number in range(len(prepared)) if number not in known]
+    gaps = {new: skipped[old] for new, old in enumerate(numbers) if old in skipped}
+    held = np.delete(np.arange(len(numbers)), list(gaps))
+    return TurnFeatures(Portion.without(prepared, known), store.info, [(store, held)], gaps)
+
+
+def _with_parts(data: OpenInputs, parts: Sequence[SampleSet], runs: Iterable[Path]) -> OpenInputs:
+    """A run that numbered an input as it is stored, as earlier releases did, goes on with that."""
+    if tuple(parts) == data.parts:
+        return data
+    for run in filter(RUN.holds, runs):
+        known = _known_parts(RUN.read(run), data)
+        parts = [old if kept else new for old, new, kept in zip(data.parts, parts, known, strict=True)]
+    if data.features is None:
+        return replace(data, parts=tuple(parts), samples=Joined(parts) if len(parts) > 1 else parts[0])
+    stores = cast(Sequence[FeatureSet], parts)
+    features = Mix(stores, data.info) if len(parts) > 1 else stores[0]
+    return replace(data, parts=tuple(parts), samples=features, features=features)
+
+
+def _known_parts(manifest: identity.Manifest, data: OpenInputs) -> list[bool]:
+    if identity.is_data_of(manifest, data.samples):
+        return [True] * len(data.parts)
+    listed = [each in manifest.get(identity.INPUTS, ()) for each in identity.describe_inputs(data)]
+    return [any(listed[n : n + 1]) or identity.is_data_of(manifest, p) for n, p in enumerate(data.parts)]
+
+
+_SHARE_OF_FREE_DISK = 0.95  # The replies need room too, and cost more to make again.
+
+
+class ReplyStates:
+    """Fills the store of `settings` up to `budget` bytes. `control` is that of the run's stores."""
+
+    def __init__(
+        self, settings: ExtractSettings, target: TargetConfig, budget: float, control: str | None
+    ) -> None:
+        self._settings, self._target, self._budget, self._control = settings, target, budget, control
+        self._boundaries = target.boundaries(settings.target_layer_ids)
+        self._writer = open_writer(settings, target)
+        self._stack, self._is_open, self._is_full = ExitStack(), False, False
+        if holds_store(settings.save_path):  # A new one is claimed only once there are states for it.
+            self._open()
+
+    def begin(self, control: str) -> None:
+        """Refuses a target that does not give the states that are stored already."""
+        settings, boundaries = self._settings, self._boundaries
+        recorded = self._writer.manifest.get("control") or self._control or control
+        if difference := control_difference(recorded, control, boundaries):
+            job, served = str(settings.save_path.parent), bool(settings.vllm_endpoint)
+            raise other_states(job, difference, self._target, boundaries, served)
+        self._open()
+        self._writer.manifest["control"] = recorded
+        free = _SHARE_OF_FREE_DISK * shutil.disk_usage(settings.save_path).free
+        self._budget = min(self._budget, self._writer.stored_bytes + free)
+
+    def add(self, example: Example) -> None:
+        # Before version 3, a store shares a sample's last row, which a server's reply has only as padding.
+        if self._is_full or (self._settings.vllm_endpoint and self._writer.manifest["version"] < 3):
+            return
+        info, storage = source_info(self._target, self._boundaries), self._settings.hidden_states_dtype
+        most = store_bytes(info, len(example.token_ids), example.loss_mask.sum(), storage)
+        if self._writer.stored_bytes + most > self._budget:
+            self._is_full = True
+            console.note("The features do not fit, so no more are stored while the replies are written.")
+            return
+        with suppress(BadSample):  # `extract` meets the sample again, and lists it with its place.
+            self._writer.add(example)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _open(self) -> None:
+        if not self._is_open:
+            self._stack.enter_context(self._writer)
+            self._is_open = True
+
+
+def recorded_control(stores: Iterable[Path], boundaries: tuple[int, ...]) -> str | None:
+    """The states that one of these stores has for the control prompt, at these boundaries."""
+    for folder in stores:
+        with suppress(UserError):  # It is another trainer's dump, is yet to be made, or will be mended.
+            manifest = STORE.read(folder)
+            if manifest.get("control") and manifest.get("boundaries") == list(boundaries):
+                return manifest["control"]
+    return None
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An input, and where its stages are or will be."""
+
+    given: Input
+    preparing: PrepareSettings | None  # if it is text
+    prepared: Path | None  # None if it is features already
+    features: Path
+
+
+@dataclass(frozen=True)
+class Staging:
+    settings: RunSettings
+    target: TargetConfig
+    boundaries: tuple[int, ...]
+    inputs: tuple[Staged, ...]  # those to train on, and then the validation sets
+
+    @property
+    def taps(self) -> list[int]:
+        """The boundaries that a server of these states is started with."""
+        return tapped_boundaries(self.target, self.boundaries)
+
+    @property
+    def control(self) -> str | None:
+        """All inputs' stores must have the same states, whenever each is made."""
+        return recorded_control((each.features for each in self.inputs), self.boundaries)
+
+    def extracting(self, each: Staged) -> ExtractSettings:
+        return self.settings.as_settings(
+            ExtractSettings,
+            data_path=each.prepared,
+            save_path=each.features,
+            target_layer_ids=self.boundaries,
+        )
+
+    def paths(self, stored: bool) -> list[Path]:
+        """Each input's features if they are `stored`, and otherwise its prepared data if it has any."""
+        return [each.features if stored else each.prepared or each.features for each in self.inputs]
+
+    def training(self, stored: bool) -> TrainSettings:
+        paths, count = self.paths(stored), len(self.settings.data_path)
+        folder = self.settings.save_path / TRAINING
+        return self.settings.as_settings(
+            TrainSettings, data_path=paths[:count], val_data_path=paths[count:], save_path=folder
+        )
+
+    def opened(self, stored: bool) -> OpenInputs:
+        inputs = [
+            replace(each.given, path=p) for each, p in zip(self.inputs, self.paths(stored), strict=True)
+        ]
+        return _open(self.settings, self.target, inputs, self.boundaries)
+
+    def numbered(self, stored: bool) -> OpenInputs:
+        """The inputs, with the numbers that their samples have both in whole stores and in rotation."""
+        data, runs = self.opened(stored), runs_in(self.settings.save_path)
+        if stored:
+            return with_gaps(data, [each.prepared for each in self.inputs], self.target, runs)
+        if is_planned_for(self.settings.save_path / TURNS, data.samples):  # Its stores go by these numbers.
+            return data
+        return readable(data, self.target, Skips(self.settings.max_bad_share), runs)
+
+    def fits(self, data: OpenInputs) -> bool:
+        size = Sizes(data, self.target, self.settings.hidden_states_dtype).whole.bytes
+        return size <= (self.settings.max_store_gib or math.inf) * 2**30
+
+
+def stage_inputs(settings: RunSettings) -> Staging:
+    """Refuses what cannot be mixed, and finds each input's folders. Nothing is prepared or extracted yet."""
+    target, inputs = read_target_config(settings.target), inputs_of(settings, settings.data_path)
+    kinds = {each: kind_of(each.path) for each in inputs}
+    if settings.online and (stored := [each.name for each in inputs if kinds[each] == "features"]):
+        raise UserError(f"{stored[0]} holds features, and --online makes them. Leave one of the two out.")
+    texts = _open_text(settings, [each for each in inputs if kinds[each] == "text"])
+    boundaries = _boundaries(settings, target, inputs, [each for each in inputs if kinds[each] != "text"])
+
+    lacking: dict[Input, Text | Ready] = {
+        each: texts.get(each) or Ready(each.name, each.path) for each in inputs if kinds[each] != "features"
+    }
+    base = (
+        settings.continue_from if settings.continue_from and PIPELINE.holds(settings.continue_from) else None
+    )
+    store = {"boundaries": list(boundaries), "storage": settings.hidden_states_dtype}
+    places = find_places(settings.save_path, list(lacking.values()), base, store, alone=len(inputs) == 1)
+    staged = {each: Staged(each, None, None, each.path) for each in inputs}
+    for each, place in zip(lacking, places, strict=True):
+        preparing = replace(texts[each].settings, save_path=place.prepared) if each in texts else None
+        staged[each] = Staged(each, preparing, place.prepared if preparing else each.path, place.features)
+    return Staging(settings, target, boundaries, tuple(staged.values()))
+
+
+def prepare_inputs(staging: Staging, stored: bool) -> None:
+    """If the features will be `stored`, the built-in target stores a reply's states at once, as it has them
+    at hand. With --one-pass a server does too, and it extracts the rest before it is stopped."""
+    settings = staging.settings
+    at_hand = stored and not (settings.vllm_endpoint or settings.max_store_gib)
+    one_pass = settings.one_pass and not (settings.save_path / TURNS).exists()
+    with server_on_demand(settings, staging.taps if one_pass else None, writes_replies=True) as start_server:
+        for each in staging.inputs:
+            if each.preparing is None:
+                continue
+            _announce(staging, "Preparing", each, each.prepared)
+            if at_hand or one_pass:
+                extracting, room = staging.extracting(each), _room_for(staging, each)
+                with closing(ReplyStates(extracting, staging.target, room, staging.control)) as states:
+                    prepare(each.preparing, staging.boundaries, states.add, start_server, states.begin)
+            else:
+                prepare(each.preparing, before_replies=start_server)
+        if len(staging.inputs) > 1:
+            staging.opened(stored=False)  # Only now are all tokenizers and masks known.
+        if one_pass and stored:
+            _end_the_pass(staging, start_server)
+
+
+def extract_inputs(staging: Staging) -> None:
+    with server_on_demand(staging.settings, staging.taps) as start_server:
+        _extract(staging, start_server)
+
+
+def _extract(staging: Staging, start_server: Callable[[], None]) -> None:
+    for each in staging.inputs:
+        if each.prepared:
+            _announce(staging, "Extracting", each, each.features)
+            others = {o.features: o.prepared for o in staging.inputs if o.prepared and o is not each}
+            skips = skips_beside(others, staging.settings.max_bad_share)
+            extract(staging.extracting(each), False, start_server, control=staging.control, skips=skips)
+
+
+def _room_for(staging: Staging, own: Staged) -> float:
+    """The bytes of --max-store-gib that the other inputs leave."""
+    stores = (each.features for each in staging.inputs if each.prepared and each is not own)
+    taken = sum(path.stat().st_size for folder in stores for path in folder.glob("*"))
+    return (staging.settings.max_store_gib or math.inf) * 2**30 - taken
+
+
+def _end_the_pass(staging: Staging, start_server: Callable[[], None]) -> None:
+    """Rotations have stores of their own, and need all the room."""
+    begun = [each for each in staging.inputs if each.prepared and not is_whole(each.features)]
+    if begun and (not staging.settings.max_store_gib or staging.fits(staging.numbered(stored=False))):
+        _extract(staging, start_server)
+    elif unused := [e.features for e in begun if e.features.exists() and not e.features.is_symlink()]:
+        console.note("The features need more than --max-store-gib, so those of the one pass are deleted.")
+        for folder in unused:
+            remove_store(folder)
+
+
+def _announce(staging: Staging, stage: str, each: Staged, folder: Path | None) -> None:
+    if len(staging.inputs) > 1:
+        console.note(f"{stage} {each.given.name}, in {folder}.")
+
+
+def _open_text(settings: RunSettings, inputs: Sequence[Input]) -> dict[Input, Text]:
+    """--subset and --split choose within what is trained on, unless that is a single file."""
+    training = [each for each in inputs if each.weight is not None]
+    corpora = open_corpora([each.name for each in training], settings.subset, settings.split)
+    corpora += open_corpora([each.name for each in inputs[len(training) :]])
+    texts = {}
+    for each, corpus in zip(inputs, corpora, strict=True):
+        if len(settings.data_path) + len(settings.val_data_path) > 1:
+            corpus.require_records()
+        choice = {} if each in training and corpus.split else {"subset": None, "split": None}
+        texts[each] = Text(
+            each.name, corpus, settings.as_settings(PrepareSettings, data_path=each.name, **choice)
+        )
+    return texts
+
+
+def _open(
+    settings: RunSettings, target: TargetConfig, inputs: Sequence[Input], boundaries: tuple[int, ...] | None
+) -> OpenInputs:
+    return open_inputs(inputs, boundaries, functools.partial(new_info, target), Skips(settings.max_bad_share))
+
+
+def _boundaries(
+    settings: RunSettings, target: TargetConfig, inputs: Sequence[Input], made: Sequence[Input]
+) -> tuple[int, ...]:
+    """Features that are given decide them for the other inputs, which must be fit to mix with them."""
+    chosen = settings.target_layer_ids
+    if chosen is None and (pretrained := open_pretrained(settings)):
+        chosen = pretrained.config.boundaries
+    if not made or (len(inputs) == 1 and kind_of(made[0].path) == "prepared"):
+        return target.boundaries(chosen)
+    opened = _open(settings, target, made, chosen)
+    boundaries = target.boundaries(opened.info.boundaries)
+    if opened.features is None or len(made) < len(inputs):
+        new = new_info(target, boundaries)
+        name = next((each.name for each in inputs if each not in made), f"new features of {target.name}")
+        for each, part in zip(made, opened.parts, strict=True):
+            info = (
+                replace(new, target=part.target)
+                if isinstance(part, Prepared)
+                else cast(FeatureSet, part).info
+            )
+            require_mixable([each.name, name], [info, new])
+    return boundaries

@@ -1,0 +1,1 @@
+"""Prepared data, feature stores and the dumps of other trainers, on disk."""

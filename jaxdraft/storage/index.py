@@ -1,0 +1,129 @@
+"""A feature store's index: it numbers the samples, and says which shards hold them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from jaxdraft.data.dataset import Sample, SampleIndex
+from jaxdraft.data.fingerprint import Counts, Tally, counts_of
+from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.storage.prefixes import Beginnings, Link
+from jaxdraft.storage.shards import digest
+from jaxdraft.storage.tensor_files import (
+    StoredArray,
+    open_checked,
+    open_tensors,
+    shard_path,
+    write_checked,
+    write_tensors,
+)
+
+INDEX = "index.safetensors"
+_TABLES = ("lengths", "spans", "places", "shards")
+_LINKS = ("aux_links", "last_links")  # only if a sample borrows
+
+
+@dataclass(frozen=True)
+class Index:
+    samples: SampleIndex
+    places: Int[np.ndarray, "samples 2"]  # shard and slot
+    sizes: dict[int, int]  # of the shards, by their number
+    seals: dict[int, int]  # Empty in version 1, which has none.
+    _tensors: dict[str, StoredArray]
+    _links: list[Int[np.ndarray, "links 5"]]  # shard, slot, first own row, the lender's link or -1, parts
+
+    def holders(self, number: int, kind: int) -> Iterator[tuple[int, int, int]]:
+        """The shard, slot and first own row of a sample, then of its lender, and so on."""
+        if not self._links:
+            shard, slot = self.places[number].tolist()
+            yield shard, slot, 0
+        while self._links and number >= 0:
+            shard, slot, first, number, _ = self._links[kind][number].tolist()
+            yield shard, slot, first
+
+    def digest_table(self) -> UInt8[np.ndarray, "samples 16"] | None:
+        return self._tensors["digests"][:] if self.seals else None
+
+    def digests(self) -> set[bytes] | None:
+        return None if (table := self.digest_table()) is None else {row.tobytes() for row in table}
+
+    def token_counts(self) -> Counts:
+        return counts_of(self._tensors["token_counts"][:]) if self.seals else np.zeros(0, np.int64)
+
+
+def read_index(folder: Path, manifest: dict[str, Any]) -> Index:
+    path = folder / INDEX
+    if manifest["version"] > 1:
+        file = open_checked(path)
+        file.read_all()
+        if manifest.get("index", file.seal) != file.seal:
+            raise DamagedFile(path, "it is not the index that this store was finished with")
+        tensors = file.tensors
+    elif (tensors := open_tensors(path)).keys() != set(_TABLES):
+        raise DamagedFile(path, "it does not have the tensors of an index")
+    lengths, spans, places, shards = (np.array(tensors[name][:]) for name in _TABLES)
+    links = [np.array(tensors[name][:]) for name in _LINKS if name in tensors]
+    if places.shape != (len(lengths), 2) or _shards_in(places, *links) != shards[:, 0].tolist():
+        raise DamagedFile(path, "its tables disagree")
+    numbers, sizes, *sealed = shards.T.tolist()
+    seals = dict(zip(numbers, sealed[0], strict=True)) if sealed else {}
+    samples = SampleIndex(lengths, spans)
+    return Index(samples, places, dict(zip(numbers, sizes, strict=True)), seals, tensors, links)
+
+
+def _shards_in(*tables: np.ndarray) -> list[int]:
+    return np.unique(np.concatenate([table[:, 0] for table in tables])).tolist()
+
+
+def _link_table(of_samples: list[Link]) -> Int[np.ndarray, "links 5"]:
+    """The samples' links in their order, and then those of lenders that the index does not number."""
+    links, rows, table = list(of_samples), {link: row for row, link in enumerate(of_samples)}, []
+    for link in links:
+        if link.lender and link.lender not in rows:
+            rows[link.lender] = len(links)
+            links.append(link.lender)
+        table.append((*link.place, link.first, rows[link.lender] if link.lender else -1, link.parts))
+    return np.array(table, np.int64)
+
+
+def write_index(
+    folder: Path,
+    samples: Iterable[Sample],
+    stored: Beginnings,
+    seal_of: Callable[[int], int] | None,
+) -> dict[str, int]:
+    """Numbers those of `samples` that have a place, in version 1 if shards have no seals.
+
+    Returns what the manifest records of the index.
+    """
+    digests, tally, places = [], Tally(), stored.places
+
+    def stored_masks() -> Iterable[np.ndarray]:
+        for sample in samples:
+            if (key := digest(sample)) in places:
+                digests.append(key)
+                tally.add(sample)
+                yield sample.loss_mask
+
+    index = SampleIndex.from_masks(stored_masks())
+    if not digests:
+        raise UserError(f"No sample has features, so {folder} would be empty. Mend the data.")
+    found = np.array([places[key] for key in digests], np.int64)
+    by_kind = zip(*(stored.links[places[key]] for key in digests), strict=True) if seal_of else ()
+    links = [_link_table(list(of_samples)) for of_samples in by_kind]
+    numbers = _shards_in(found, *links)
+    shards = [(n, shard_path(folder, n).stat().st_size, *([seal_of(n)] if seal_of else [])) for n in numbers]
+    tables = dict(zip(_TABLES, ([index.lengths], [index.spans], [found], [np.array(shards)]), strict=True))
+    record = {"samples": len(digests), "tokens": int(index.lengths.sum())}
+    if seal_of is None:
+        write_tensors(folder / INDEX, tables)
+        return record
+    tables["digests"] = [np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), -1)]
+    tables["token_counts"] = [tally.table()]
+    if any(table[:, 2].any() for table in links):
+        tables |= {name: [table] for name, table in zip(_LINKS, links, strict=True)}
+    return record | {"index": write_checked(folder / INDEX, tables, {})}

@@ -1,0 +1,286 @@
+"""What a feature store's shards hold, found from the shards themselves.
+
+Filling a feature store, going on with one, and mending one.
+"""
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from jaxdraft import console, files, hub
+from jaxdraft.data.codecs import CODECS
+from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample
+from jaxdraft.errors import BadSample, DamagedFile, UserError
+from jaxdraft.storage.backlog import Backlog
+from jaxdraft.storage.index import Index, read_index, write_index
+from jaxdraft.storage.prefixes import Beginnings, Place
+from jaxdraft.storage.shards import OWN_ROWS, Entry, Shard, StoredSample, digest, own_last_states, write_shard
+from jaxdraft.storage.store import DAMAGE_MARK, STORE, Storage, claim, read_info, store_bytes
+from jaxdraft.storage.tensor_files import shard_numbers, shard_path
+
+
+class Contents:
+    def __init__(self, folder: Path, version: int) -> None:
+        self.index: Index | None = None  # the last one written, if it is sound
+        self.seals: dict[int, int] = {}  # of the sound shards, by their number
+        self.damaged: list[int] = []
+        self.at_hand: dict[Place, Sample] = {}  # those that are not on the disk yet, or are being surveyed
+        at_hand, shard_of = self.at_hand, lru_cache(256)(lambda number: Shard(shard_path(folder, number)))
+        on_disk = lru_cache(64)(lambda place: shard_of(place[0]).sample(place[1]))
+        self.beginnings = Beginnings(lambda place: at_hand.get(place) or on_disk(place), version < 3)
+        self.places = self.beginnings.places  # of each digest whose states are all there
+
+    def _add(self, number: int, shard: Shard, digests: list[bytes], samples: list[Sample]) -> None:
+        self.seals[number] = shard.seal
+        self.at_hand |= {(number, slot): sample for slot, sample in enumerate(samples)}
+        for slot, key in enumerate(digests):
+            if samples:
+                own_last, borrowed = shard.last_source(slot) is None, shard.borrowed[slot].tolist()
+                self.beginnings.add(key, (number, slot), samples[slot], own_last, borrowed)
+            else:  # Version 1 shares nothing.
+                self.places[key] = number, slot
+        self.at_hand.clear()
+
+
+def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
+    """Names each damaged file. Without `read_all` or a reader's mark, it reads none of the shards' states."""
+    contents = Contents(folder, manifest["version"])
+    numbers, complete = shard_numbers(folder), manifest.get("complete")
+    try:
+        contents.index = read_index(folder, manifest)
+    except DamagedFile as error:
+        if complete:
+            console.warn(f"{error} It is made again.")
+    listed = contents.index if complete else None
+    seals, read_all = listed.seals if listed else {}, read_all or (folder / DAMAGE_MARK).exists()
+    numbers = sorted({*numbers, *(listed.sizes if listed else ())})
+    with console.progress("Checking shards", len(numbers)) as advance:
+        for number in numbers:
+            try:
+                shard = Shard(path := shard_path(folder, number), manifest["version"])
+                # The target's folder may have moved since.
+                strange = files.differences(manifest, shard.origin | {"target": manifest["target"]})
+                if strange or seals.get(number, shard.seal) != shard.seal:
+                    raise DamagedFile(path, "it is a copy of another shard")
+                if read_all:
+                    shard.read_all()
+                digests = shard.digests()
+                samples = shard.samples(range(len(digests))) if manifest["version"] > 1 else []
+            except DamagedFile as error:
+                console.warn(f"{error} Its samples are extracted again.")
+                contents.damaged.append(number)
+            else:
+                contents._add(number, shard, digests, samples)
+            advance()
+    if stranded := len(contents.beginnings.stranded()):
+        console.note(f"{stranded:,} other samples have lost their beginning. The rest of each is kept.")
+    with suppress(OSError):  # The store may be read-only.
+        if not contents.damaged:
+            (folder / DAMAGE_MARK).unlink(missing_ok=True)
+        elif read_all and manifest["version"] > 1:
+            (folder / DAMAGE_MARK).touch()
+    return contents
+
+
+# Of coded states. Small shards let the disk start early; large ones make few files.
+SHARD_BYTES = 64 << 20
+# Of states that wait to be encoded. With three shards and a sample, it bounds the writer's memory.
+WAITING_BYTES = 256 << 20
+# A shard also ends after this time, which bounds the work that a kill loses.
+_SHARD_SECONDS = 60
+
+
+class StoreWriter:
+    """Adds samples to a store in any order; entering it again resumes. Use it from one thread.
+
+    Samples are known by their token ids and mask. `command` is what readers of the unfinished store are
+    told to run. `manifest` is what the store records; what is put there is saved with the next shard.
+    States are encoded and written in the background, so a full disk is raised by a later call, or on leaving.
+    """
+
+    def __init__(self, folder: Path, info: FeatureInfo, storage: Storage, command: str | None = None) -> None:
+        self._folder, self._info, self._storage = folder, info, storage
+        self.codec = CODECS[storage]
+        self._identity = {
+            "target": info.target,
+            "boundaries": None if info.boundaries is None else list(info.boundaries),
+            "num_boundaries": info.num_boundaries,
+            "hidden_size": info.hidden_size,
+            "last_state_normed": info.last_state_normed,
+            "storage": storage,
+        }
+        self._command = command
+        self.manifest: dict[str, Any] = {}
+        self._contents: Contents | None = None
+        self._pending: list[Entry] = []
+        self._pending_bytes = 0
+        self._pending_since = 0.0
+        self._next_shard = 0
+        self._stored_bytes = 0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack, self._writing():
+            stack.enter_context(files.locked(self._folder))
+            self.manifest = claim(self._folder, self._identity) | {"command": self._command}
+            self._record_fingerprint()
+            if not self.manifest.get("complete"):
+                self._mark(complete=False)
+            for partial in self._folder.glob(".shard-*.partial"):
+                partial.unlink()
+            self._stored_info = read_info(self._folder, self.manifest)
+            self._backlog = stack.enter_context(closing(Backlog(self._stored_info.codec, WAITING_BYTES)))
+            self._lock = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._flush()
+
+    @property
+    def contents(self) -> Contents:
+        return self._contents or self.survey(read_all=False)
+
+    def survey(self, read_all: bool) -> Contents:
+        """Finds the samples in the sound shards. States are read if asked, or if a reader has met damage."""
+        self._flush()
+        self._contents = survey(self._folder, self.manifest, read_all)
+        sound = (shard_path(self._folder, number) for number in self._contents.seals)
+        self._stored_bytes = sum(path.stat().st_size for path in sound)
+        return self._contents
+
+    @property
+    def stored_bytes(self) -> int:
+        """What the shards take, with the samples that are on their way."""
+        _ = self.contents
+        return self._stored_bytes
+
+    def has(self, sample: Sample) -> bool:
+        return digest(sample) in self.contents.places
+
+    def shortest(self) -> Example | None:
+        """The shortest sample that borrows nothing, in the first shard that has one."""
+        self._flush()
+        for number in sorted(self.contents.seals):
+            shard = Shard(shard_path(self._folder, number), self.manifest["version"])
+            if slots := np.flatnonzero(~shard.borrowed.any(axis=1)).tolist():
+                return _shortest(self._stored_info, shard, slots)
+        return None
+
+    def add(self, example: Example) -> None:
+        """Raises `BadSample`, and stores nothing, if the states are malformed or not finite."""
+        shapes = example.aux_states.shape[1:], example.last_state.shape[1:]
+        expected = (self._info.num_boundaries, self._info.hidden_size), (self._info.hidden_size,)
+        if shapes != expected:
+            raise BadSample(f"a token's states have the shapes {shapes}, and the store holds {expected}")
+        if self.has(example.check()):
+            return
+        if not self._pending:
+            self._pending_since = time.monotonic()
+            # A damaged or missing shard's number is used again.
+            self._next_shard = next(
+                n for n in itertools.count(self._next_shard) if n not in self.contents.seals
+            )
+        self._pending.append(self._entry(example, (self._next_shard, len(self._pending))))
+        if self._pending_bytes >= SHARD_BYTES or time.monotonic() - self._pending_since > _SHARD_SECONDS:
+            self._end_shard()
+        with self._writing():
+            self._backlog.make_room()
+
+    def finish(self, samples: Iterable[Sample]) -> None:
+        """Numbers those of `samples` that the store has, in their order, and marks it complete."""
+        self._flush()
+        contents = self.contents
+        with self._writing():
+            self._delete_damaged()
+            self._record_fingerprint()  # The built-in target may have been downloaded only since.
+            self._mark(complete=False)
+            seal_of = contents.seals.__getitem__ if self.manifest["version"] > 1 else None
+            self._mark(complete=True, **write_index(self._folder, samples, contents.beginnings, seal_of))
+            (self._folder / DAMAGE_MARK).unlink(missing_ok=True)
+
+    def _entry(self, example: Example, place: Place) -> Entry:
+        """Gives the example its place, and starts to encode the states that it does not borrow."""
+        sample = Sample(np.array(example.token_ids, np.int32), np.array(example.loss_mask, bool))
+        last_source, last_rows = own_last_states(example, self.codec.dtype)
+        contents, borrowed = self.contents, [0, 0]
+        if self.manifest["version"] > 1:
+            contents.at_hand[place] = sample
+            contents.beginnings.add(digest(sample), place, sample, last_source == OWN_ROWS)
+            borrowed = contents.beginnings.borrowed(place)
+        else:
+            contents.places[digest(sample)] = place
+        aux, last = np.asarray(example.aux_states)[borrowed[AUX] :], last_rows[borrowed[LAST] :]
+        size = store_bytes(self._info, len(sample.token_ids), len(last), self._storage, borrowed[AUX])
+        self._pending_bytes += size
+        self._stored_bytes += size
+        states = [self._backlog.encode(rows) for rows in (aux, last)]
+        return Entry(sample.token_ids, sample.loss_mask, last_source, borrowed, states)
+
+    def _flush(self) -> None:
+        """Returns when all samples are on the disk."""
+        self._end_shard()
+        with self._writing():
+            self._backlog.wait()
+
+    def _end_shard(self) -> None:
+        if not self._pending:
+            return
+        with self._writing():
+            self._delete_damaged()
+        number, entries, contents = self._next_shard, self._pending, self.contents
+        self.manifest = self._marked(complete=False)
+        manifest, origin = dict(self.manifest), {"version": self.manifest["version"]} | self._identity
+
+        def write() -> int:
+            STORE.write(self._folder, manifest)
+            return write_shard(shard_path(self._folder, number), entries, self._stored_info.codec, origin)
+
+        slots = range(len(entries))
+
+        def written(seal: int) -> None:
+            contents.seals[number] = seal
+            for slot in slots:
+                contents.at_hand.pop((number, slot), None)
+
+        self._backlog.write(write, written)
+        self._pending, self._pending_bytes, self._next_shard = [], 0, number + 1
+
+    def _delete_damaged(self) -> None:
+        # Until now, a user could still have copied a damaged shard again.
+        while self.contents.damaged:
+            shard_path(self._folder, self.contents.damaged.pop()).unlink(missing_ok=True)
+
+    def _record_fingerprint(self) -> None:
+        if not self.manifest.get(hub.FINGERPRINT):
+            self.manifest[hub.FINGERPRINT] = hub.fingerprint(self._info.target or "")
+
+    def _marked(self, **state: Any) -> dict[str, Any]:
+        kept = {
+            key: value for key, value in self.manifest.items() if key not in ("samples", "tokens", "index")
+        }
+        return kept | self._identity | state
+
+    def _mark(self, **state: Any) -> None:
+        self.manifest = self._marked(**state)
+        STORE.write(self._folder, self.manifest)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"{self._folder} cannot be written: {error.strerror}. "
+                "Mend that and run the command again: it keeps the shards that are whole."
+            ) from error
+
+
+def _shortest(info: FeatureInfo, shard: Shard, slots: list[int]) -> Example:
+    length, slot = min(zip((len(sample.token_ids) for sample in shard.samples(slots)), slots, strict=True))
+    return StoredSample(info, lambda _: shard, (0, slot), lambda _: [(0, slot, 0)]).read(0, length)

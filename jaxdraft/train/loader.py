@@ -1,0 +1,164 @@
+"""Rows from the reader onto the devices. Each process reads only the rows of its own devices.
+
+While the devices work on one round, the next is being copied to them, and a further one is being read.
+
+Takes the rows of a step through the compiled programs.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int
+
+from jaxdraft import timing
+from jaxdraft.data.batches import Packer, Parcel, Row, RowReader, row_bytes
+from jaxdraft.data.codecs import Codec
+from jaxdraft.data.dataset import FeatureInfo
+from jaxdraft.data.schedule import rounds
+from jaxdraft.drafters.objective import Frozen
+from jaxdraft.models.layers import Weights
+from jaxdraft.sharding import AXIS
+from jaxdraft.train.memory import Compiled, compile_to_fit
+from jaxdraft.train.step import Programs, Step, Sums
+
+_MOST_ROWS_AHEAD = 16
+_FEWEST_READERS = 4
+
+
+def feed(
+    reader: RowReader, rounds: Int[np.ndarray, "rounds devices"], mesh: Mesh, prefetch_gib: float
+) -> Generator[Row[Array], None, None]:
+    """Yields a round's rows, end to end and split by device, once they are on the devices and the next
+    round's copies have started. On a GPU those could not start later: the step holds the thread that launches
+    it, and a copy waits for the work that was queued before it."""
+    local = [place for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
+    lengths, packer = reader.plan.lengths[rounds[:, 0]], Packer(reader)
+    parcels = read_ahead(packer, rounds[:, local], lengths, prefetch_gib * 2**30)
+    unpacker = _unpacker(mesh, reader.features.info.codec, reader.features.info.hidden_size)
+    with closing(parcels), ThreadPoolExecutor(len(local), "copy") as copiers:
+        courier = _Courier(packer, mesh, copiers)
+        sent: Parcel[Array] | None = courier.send(parcels)
+        for index in range(len(rounds)):
+            with jax.profiler.TraceAnnotation("wait for data"):
+                rows = unpacker(jax.block_until_ready(sent))
+                sent = None  # Its memory is free for the next.
+                if index + 1 < len(rounds):
+                    sent = courier.send(parcels)
+            yield rows
+            del rows
+
+
+def read_ahead(
+    packer: Packer, rounds: Int[np.ndarray, "rounds local"], lengths: Int[np.ndarray, "rounds"], budget: float
+) -> grain.DatasetIterator:
+    """The rows in order. Whatever the budget in bytes, a round is ahead, and each device has a reader."""
+    numbers, devices = rounds.ravel().tolist(), rounds.shape[1]
+    fitting = budget // row_bytes(int(lengths.max()), packer.reader.features.info)
+    ahead = int(max(min(fitting, _MOST_ROWS_AHEAD), devices))
+    parcels = grain.MapDataset.range(len(numbers)).map(
+        lambda index: packer.pack(numbers[index], int(lengths[index // devices]))
+    )
+    options = grain.ReadOptions(max(min(_FEWEST_READERS, ahead), devices), prefetch_buffer_size=ahead)
+    return iter(parcels.to_iter_dataset(options))
+
+
+class _Courier:
+    def __init__(self, packer: Packer, mesh: Mesh, copiers: ThreadPoolExecutor) -> None:
+        self._packer, self._mesh, self._copiers = packer, mesh, copiers
+        self._blank = functools.lru_cache(mesh.size)(self._make_blank)
+
+    def send(self, parcels: Iterator[Parcel[np.ndarray]]) -> Parcel[Array]:
+        """Starts a copy to each device as its row arrives, and does not wait for them to end."""
+        started = [self._copiers.submit(self._put, next(parcels), d) for d in self._mesh.local_devices]
+        return jax.tree.map(self._join, *(copy.result() for copy in started))
+
+    def _put(self, parcel: Parcel[np.ndarray], device: jax.Device) -> Parcel[Array]:
+        marks, *sent = jax.device_put(parcel, device)
+        blank = self._blank(len(marks.token_ids), device)
+        return Parcel(marks, *(some + rest[len(some) :] for some, rest in zip(sent, blank, strict=True)))
+
+    def _make_blank(self, length: int, device: jax.Device) -> list[list[Any]]:
+        """One block of zeros of each kind stays on the device, and stands in for all that are not sent."""
+        _, *kinds = self._packer.blank(length)
+        return [jax.tree.map(lambda a: jnp.zeros_like(a, device=device), b[:1]) * len(b) for b in kinds]
+
+    def _join(self, *parts: Array) -> Array:
+        shape = (self._mesh.size * len(parts[0]), *parts[0].shape[1:])
+        sharding = NamedSharding(self._mesh, PartitionSpec(AXIS))
+        return jax.make_array_from_single_device_arrays(shape, sharding, parts)
+
+
+@functools.cache
+def _unpacker(mesh: Mesh, codec: Codec, hidden_size: int) -> Any:
+    spec, unpack_one = PartitionSpec(AXIS), functools.partial(unpack, codec=codec, hidden_size=hidden_size)
+    unpack_each = jax.shard_map(unpack_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(unpack_each, out_shardings=NamedSharding(mesh, spec))
+
+
+def unpack(parcel: Parcel[Array], codec: Codec, hidden_size: int) -> Row[Array]:
+    marks, *kinds = parcel
+    aux, last = ([jnp.concatenate(parts) for parts in zip(*blocks, strict=True)] for blocks in kinds)
+    among_supervised = jnp.where(marks.loss_mask, jnp.cumsum(marks.loss_mask) - 1, len(last[0]))
+    aux = [part[: len(marks.token_ids)] for part in aux]
+    last = [part.at[among_supervised].get(mode="fill", fill_value=0) for part in last]
+    return Row(*marks, *(codec.decode_on_device(arrays, hidden_size, jnp) for arrays in (aux, last)))
+
+
+@dataclass
+class Stepper:
+    step: Step
+    programs: dict[int, Programs]  # by row length
+    frozen: Frozen
+    reader: RowReader
+    prefetch_gib: float
+    # Compiles the programs for another `keep`. Without it the step stays as it is, for timing.
+    recompile: Callable[[float], dict[int, Programs]] | None = None
+
+    def is_narrower_than(self, keep: float) -> bool:
+        return self.recompile is not None and self.step.objective.keep < keep
+
+    @timing.stage("compiling")
+    def widen(self, keep: float) -> None:
+        assert self.recompile is not None
+        self.programs.update(self.recompile(keep))
+        self.step = self.step.keeping(keep)
+
+    def feed(self, steps: Iterable[Int[np.ndarray, "rows"]]) -> closing[Generator[Row[Array], None, None]]:
+        mesh = self.step.mesh
+        numbers = np.concatenate([rounds(rows, mesh.size) for rows in steps])
+        return closing(feed(self.reader, numbers, mesh, self.prefetch_gib))
+
+    def programs_for(self, rows: Int[np.ndarray, "rows"]) -> Programs:
+        return self.programs[self.reader.plan.lengths[rows[0]]]
+
+    def sums(
+        self,
+        weights: Weights,
+        rows: Int[np.ndarray, "rows"],
+        fed: Iterator[Row[Array]],
+        queued: Callable[[Array], object],
+    ) -> Sums:
+        """`queued` gets something of each round to wait on. It must wait for that round or the one before,
+        or rows would pile up on the devices."""
+        begin, accumulate, _ = self.programs_for(rows)
+        by_step = self.step.objective.step_weights(self.reader.plan.select(rows).targets.sum(0))
+        copy, sums = begin(weights)
+        for numbers in rounds(rows, self.step.mesh.size):
+            sums, done = accumulate(sums, copy, self.frozen, next(fed), numbers, by_step)
+            queued(done)
+        return sums
+
+
+def recompiled(compiled: list[Compiled], info: FeatureInfo, free: float, keep: float) -> dict[int, Programs]:
+    """Each row length keeps its chunks, which were sized for the exact step."""
+    wider = (compile_to_fit(each.step.keeping(keep), each.row_length, info, free, False) for each in compiled)
+    return {each.row_length: each.programs for each in wider}
