@@ -61,16 +61,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def sealed(record: dict[str, Any]) -> dict[str, Any]:
+def with_checksum(record: dict[str, Any]) -> dict[str, Any]:
     """The record with a checksum of its content, which does not depend on how its JSON is laid out."""
     text = json.dumps(json.loads(json.dumps(record)), sort_keys=True)
     return record | {_SEAL: f"{zlib.crc32(text.encode()):08x}"}
 
 
-def unsealed(stored: dict[str, Any], path: Path, required: bool = True) -> dict[str, Any]:
-    """The inverse of `sealed`. Unless a seal is `required`, a record without one passes as it is."""
+def verified(stored: dict[str, Any], path: Path, required: bool = True) -> dict[str, Any]:
+    """The inverse of `with_checksum`. Unless a seal is `required`, a record without one passes as it is."""
     record = {key: value for key, value in stored.items() if key != _SEAL}
-    if (required or _SEAL in stored) and sealed(record)[_SEAL] != stored.get(_SEAL):
+    if (required or _SEAL in stored) and with_checksum(record)[_SEAL] != stored.get(_SEAL):
         raise DamagedFile(path, "it has changed since it was written")
     return record
 
@@ -149,7 +149,7 @@ class Format:
     def write(self, folder: Path, fields: dict[str, Any]) -> None:
         """`fields` may name an earlier version, for a folder that keeps it."""
         manifest = {"kind": self.kind, "version": self.version, **fields}
-        write_json(folder / MANIFEST, sealed(manifest) if manifest["version"] > 1 else manifest)
+        write_json(folder / MANIFEST, with_checksum(manifest) if manifest["version"] > 1 else manifest)
 
     def claim(self, folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
         """Starts a folder, or reopens one that was started with the same `identity`. Returns its manifest."""
@@ -167,7 +167,7 @@ class Format:
         ours = manifest.get("kind") == self.kind
         if ours and isinstance(version, int) and version > self.version:
             return manifest
-        return unsealed(manifest, path, required=ours and isinstance(version, int) and version > 1)
+        return verified(manifest, path, required=ours and isinstance(version, int) and version > 1)
 
 
 def _require_no_file(folder: Path) -> None:

@@ -18,11 +18,18 @@ from pathlib import Path
 import numpy as np
 
 from jaxdraft.config.training import RecipeSettings
-from jaxdraft.data.batches import Packer, RowReader
+from jaxdraft.data.batches import Collator, RowReader
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex, Skips
-from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.schedule import Grouping, Position, Timetable, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.data.packing import cut_segments, pack
+from jaxdraft.data.schedule import (
+    DataSchedule,
+    Grouping,
+    Position,
+    cut_for_rows,
+    plan_schedule,
+    split_samples,
+)
 from jaxdraft.storage.store import Storage, Store, store_bytes
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.train.loader import read_ahead
@@ -51,12 +58,12 @@ def time_writing(folder: Path, storage: Storage, examples: list[Example]) -> dic
 def time_reading(store: Store) -> dict[str, float]:
     """The row holds the last samples, which are those that borrow the most."""
     length, numbers = SAMPLES * TOKENS, np.arange(len(store.index.lengths))[-SAMPLES:]
-    pieces = cut_pieces(store.index, numbers, length, steps=3, overlap=2)
+    pieces = cut_segments(store.index, numbers, length, steps=3, overlap=2)
     plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.RandomState(0))
     reader = RowReader(store, plan, length, Skips(0))
     started, cpu_started = time.perf_counter(), time.process_time()
-    parcels = read_ahead(Packer(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)
-    tokens = sum(length for _ in parcels)
+    batches = read_ahead(Collator(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)
+    tokens = sum(length for _ in batches)
     return {
         READ: tokens / (time.perf_counter() - started),
         "tokens read a CPU-second": tokens / (time.process_time() - cpu_started),
@@ -100,9 +107,9 @@ def time_planning(samples: int) -> float:
     index = SampleIndex(lengths, np.stack([np.arange(samples), lengths // 2, lengths], axis=1))
     settings, repeats = RecipeSettings(target="any"), 1_000_000 // samples
 
-    def plan() -> Timetable:
+    def plan() -> DataSchedule:
         pieces = cut_for_rows(index, split_samples(index, 1, settings.seed).training, settings, 0)
-        return plan_timetable(
+        return plan_schedule(
             pieces, settings, Grouping.choose(settings, devices=8), settings.seed, Position()
         )
 

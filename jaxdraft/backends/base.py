@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from jaxdraft import console, hub, sharding
-from jaxdraft.backends.builtin import compute_examples, control_of
+from jaxdraft.backends.builtin import compute_examples, probe_of
 from jaxdraft.backends.client import Server
 from jaxdraft.backends.command import warn_of_boundaries, with_states_command
 from jaxdraft.backends.vllm import ServedStates
@@ -43,7 +43,7 @@ class _BuiltinStates:
 
     @cached_property
     def control(self) -> str:
-        return control_of(self._target, self._boundaries)
+        return probe_of(self._target, self._boundaries)
 
     def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:
         numbered, again = itertools.tee(samples)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from jaxtyping import Array
 
-from jaxdraft.backends.checks import control_record, control_sample
+from jaxdraft.backends.checks import probe_record, probe_sample
 from jaxdraft.data.dataset import Example, Sample, require_known_ids
 from jaxdraft.decode.prefill import Packed, in_rows, prefill
 from jaxdraft.models.target import Target
@@ -35,9 +35,9 @@ def compute_examples(
     yield from before
 
 
-def control_of(target: Target, boundaries: Sequence[int]) -> str:
-    (example,) = compute_examples(target, [control_sample(target.config)], boundaries)
-    return control_record(example)
+def probe_of(target: Target, boundaries: Sequence[int]) -> str:
+    (example,) = compute_examples(target, [probe_sample(target.config)], boundaries)
+    return probe_record(example)
 
 
 def _examples(row: list[Sample], packed: Packed, on_device: Array) -> Iterator[Example]:

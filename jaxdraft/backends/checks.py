@@ -19,26 +19,26 @@ from jaxdraft.data.dataset import Example, FeatureInfo, FeatureSet, Sample, requ
 from jaxdraft.data.packing import seeded
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 
 # Longer than a block of vLLM's prefix cache. The first tokens' states are alike in all layers, and unused.
 _TOKENS, _USED_TOKENS = 24, 16
 
 
-def control_sample(config: TargetConfig) -> Sample:
+def probe_sample(config: TargetConfig) -> Sample:
     """Scattered ids from the start of the vocabulary, far from the ones that stand for images."""
     steps = np.arange(min(_TOKENS, config.max_positions))
     token_ids = (97 * steps**2 + 389 * steps + 300) % min(config.vocab_size, 8000)
     return Sample(token_ids.astype(np.int32), np.ones(len(steps), bool))
 
 
-def control_record(example: Example) -> str:
+def probe_record(example: Example) -> str:
     """The control sample's states, projected on a few fixed directions, as 5 kB of text."""
     states = fingerprint.states_of(example)[-_USED_TOKENS:]
     return fingerprint.probe_as_text(fingerprint.project(states, b"control", fingerprint.PROBE_DIRECTIONS))
 
 
-def control_difference(recorded: str, found: str, boundaries: Sequence[int]) -> str | None:
+def probe_difference(recorded: str, found: str, boundaries: Sequence[int]) -> str | None:
     """How two records differ, if by more than rounding does."""
     if len(recorded) != len(found):
         return "their number differs"
@@ -86,7 +86,7 @@ class _Fit:
 def check_features(
     features: FeatureSet,
     target_config: TargetConfig,
-    ends: TargetEnds,
+    ends: TargetHead,
     greedy: bool = False,
     name: str = "the data",
 ) -> float | None:

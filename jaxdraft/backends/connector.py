@@ -47,7 +47,7 @@ def remove_orphans(folder: Path) -> None:
             remove(path)
 
 
-class Handover:
+class HiddenStatesConnector:
     def __init__(self, server: Server) -> None:
         self._connection, self._timeout = server.connection, server.request_timeout
         self._mark = f"{owner()}{uuid.uuid4().hex[:8]}-"

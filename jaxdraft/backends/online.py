@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdraft.backends.base import Source, open_source, other_states, require_prepared_for, source_info, unfit
-from jaxdraft.backends.checks import control_difference
+from jaxdraft.backends.checks import probe_difference
 from jaxdraft.backends.client import Server
 from jaxdraft.data.dataset import Example, Sample, SampleIndex, readable_samples
 from jaxdraft.data.fingerprint import Counts
@@ -43,7 +43,7 @@ def live_features(
     prepared = Joined(parts) if len(parts) > 1 else parts[0]
     boundaries = target_config.boundaries(boundaries)
     source = open_source(target_config, boundaries, server, dtype, attention)
-    if control and (difference := control_difference(control, source.control, boundaries)):
+    if control and (difference := probe_difference(control, source.control, boundaries)):
         raise other_states("the run", difference, target_config, boundaries, server is not None)
     return LiveFeatures(prepared, target_config, boundaries, source, row_length)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jaxdraft import console
 from jaxdraft.backends.client import TRIVIAL_PROMPT, Failure, Pool, Server, ServerError, require_echo
 from jaxdraft.backends.command import with_replies_command
-from jaxdraft.backends.connector import Handover
+from jaxdraft.backends.connector import HiddenStatesConnector
 from jaxdraft.backends.vllm import Extractor
 from jaxdraft.config.target import GREEDY, PENALTIES, Sampling
 from jaxdraft.decode.generation import Reply
@@ -51,7 +51,7 @@ class Completer:
         self._server, self._max_new_tokens, self._seed = server, max_new_tokens, seed
         self._sampling = sampling
         self._extensions = _EXTENSIONS | ({"cache_salt": uuid.uuid4().hex} if own_cache else {})
-        self._handover = Handover(server)
+        self._connector = HiddenStatesConnector(server)
         self.extracts = False  # whether the server writes hidden states for every request
 
     def __enter__(self) -> Self:
@@ -84,10 +84,10 @@ class Completer:
     @property
     def requests(self) -> int:
         """How many it has sent, retries included."""
-        return self._handover.requests
+        return self._connector.requests
 
     def __exit__(self, *error: object) -> None:
-        self._handover.close()
+        self._connector.close()
 
     def __call__(
         self, number: int, prompt: Sequence[int], check: Callable[[Choice], Choice] = lambda choice: choice
@@ -131,13 +131,13 @@ class Completer:
         return choice
 
     def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
-        with self._handover.request() as request_id:
+        with self._connector.request() as request_id:
             answer = self._server.complete(prompt, request_id, **fields)
             match answer.get("kv_transfer_params"):
                 case {"hidden_states_path": path}:
                     self.extracts = True
                     with suppress(Failure):  # The reply is good all the same, and the sweep takes the file.
-                        self._handover.discard(path)
+                        self._connector.discard(path)
         require_echo(choice := answer["choices"][0], prompt)
         return choice
 
@@ -173,13 +173,13 @@ def generate(
     tokenizer: Any,
     on_refusal: Callable[[Any, BadSample], None] | None = None,
     boundaries: tuple[int, ...] = (),
-    on_control: Callable[[str], None] = lambda control: None,
+    on_probe: Callable[[str], None] = lambda control: None,
 ) -> Iterator[Reply]:
     """Yields a reply to each (key, token ids), in the order that they end, as the built-in target does.
 
     A prompt that the server refuses gets a reply of no tokens. Its key and the reason go to `on_refusal`
     first, or else into a warning. With no prompts, the server is not needed. With `boundaries`, a reply has
-    those states and the last, and `on_control` first gets each server's record of the control prompt.
+    those states and the last, and `on_probe` first gets each server's record of the control prompt.
     """
     numbered, ahead = itertools.tee(enumerate(prompts))
     if next(ahead, None) is None:
@@ -204,7 +204,7 @@ def generate(
             extractors.append(
                 extractor := stack.enter_context(closing(Extractor(member, config, boundaries)))
             )
-            on_control(extractor.control)
+            on_probe(extractor.control)
             if member.concurrency * max_new_tokens * extractor.bytes_a_token > extractor.room:
                 console.note(f"{extractor.cramped} A lower --max-new-tokens lets more replies run at once.")
         completer = _StateCompleter(extractor, *arguments) if boundaries else Completer(*arguments)

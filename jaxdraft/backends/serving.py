@@ -12,7 +12,7 @@ from jaxdraft.backends.client import Server, require_target
 from jaxdraft.backends.command import SKIP_DRAFT, Command, command_words, split_assignments, tapped_boundaries
 from jaxdraft.backends.connection import distinct_endpoints, is_loopback, root_url
 from jaxdraft.backends.process import FailedToStart, running_server
-from jaxdraft.config.commands import PlanSettings, RunSettings, TurnSettings
+from jaxdraft.config.commands import PlanSettings, RotationSettings, RunSettings
 from jaxdraft.config.target import GenerationSettings
 from jaxdraft.drafters.engines import untapped_in_vllm
 from jaxdraft.errors import UserError
@@ -118,5 +118,5 @@ def server_on_demand(
         yield start
 
 
-def _command(settings: TurnSettings) -> Command:
+def _command(settings: RotationSettings) -> Command:
     return Command(tuple(command_words(settings.server_command or "")))

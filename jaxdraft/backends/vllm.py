@@ -11,10 +11,10 @@ import numpy as np
 import psutil
 
 from jaxdraft import console
-from jaxdraft.backends.checks import control_difference, control_record, control_sample
+from jaxdraft.backends.checks import probe_difference, probe_record, probe_sample
 from jaxdraft.backends.client import Failure, Pool, Server, ServerError, require_echo
 from jaxdraft.backends.command import tapped_boundaries, with_states_command
-from jaxdraft.backends.connector import Handover
+from jaxdraft.backends.connector import HiddenStatesConnector
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.errors import BadSample
@@ -59,7 +59,7 @@ def _admit(
 ) -> "Extractor":
     extractor = Extractor(server, config, boundaries)
     for first in admitted[:1]:
-        if difference := control_difference(first.control, extractor.control, boundaries):
+        if difference := probe_difference(first.control, extractor.control, boundaries):
             message = (
                 f"The servers at {first.address} and {server.address} do not give the same states: "
                 f"{difference}. Each must be started like this:"
@@ -80,7 +80,7 @@ class Extractor:
         self._server, self._config, self._boundaries = server, config, boundaries
         self.address = server.address
         self._shape = (len(tapped_boundaries(config, boundaries)), config.layer.hidden_size)
-        self._handover = Handover(server)
+        self._connector = HiddenStatesConnector(server)
         self._heard = self._doubted = self._confirmed = time.monotonic()
         self._confirming = threading.Lock()
         try:
@@ -89,10 +89,10 @@ class Extractor:
             self.close()
             raise self._with_command(str(error), type(error)) from None
         self._confirmed = time.monotonic()
-        self.control = control_record(example)
+        self.control = probe_record(example)
         self.bytes_a_token = self._shape[0] * example.last_state[0].nbytes
         # The bytes of states that may be in flight: first as the server's files, then as our arrays.
-        folder, memory = str(self._handover.folder), psutil.virtual_memory().total
+        folder, memory = str(self._connector.folder), psutil.virtual_memory().total
         self.room = max(min(_SHARE_OF_MEMORY * memory, _SHARE_OF_FOLDER * shutil.disk_usage(folder).free), 1)
         self.cramped = (
             f"This host limits the server: its memory and {folder} have room for only "
@@ -100,7 +100,7 @@ class Extractor:
         )
 
     def close(self) -> None:
-        self._handover.close()
+        self._connector.close()
 
     def example(self, sample: Sample) -> Example:
         if (context := self._server.shared_context) and (tokens := len(sample.token_ids)) >= context:
@@ -130,7 +130,7 @@ class Extractor:
 
     def _compare(self) -> None:
         asked, example = self._server.retry(lambda: (time.monotonic(), self._control()))
-        if difference := control_difference(self.control, control_record(example), self._boundaries):
+        if difference := probe_difference(self.control, probe_record(example), self._boundaries):
             raise self._with_command(
                 f"The server at {self._server.address} no longer gives the states that it gave at the start: "
                 f"{difference}. It was restarted with other layers or another model."
@@ -143,7 +143,7 @@ class Extractor:
 
     def _control(self) -> Example:
         try:
-            return self._attempt(control_sample(self._config))
+            return self._attempt(probe_sample(self._config))
         except BadSample as refusal:
             raise ServerError(f"{self._server.address} refuses even a few token ids: {refusal}.") from None
 
@@ -155,11 +155,11 @@ class Extractor:
         fields = fields | {"return_token_ids": True}
         if fields["max_tokens"] > 1:
             fields["kv_transfer_params"] = {"include_output_tokens": True}
-        with self._handover.request() as request_id:
+        with self._connector.request() as request_id:
             answer = self._server.complete(prompt, request_id, **fields)
             match answer.get("kv_transfer_params"):
                 case {"hidden_states_path": path}:
-                    token_ids, states = self._handover.take(path)
+                    token_ids, states = self._connector.take(path)
                 case _:
                     raise ServerError(f"The server at {self._server.address} does not extract hidden states.")
         require_echo(choice := answer["choices"][0], prompt)

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+import jaxdraft.jobs  # noqa: F401  (it sets the process up before JAX loads)
 from jaxdraft import console
 from jaxdraft.config.arguments import parse_command
 from jaxdraft.config.commands import (
@@ -62,7 +63,7 @@ def carry_out(settings: Settings) -> int:
         case PlanSettings():
             from jaxdraft.pipeline.plan import plan
 
-            _keep_off_the_cards()
+            _keep_off_the_gpus()
             _print(plan(settings), settings)
         case TrainSettings():
             from jaxdraft.jobs.train import train
@@ -75,7 +76,7 @@ def carry_out(settings: Settings) -> int:
         case ExportSettings():
             from jaxdraft.jobs.export import export
 
-            _keep_off_the_cards()
+            _keep_off_the_gpus()
             console.result(export(settings))
         case EvalSettings():
             from jaxdraft.jobs.evaluate import evaluate
@@ -98,7 +99,7 @@ def _print(result: Result, settings: ResultSettings) -> None:
     console.result(json.dumps(result.figures) if settings.json else console.Lines(*result.text.split("\n")))
 
 
-def _keep_off_the_cards() -> None:
+def _keep_off_the_gpus() -> None:
     """They may be absent, or busy with the run in question."""
     import jax
 

@@ -157,7 +157,7 @@ class ExportSettings(FormatSettings, OutputSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TurnSettings(Settings):
+class RotationSettings(Settings):
     max_store_gib: float | None = setting(
         None,
         help="The most disk for features. If they need more, the run rotates: it extracts what fits, "
@@ -316,7 +316,7 @@ class ForecastSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(
     ForecastSettings,
-    TurnSettings,
+    RotationSettings,
     FormatSettings,
     GenerationSettings,
     RecipeSettings,
@@ -351,7 +351,7 @@ class PlanSettings(
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(TurnSettings, FormatSettings, RecipeSettings, StorageSettings, PrepareSettings):
+class RunSettings(RotationSettings, FormatSettings, RecipeSettings, StorageSettings, PrepareSettings):
     """Prepare, extract, train, export and evaluate. Run it again to continue."""
 
     data_path: tuple[str, ...] = setting(

@@ -26,7 +26,7 @@ from jaxdraft import console, files
 from jaxdraft.config.drafter import BlockLossSettings
 from jaxdraft.config.fields import Custom, S, Settings, Unconfirmed, checked, flag, without_none
 from jaxdraft.config.target import GREEDY
-from jaxdraft.config.training import OptimizerSettings, ShortcutSettings
+from jaxdraft.config.training import ApproximationSettings, OptimizerSettings
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.files import CONFIGS
 
@@ -44,7 +44,7 @@ RECIPE = (
     *("loss_fn", "ttt_step_loss_decay", "noise_std", "tokens_per_step", "rows_per_step", "stages", "dtype"),
     *(
         field.name
-        for kind in (OptimizerSettings, ShortcutSettings, BlockLossSettings)
+        for kind in (OptimizerSettings, ApproximationSettings, BlockLossSettings)
         for field in fields(kind)
     ),
 )
@@ -67,7 +67,7 @@ def recorded_settings(run: Path) -> dict[str, Any]:
     """Those of its last start, or none if the folder holds no run. Format version 1 has them only as YAML."""
     folder = _training(run)
     with suppress(DamagedFile, KeyError):
-        manifest = files.unsealed(files.read_json(folder / files.MANIFEST), folder / files.MANIFEST)
+        manifest = files.verified(files.read_json(folder / files.MANIFEST), folder / files.MANIFEST)
         return manifest["settings"] | manifest["recipe"]
     return {name: value for name, value in _written(folder).items() if name in (*FIXED_SETTINGS, *RECIPE)}
 

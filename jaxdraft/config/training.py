@@ -175,7 +175,7 @@ class StepSettings(BlockLossSettings, RowSettings, TargetSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShortcutSettings(Settings):
+class ApproximationSettings(Settings):
     """None means "not given": a resumed run then keeps its own, and a new one takes the help's default."""
 
     ttt_keep: float | None = setting(
@@ -304,7 +304,7 @@ class BatchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TimetableSettings(OptimizerSettings, BatchSettings, RowSettings):
+class ScheduleSettings(OptimizerSettings, BatchSettings, RowSettings):
     """What decides a run's rows, its steps and their learning rates."""
 
     @property
@@ -388,8 +388,8 @@ class RecipeSettings(
     ServerSettings,
     ProgressSettings,
     ScalingSettings,
-    TimetableSettings,
-    ShortcutSettings,
+    ScheduleSettings,
+    ApproximationSettings,
     StepSettings,
     HeadSettings,
     BoundarySettings,

@@ -86,7 +86,7 @@ class RowReader:
     skips: Skips
 
     def read(self, number: int, length: int) -> Row[np.ndarray]:
-        """The whole row on the host. Training sends `parcels`, which unpack to the same."""
+        """The whole row on the host. Training sends `batches`, which unpack to the same."""
         row = Row(*(np.zeros(shape, dtype) for shape, dtype in row_layout(length, self.features.info)))
         for place, example in self.segments(number, Marks(*row[:-2]), self.features.read):
             row.aux_states[place] = example.aux_states[:-1]
@@ -126,7 +126,7 @@ _MOST_BLOCKS = 16
 _SMALLEST_BLOCK = 1 << 20  # Values. A smaller copy costs more to start than to make.
 
 
-class Parcel(NamedTuple, Generic[A]):
+class HostBatch(NamedTuple, Generic[A]):
     """A block is a tuple of arrays, as the features' codec lays them out."""
 
     marks: Marks[A]
@@ -179,14 +179,14 @@ class _Filling:
 
 
 @dataclass(frozen=True)
-class Packer:
+class Collator:
     reader: RowReader
     # Those of the latest row length only, so that a stage's memory is freed in the next.
     _buffers: Callable[[int], _Buffers] = field(
         default_factory=lambda: lru_cache(1)(lambda length: _Buffers()), init=False, compare=False
     )
 
-    def pack(self, number: int, length: int) -> Parcel[np.ndarray]:
+    def pack(self, number: int, length: int) -> HostBatch[np.ndarray]:
         features = self.reader.features
         read: Any = cast(CodedSet, features).read_coded if features.info.coding else features.read
         marks = Marks.empty(length)
@@ -199,11 +199,11 @@ class Packer:
             last.expect(int(example.loss_mask.sum()) - count, count)
             for part in _parts(example):
                 kinds[part.kind].add(part)
-        return Parcel(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
+        return HostBatch(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
 
-    def blank(self, length: int) -> Parcel[np.ndarray]:
+    def blank(self, length: int) -> HostBatch[np.ndarray]:
         """Zeros in every block that a row of this length can have."""
-        return Parcel(Marks.empty(length), *(_blocks(arrays) for arrays in self._arrays(length, np.zeros)))
+        return HostBatch(Marks.empty(length), *(_blocks(arrays) for arrays in self._arrays(length, np.zeros)))
 
     def _arrays(self, length: int, make: Callable[..., np.ndarray]) -> list[tuple[np.ndarray, ...]]:
         """Pages that are never written cost no memory."""

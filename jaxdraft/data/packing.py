@@ -27,7 +27,7 @@ def seeded(*seed: int) -> np.random.RandomState:
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Segments:
     """Stretches of samples, each short enough for a row.
 
     A piece covers [start, stop), and trains on the targets in [own, stop). What lies before `own` is an
@@ -44,15 +44,15 @@ class Pieces:
     def __len__(self) -> int:
         return len(self.sample)
 
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Pieces":
-        return Pieces(*(column[chosen] for column in vars(self).values()))
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Segments":
+        return Segments(*(column[chosen] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
 class RowPlan:
     """Rows in the order of training. Row r holds the pieces numbered `order[bounds[r] : bounds[r + 1]]`."""
 
-    pieces: Pieces
+    pieces: Segments
     order: Int[np.ndarray, "placed"]
     bounds: Int[np.ndarray, "rows+1"]
     lengths: Int[np.ndarray, "rows"]
@@ -60,7 +60,7 @@ class RowPlan:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def row(self, number: int) -> Pieces:
+    def row(self, number: int) -> Segments:
         return self.pieces[self.order[self.bounds[number] : self.bounds[number + 1]]]
 
     def sums(self, per_piece: np.ndarray) -> np.ndarray:
@@ -102,9 +102,9 @@ def supervised_samples(index: SampleIndex) -> Int[np.ndarray, "chosen"]:
     return np.flatnonzero(np.bincount(index.spans[index.spans[:, 2] > 1, 0]))
 
 
-def cut_pieces(
+def cut_segments(
     index: SampleIndex, samples: Int[np.ndarray, "chosen"], row_length: int, steps: int, overlap: int
-) -> Pieces:
+) -> Segments:
     """Cuts long samples from the end, where replies are, so they get most context. `samples` ascend."""
     parts, span_samples = [], np.ascontiguousarray(index.spans[:, 0])
     for window in _windows(samples):
@@ -112,14 +112,14 @@ def cut_pieces(
         spans = index.spans[slice(*span_samples.searchsorted([first, end]))] - [first, 0, 0]
         part = _cut(SampleIndex(index.lengths[first:end], spans), window - first, row_length, steps, overlap)
         parts.append(vars(part) | {"sample": part.sample + first})
-    return Pieces(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    return Segments(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
 def _windows(numbers: np.ndarray) -> list[np.ndarray]:
     return np.array_split(numbers, -(-len(numbers) // _WINDOW))
 
 
-def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, overlap: int) -> Pieces:
+def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, overlap: int) -> Segments:
     lengths, stride = index.lengths[samples] - 1, row_length - overlap
     counts = 1 + np.maximum(0, -(-(lengths - row_length) // stride))
     sample = np.repeat(samples, counts)
@@ -145,11 +145,11 @@ def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, o
     targets = np.stack([(at_stop - count).astype(np.int32) for count in at_first], axis=1)
     spans = last_span - first_span + (own > 0)
     anchors = np.minimum(targets[:, 0] + (steps - 1) * spans, stop - start)
-    return Pieces(sample, start, own, stop, targets, anchors.astype(np.int32))
+    return Segments(sample, start, own, stop, targets, anchors.astype(np.int32))
 
 
 def pack(
-    pieces: Pieces,
+    pieces: Segments,
     chosen: Int[np.ndarray, "chosen"],
     row_length: int,
     max_pieces: int | None,

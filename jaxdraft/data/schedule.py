@@ -8,10 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxdraft.config.training import RowSettings, Stage, TimetableSettings
+from jaxdraft.config.training import RowSettings, ScheduleSettings, Stage
 from jaxdraft.data.batches import NO_ROW
 from jaxdraft.data.dataset import SampleIndex
-from jaxdraft.data.packing import Pieces, RowPlan, cut_pieces, pack, seeded, shuffle_rows, supervised_samples
+from jaxdraft.data.packing import (
+    RowPlan,
+    Segments,
+    cut_segments,
+    pack,
+    seeded,
+    shuffle_rows,
+    supervised_samples,
+)
 from jaxdraft.errors import UserError
 from jaxdraft.optim.schedule import Budget, default_peak, schedule
 
@@ -29,7 +37,7 @@ class Position(NamedTuple):
 class PlannedStep(NamedTuple):
     number: int
     rows: Int[np.ndarray, "rows"]
-    step_size: float
+    learning_rate: float
     end: int  # the row after its last
 
 
@@ -40,7 +48,7 @@ class Grouping(NamedTuple):
     rows: int  # how many rows with similar anchor counts follow each other
 
     @classmethod
-    def choose(cls, settings: TimetableSettings, devices: int) -> "Grouping":
+    def choose(cls, settings: ScheduleSettings, devices: int) -> "Grouping":
         rows_per_step = settings.rows_per_step or devices
         if settings.tokens_per_step:
             rows_per_step = max(settings.tokens_per_step // settings.total_seq_len, 1)
@@ -64,7 +72,7 @@ class Repeats(NamedTuple):
     owners: Int[np.ndarray, "samples"]
     weights: Float[np.ndarray, "inputs"]
 
-    def draw(self, pieces: Pieces, rng: np.random.RandomState) -> Int[np.ndarray, "chosen"]:
+    def draw(self, pieces: Segments, rng: np.random.RandomState) -> Int[np.ndarray, "chosen"]:
         """An epoch's pieces. A weight's fraction takes whole samples, and at least one of an input."""
         times, samples = self.weights.astype(int)[self.owners], np.unique(pieces.sample)
         for number, weight in enumerate(self.weights.tolist()):
@@ -73,19 +81,19 @@ class Repeats(NamedTuple):
                 times[rng.permutation(own)[: max(round(weight % 1 * len(own)), int(weight < 1))]] += 1
         return np.repeat(np.arange(len(pieces)), times[pieces.sample])
 
-    def supervised_tokens(self, pieces: Pieces) -> int:
+    def supervised_tokens(self, pieces: Segments) -> int:
         """Of a mean epoch."""
         return round(self.weights[self.owners[pieces.sample]] @ pieces.targets[:, 0])
 
 
 @dataclass(frozen=True)
-class Timetable:
+class DataSchedule:
     rows: RowPlan  # of every epoch, from the first
     epoch_ends: Int[np.ndarray, "epochs"]
     steps_per_epoch: int
     start: Position
     step_ends: Int[np.ndarray, "remaining"]
-    step_sizes: Float[np.ndarray, "remaining"]
+    learning_rates: Float[np.ndarray, "remaining"]
     budget: Budget  # all supervised tokens, and the mean batch and peak step size of the last stage
 
     @property
@@ -97,7 +105,7 @@ class Timetable:
         return self.rows.select(np.arange(self.epoch_ends[0]))
 
     def steps(self) -> list[PlannedStep]:
-        numbers, sizes = itertools.count(self.start.step + 1), self.step_sizes.tolist()
+        numbers, sizes = itertools.count(self.start.step + 1), self.learning_rates.tolist()
         return list(map(PlannedStep, numbers, self.step_rows(), sizes, self.step_ends.tolist()))
 
     def step_rows(self) -> list[Int[np.ndarray, "rows"]]:
@@ -107,7 +115,7 @@ class Timetable:
         return [first + np.argsort(-anchors[first:end], kind="stable") for first, end in spans]
 
 
-def rounds(rows: Int[np.ndarray, "rows"], devices: int) -> Int[np.ndarray, "rounds devices"]:
+def microbatches(rows: Int[np.ndarray, "rows"], devices: int) -> Int[np.ndarray, "rounds devices"]:
     """A round is one row for each device."""
     return np.append(rows, np.full(-len(rows) % devices, NO_ROW)).reshape(-1, devices).astype(np.int32)
 
@@ -145,7 +153,7 @@ def cut_for_rows(
     settings: RowSettings,
     reach: int,
     idle_pieces: bool = False,
-) -> Pieces:
+) -> Segments:
     """An overlap of K - 1 keeps every target; the `reach` of a drafter's windows keeps their context too.
 
     Idle pieces have no target. Runs of format version 1 have them in their rows.
@@ -154,18 +162,18 @@ def cut_for_rows(
     if length <= least:
         raise UserError(f"--total-seq-len must be at least --ttt-steps, which is {settings.ttt_steps}.")
     overlap = max(least, min(least + reach, length // 2))
-    pieces = cut_pieces(index, samples, length, settings.ttt_steps, overlap)
+    pieces = cut_segments(index, samples, length, settings.ttt_steps, overlap)
     return pieces if idle_pieces else pieces[pieces.targets[:, 0] > 0]
 
 
-def plan_timetable(
-    pieces: Pieces,
-    settings: TimetableSettings,
+def plan_schedule(
+    pieces: Segments,
+    settings: ScheduleSettings,
     grouping: Grouping,
     seed: int,
     start: Position,
     repeats: Repeats | None = None,
-) -> Timetable:
+) -> DataSchedule:
     """Replays the run from its first row, so that a resumed run has the rows of an unbroken one."""
     epochs: list[RowPlan] = []
     steps: list[_Step] = []
@@ -193,13 +201,13 @@ def plan_timetable(
     # A staged run resumes with the batches that it had, so its replayed steps are its real ones.
     shares = schedule(settings, total, tokens if settings.stages and len(tokens) == total else None)
     last_batch = round(tokens[[step.stage is steps[-1].stage for step in steps]].mean())
-    return Timetable(
+    return DataSchedule(
         RowPlan.join(epochs),
         epoch_ends,
         per_epoch,
         start,
         step_ends=np.array([step.end for step in steps[past:]], int),
-        step_sizes=peaks[past:] * shares[start.step :],
+        learning_rates=peaks[past:] * shares[start.step :],
         budget=Budget(steps[-1].trained, last_batch, float(peaks[-1])),
     )
 
@@ -211,9 +219,9 @@ class _Step(NamedTuple):
 
 
 def _plan_epoch(
-    pieces: Pieces,
+    pieces: Segments,
     drawn: Int[np.ndarray, "drawn"],
-    settings: TimetableSettings,
+    settings: ScheduleSettings,
     stages: tuple[Stage, ...],
     grouping: Grouping,
     rng: np.random.RandomState,

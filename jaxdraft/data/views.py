@@ -26,7 +26,7 @@ from jaxdraft.data.dataset import (
     readable_samples,
 )
 from jaxdraft.data.fingerprint import Counted, Counts
-from jaxdraft.data.schedule import Timetable
+from jaxdraft.data.schedule import DataSchedule
 from jaxdraft.errors import BadSample
 
 Stretches = Sequence[tuple[int, int, int]]
@@ -112,7 +112,7 @@ _ABSENT, _SKIPPED = -1, -2
 
 
 @dataclass(frozen=True)
-class Portion:
+class Select:
     """A `SampleSet` that is `Counted`."""
 
     whole: SampleSet
@@ -147,7 +147,7 @@ class Portion:
         return self.whole.place(int(self.numbers[number]))
 
 
-class TurnFeatures:
+class RotationFeatures:
     """A `FeatureSet` that numbers all of a run's samples, so that one timetable serves every rotation.
 
     Each store comes with the numbers of its samples. A `skipped` one keeps its number, and reads as bad.
@@ -172,11 +172,11 @@ class TurnFeatures:
         """Whether each needs no more extraction."""
         return self._numbers[numbers] != _ABSENT
 
-    def steps_at_hand(self, timetable: Timetable) -> int:
+    def steps_at_hand(self, data_schedule: DataSchedule) -> int:
         """How many of the next steps have all of their states here."""
-        lacking = timetable.rows.sums(~self.at_hand(timetable.rows.pieces.sample))
-        rows = np.flatnonzero(np.append(lacking[timetable.start.row :], 1))[0] + timetable.start.row
-        return int(timetable.step_ends.searchsorted(rows, side="right"))
+        lacking = data_schedule.rows.sums(~self.at_hand(data_schedule.rows.pieces.sample))
+        rows = np.flatnonzero(np.append(lacking[data_schedule.start.row :], 1))[0] + data_schedule.start.row
+        return int(data_schedule.step_ends.searchsorted(rows, side="right"))
 
     @property
     def index(self) -> SampleIndex:

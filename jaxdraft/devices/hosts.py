@@ -121,13 +121,13 @@ def free_bytes() -> list[int]:
 USABLE_SHARE = 0.92
 
 
-def claim_most_of_each_card() -> None:
+def claim_most_of_each_gpu() -> None:
     """Call this before JAX touches a card, or it keeps to 75%. The user's own setting wins."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_SHARE))
 
 
-def require_free_cards() -> None:
+def require_free_gpus() -> None:
     """Call this before the first array is made. On a card that is mostly taken, JAX would claim all that is
     left, and whatever failed next would be blamed."""
     for device, free in zip(jax.local_devices(), free_bytes(), strict=False):
@@ -170,11 +170,11 @@ _REMEDY = (
 
 def start_devices(settings: HostSettings) -> Mesh:
     """Call this before anything else touches a device."""
-    claim_most_of_each_card()
+    claim_most_of_each_gpu()
     keep_compiled_programs()
     if not jax.distributed.is_initialized():
         _join(settings)
-    require_free_cards()
+    require_free_gpus()
     mesh = device_mesh()
     if mesh.size > 1:
         check_collective(lambda: exchange_rate(mesh) is not None, settings.collective_timeout)

@@ -62,7 +62,7 @@ def choose_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_mem
     plain = _blockwise_on_gpu(shape)
     # With few programs, each takes several turns in the short trial, as they do in a long row.
     taking_turns = dataclasses.replace(cast("Fused", kernel), most_context_programs=3 * shape.kv_heads)
-    won = audition(kernel, plain, shape, dtype, taking_turns, forced=choice == "pallas") is kernel
+    won = autotune(kernel, plain, shape, dtype, taking_turns, forced=choice == "pallas") is kernel
     # Every host must compile the same step, whatever its own timings were.
     if multihost_utils.process_allgather(np.array(won)).all():
         return kernel
@@ -91,7 +91,7 @@ def plan_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memor
     return Fused(tiles, interpret=shared_memory is None)
 
 
-def audition(
+def autotune(
     fused: Kernel,
     plain: Kernel,
     shape: HeadShape,

@@ -22,7 +22,7 @@ from jaxdraft.config.fields import flag
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope, restored_fields
 from jaxdraft.models.layers import Weights, weights_of
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.rope import Rope
 
 EMBEDDING = "embed_tokens.embedding"
@@ -188,7 +188,7 @@ def require_same_shape(
 
 def random_weights(
     build: Callable[[nnx.Rngs], nnx.Module],
-    ends: TargetEnds,
+    ends: TargetHead,
     draft_ids: Int[np.ndarray, "draft_vocab"],
     seed: int,
 ) -> HostWeights:

@@ -19,17 +19,17 @@ from jaxdraft.drafters.objective import Objective
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import Target
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel
 
 Config = TypeVar("Config", bound=DrafterConfig)
-Settled = TypeVar("Settled", bound=StepSettings)
+Resolved = TypeVar("Resolved", bound=StepSettings)
 Given = TypeVar("Given", bound=DrafterConfig, contravariant=True)
 Json = dict[str, Any]
 
 
-class Settle(Protocol[Given]):
-    def __call__(self, settings: Settled, config: Given) -> Settled:
+class ResolveDefaults(Protocol[Given]):
+    def __call__(self, settings: Resolved, config: Given) -> Resolved:
         """Fills in the defaults that depend on the family, and checks the settings against the drafter."""
 
 
@@ -41,13 +41,13 @@ class Family(Generic[Config]):
 
     # A drafter: from the boundaries and the draft vocabulary's size; from the draft ids and a seed.
     new_config: Callable[[HeadSettings, TargetConfig, tuple[int, ...], int], Config]
-    new_weights: Callable[[Config, TargetEnds, np.ndarray, int, Init], HostWeights]
+    new_weights: Callable[[Config, TargetHead, np.ndarray, int, Init], HostWeights]
     check_pretrained: Callable[[HeadSettings, Config, str], None]
     weight_shapes: Callable[[Config], dict[str, tuple[int, ...]]]
     module: Callable[[Config, Weights], nnx.Module]
 
     # Training and decoding.
-    settle: Settle[Config]
+    resolve_defaults: ResolveDefaults[Config]
     # From settled settings and the teacher's epsilon: exact, on every anchor, and in one chunk.
     objective: Callable[[Config, StepSettings, Kernel, float], Objective]
     proposer_type: Callable[[Config, Weights], Proposer]

@@ -20,7 +20,7 @@ from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD, DrafterConfig, HostWeights
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel, Ranges
 from jaxdraft.ops.losses import LossFunction, LossMix, Teaching
 from jaxdraft.ops.products import Tallied, in_matmul_dtype, product
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
     own: dict[str, Array] = {}  # noqa: RUF012  (what a family counts besides; it is never changed)
 
 
-class Guesses(NamedTuple):
+class DraftTokens(NamedTuple):
     """For each place of a row, in the target's ids; -1 where nothing counts."""
 
     drafted: Int[Array, "tokens steps"]  # step k's guess at what the teacher says k places on
@@ -138,7 +138,7 @@ class Objective(ABC):
     @abstractmethod
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
-    ) -> tuple[Totals, Guesses]:
+    ) -> tuple[Totals, DraftTokens]:
         """From plain weights, and never pruned."""
 
     @abstractmethod
@@ -156,22 +156,22 @@ class Objective(ABC):
         counts = jnp.zeros(self.steps, jnp.int32)
         return Totals(jnp.zeros(self.steps), counts, counts, counts, counts, jnp.zeros(()), counts[0])
 
-    def no_guesses(self, row: Row[Array]) -> Guesses:
+    def no_draft_tokens(self, row: Row[Array]) -> DraftTokens:
         tokens = len(row.token_ids)
-        return Guesses(jnp.full((tokens, self.steps), -1, jnp.int32), jnp.full(tokens, -1, jnp.int32))
+        return DraftTokens(jnp.full((tokens, self.steps), -1, jnp.int32), jnp.full(tokens, -1, jnp.int32))
 
-    def with_guesses(
+    def with_draft_tokens(
         self,
-        guesses: Guesses,
+        guesses: DraftTokens,
         frozen: Frozen,
         whole_head: Float[Array, "vocab target"],
         row: Row[Array],
         anchors: Int[Array, "anchors"],
         drafted: Int[Array, "anchors steps"],
         taught: Bool[Array, "anchors steps"],
-    ) -> Guesses:
+    ) -> DraftTokens:
         best = product(self.teacher_input(frozen, row, anchors), whole_head.T, jnp.float32).argmax(-1)
-        found = Guesses(jnp.where(taught, drafted, -1), jnp.where(taught[:, 0], best, -1))
+        found = DraftTokens(jnp.where(taught, drafted, -1), jnp.where(taught[:, 0], best, -1))
         return jax.tree.map(lambda old, new: old.at[anchors].set(new, mode="drop"), guesses, found)
 
     def context_chunk(self, tokens: int) -> int:
@@ -205,7 +205,7 @@ def flops_a_key(layer: LayerConfig) -> int:
 
 
 def freeze(
-    weights: HostWeights, trained: set[str], ends: TargetEnds, normed: bool, dtype: np.dtype, mesh: Mesh
+    weights: HostWeights, trained: set[str], ends: TargetHead, normed: bool, dtype: np.dtype, mesh: Mesh
 ) -> Frozen:
     """Puts the teacher and the weights that do not learn on every device."""
     return Frozen(

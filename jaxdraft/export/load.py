@@ -18,7 +18,7 @@ from jaxdraft.export import save
 from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import describe_target
-from jaxdraft.models.teacher import read_stored_ends
+from jaxdraft.models.teacher import read_stored_head
 from jaxdraft.storage import torch_files
 
 
@@ -124,7 +124,7 @@ def _stored_tensors(source: str | Path) -> HostWeights:
 
 
 def _from_target(target: str, draft_ids: np.ndarray) -> HostWeights:
-    ends = read_stored_ends(target)
+    ends = read_stored_head(target)
     return {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T}
 
 
@@ -133,7 +133,7 @@ def own_ends(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> 
     if not (held := [name for name in borrowed_ends(config) if name in weights]):
         return []
     try:
-        ends = read_stored_ends(target)
+        ends = read_stored_head(target)
     except UserError:
         return []  # A whole drafter can be converted with only its target's config at hand.
     theirs = {EMBEDDING: ends.embedding, LM_HEAD: ends.head.T}

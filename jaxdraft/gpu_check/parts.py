@@ -28,7 +28,7 @@ from safetensors.numpy import save_file
 from jaxdraft import files
 from jaxdraft.config.commands import PrepareSettings, RunSettings
 from jaxdraft.devices import gpus, hosts
-from jaxdraft.devices.hosts import claim_most_of_each_card, exchange_rate, require_free_cards
+from jaxdraft.devices.hosts import claim_most_of_each_gpu, exchange_rate, require_free_gpus
 from jaxdraft.devices.kernels import TOLERANCE, HeadShape, make_trial, plan_kernel, pull_back, relative_errors
 from jaxdraft.devices.programs import compile_for
 from jaxdraft.gpu_check.check import SIZES, Figures, Size
@@ -184,10 +184,10 @@ _OWN = {"machine": machine, "kernels": kernels, "run": run}
 def main(name: str, size: str, work: Path, results: Path) -> None:
     if name == "async_dispatch":
         os.environ["PJRT_GPU_ENABLE_ASYNC_DISPATCH"] = "1"
-    claim_most_of_each_card()
+    claim_most_of_each_gpu()
     if size != "tiny" and jax.default_backend() != "gpu":
         sys.exit("JAX finds no GPU. Install the cuda12 extra, or try --size tiny on the CPU.")
-    require_free_cards()
+    require_free_gpus()
     part = _OWN.get(name) or getattr(importlib.import_module(f"{__package__}.steps"), name)
     with results.open("a") as file:
         for figures in part(SIZES[size], work):

@@ -22,7 +22,7 @@ from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, Skips
-from jaxdraft.data.schedule import Grouping, Position, Timetable, cut_for_rows, plan_timetable
+from jaxdraft.data.schedule import DataSchedule, Grouping, Position, cut_for_rows, plan_schedule
 from jaxdraft.devices import hlo
 from jaxdraft.devices.hosts import free_device_bytes, start_devices
 from jaxdraft.devices.profiler import TIME_SHARES, Profiler
@@ -136,7 +136,7 @@ class _Bench:
         shape |= {"num_hidden_layers": 61, "max_position_embeddings": size.row}
         self.target = TargetConfig.from_dict(shape, "random")
         self.config = family.new_config(settings, self.target, _BOUNDARIES, settings.draft_vocab_size or 0)
-        self.settings = family.settle(settings, self.config)
+        self.settings = family.resolve_defaults(settings, self.config)
         self.info = FeatureInfo(None, _BOUNDARIES, len(_BOUNDARIES), size.hidden, False, BFLOAT16)
         self.kernel = drafter_kernel(self.settings, self.config, size.sample)
         self.free = free_device_bytes()
@@ -150,9 +150,9 @@ class _Bench:
         self, compiled: memory.Compiled, storage: Storage = "bfloat16", profiled: range = range(0)
     ) -> dict[str, float]:
         """Through the loop that `train` runs, from a store in the page cache."""
-        (timetable, stepper, state), lines = self._start(compiled, storage), list[dict[str, Any]]()
+        (data_schedule, stepper, state), lines = self._start(compiled, storage), list[dict[str, Any]]()
         profiler = Profiler(self.work / PROFILE, profiled, None, compiled.programs)
-        Loop(stepper, timetable, Monitor(stepper, timetable, lines.append), profiler).run(state)
+        Loop(stepper, data_schedule, Monitor(stepper, data_schedule, lines.append), profiler).run(state)
         keys = "tokens_per_second", "data_wait_share", "peak_memory_gib", "useful_flops_per_second"
         figures = {key: statistics.median(line[key] for line in lines[_WARM_UP_STEPS:]) for key in keys}
         figures |= self._rates(figures.pop("useful_flops_per_second"))
@@ -160,8 +160,8 @@ class _Bench:
 
     def resident(self, compiled: memory.Compiled) -> dict[str, float]:
         """The first step again and again, with its rows on the cards."""
-        timetable, stepper, state = self._start(compiled, "bfloat16")
-        numbers, times = timetable.step_rows()[0], []
+        data_schedule, stepper, state = self._start(compiled, "bfloat16")
+        numbers, times = data_schedule.step_rows()[0], []
         with stepper.feed([numbers]) as fed:
             rows = itertools.repeat(next(fed))
         for _ in range(_WARM_UP_STEPS + self.size.timed_steps):
@@ -192,21 +192,21 @@ class _Bench:
         zeros = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, device=leaf.sharding), state.optimizer)
         return State(weights, zeros), frozen
 
-    def _start(self, compiled: memory.Compiled, storage: Storage) -> tuple[Timetable, Stepper, State]:
+    def _start(self, compiled: memory.Compiled, storage: Storage) -> tuple[DataSchedule, Stepper, State]:
         folder = self.work / f"store-{storage}"
         if not (folder.exists() and STORE.read(folder).get("complete")):
             self._write_store(folder, storage)
         store = Store(folder)
         pieces = cut_for_rows(store.index, np.arange(len(store.index.lengths)), self.settings, 0)
         grouping = Grouping.choose(self.settings, self.mesh.size)
-        timetable = plan_timetable(pieces, self.settings, grouping, self.settings.seed, Position())
+        data_schedule = plan_schedule(pieces, self.settings, grouping, self.settings.seed, Position())
         reader, (state, frozen) = (
-            RowReader(store, timetable.rows, self.size.vocab, Skips(0)),
+            RowReader(store, data_schedule.rows, self.size.vocab, Skips(0)),
             self._weights(compiled),
         )
         programs = {self.size.row: compiled.programs}
         return (
-            timetable,
+            data_schedule,
             Stepper(compiled.step, programs, frozen, reader, self.settings.prefetch_gib),
             state,
         )

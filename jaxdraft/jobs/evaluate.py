@@ -43,7 +43,7 @@ from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import Target, load_target
-from jaxdraft.models.teacher import TargetEnds, read_target_ends
+from jaxdraft.models.teacher import TargetHead, read_target_head
 from jaxdraft.runs.split import Seen, seen_by
 from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.storage.inputs import open_features, sample_keys
@@ -283,13 +283,13 @@ def _drafters(settings: EvalSettings) -> list[tuple[EvalSettings, OpenedDrafter]
 def _open(settings: EvalSettings) -> tuple[EvalSettings, OpenedDrafter]:
     assert settings.drafter
     drafter = open_drafter(settings.drafter, settings.target, settings.step, settings.target_layer_ids)
-    return family_of(drafter.config).settle(settings, drafter.config), drafter
+    return family_of(drafter.config).resolve_defaults(settings, drafter.config), drafter
 
 
 def _decode(
     settings: EvalSettings, drafter: OpenedDrafter, target: Target, prompts: list[Prompt]
 ) -> Measurement:
-    assert settings.num_draft_tokens, "`settle` sets it"
+    assert settings.num_draft_tokens, "`resolve_defaults` sets it"
     replies = speculate(
         target,
         family_of(drafter.config).proposer(drafter.config, drafter.weights, target),
@@ -321,7 +321,7 @@ def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
             f"{list(wanted[-1])}. Extract features with all of those in --target-layer-ids."
         )
     views = [open_features(path, boundaries, skips) for boundaries in wanted]
-    features, ends = views[0], read_target_ends(settings.target)
+    features, ends = views[0], read_target_head(settings.target)
     check_features(features, drafters[0][1].target, ends)
     samples, kind = _samples_to_judge(features, [drafter for _, drafter in drafters], path)
     samples = samples[: settings.max_samples]
@@ -356,10 +356,10 @@ def _predict(
     drafter: OpenedDrafter,
     features: FeatureSet,
     samples: np.ndarray,
-    ends: TargetEnds,
+    ends: TargetHead,
     skips: Skips,
 ) -> Measurement:
-    assert settings.num_draft_tokens, "`settle` sets it"
+    assert settings.num_draft_tokens, "`resolve_defaults` sets it"
     mesh, dtype = device_mesh(), compute_dtype(settings.dtype)
     anchors = np.array([min(features.index.lengths[samples].sum(), settings.total_seq_len)])
     kernel = drafter_kernel(settings, drafter.config, features.index.lengths.mean())

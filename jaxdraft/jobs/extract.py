@@ -14,18 +14,18 @@ from typing import Any
 
 from jaxdraft import console, files, hub, timing
 from jaxdraft.backends.base import Source, open_source, other_states, require_prepared_for, source_info, unfit
-from jaxdraft.backends.checks import control_difference, example_difference
+from jaxdraft.backends.checks import example_difference, probe_difference
 from jaxdraft.backends.client import Server, ServerError
 from jaxdraft.config.commands import ExtractSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.data.dataset import Sample, SampleSet, Skips
-from jaxdraft.data.views import Portion
+from jaxdraft.data.views import Select
 from jaxdraft.errors import BadSample, DamagedFile, UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.logits import require_supported
 from jaxdraft.models.target import read_target_config
 from jaxdraft.storage.index import INDEX, read_index
-from jaxdraft.storage.prefixes import Beginnings
+from jaxdraft.storage.prefixes import PrefixIndex
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.shards import digest
 from jaxdraft.storage.store import DAMAGE_MARK, STORE, Store, holds_store, require_space, size_in_store
@@ -49,7 +49,7 @@ def write_record(
     numbered = dict(sorted(skipped.items()))
     places = {samples.place(number): reason for number, reason in numbered.items()}
     record = {"data_digest": data_digest, "prepared": fingerprint, "skipped": places, _NUMBERED: numbered}
-    files.write_json(folder / RECORD, files.sealed(record))
+    files.write_json(folder / RECORD, files.with_checksum(record))
 
 
 def skipped_in(folder: Path, samples: SampleSet) -> dict[int, str]:
@@ -88,7 +88,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     if not (path := folder / RECORD).exists():
         return {}
     try:
-        record = files.unsealed(files.read_json(path), path, required=False)
+        record = files.verified(files.read_json(path), path, required=False)
         if not isinstance(record.get("skipped"), dict):
             raise DamagedFile(path, "it does not list the skipped samples")
     except DamagedFile as error:
@@ -122,7 +122,7 @@ class _Work:
     numbers: dict[bytes, list[int]] = field(default_factory=dict)  # by the samples' digest
     unfit: dict[int, BadSample] = field(default_factory=dict)
 
-    def passes(self, stored: Beginnings | None) -> tuple[list[int], list[int]]:
+    def passes(self, stored: PrefixIndex | None) -> tuple[list[int], list[int]]:
         """Stored samples whose beginning is lost come last, as the others may bring it back."""
         stranded = stored.stranded() if stored else set()
         absent = [copies[0] for key, copies in self.numbers.items() if key not in stranded]
@@ -153,7 +153,7 @@ def extract(
     settings: ExtractSettings,
     read_all: bool = True,
     before_work: Callable[[], None] = lambda: None,
-    portion: Portion | None = None,
+    portion: Select | None = None,
     control: str | None = None,
     skips: Skips | None = None,
 ) -> tuple[int, int]:
@@ -175,7 +175,7 @@ def _complete(
     settings: ExtractSettings,
     read_all: bool,
     before_work: Callable[[], None],
-    portion: Portion | None,
+    portion: Select | None,
     control: str | None,
     skips: Skips,
 ) -> bool:
@@ -203,7 +203,9 @@ def _complete(
             if finished and seems_whole(folder) and _lacks_nothing(writer, work):
                 if record.get("prepared") != fingerprint:
                     with suppress(OSError):  # The store may be read-only.
-                        files.write_json(folder / RECORD, files.sealed(record | {"prepared": fingerprint}))
+                        files.write_json(
+                            folder / RECORD, files.with_checksum(record | {"prepared": fingerprint})
+                        )
                 return False
             _leave_out_again(skipped_in(folder, prepared), work)
         elif resuming and not settings.replace_samples:
@@ -213,7 +215,7 @@ def _complete(
             skips.add(prepared.place(number), fault, number)
         skips.check(total)
         if work.numbers:
-            stored = writer.contents.beginnings if resuming else None
+            stored = writer.contents.prefixes if resuming else None
             source = stack.enter_context(
                 closing(_start(settings, config, prepared, work, stored, before_work))
             )
@@ -281,7 +283,7 @@ def _require_nothing_dropped(
         return
     held = (contents.index and contents.index.digests()) or {
         *contents.places,
-        *contents.beginnings.stranded(),
+        *contents.prefixes.stranded(),
     }
     if dropped := len(held - work.digests):
         raise UserError(
@@ -295,7 +297,7 @@ def _start(
     config: TargetConfig,
     prepared: SampleSet,
     work: _Work,
-    stored: Beginnings | None,
+    stored: PrefixIndex | None,
     before_work: Callable[[], None],
 ) -> Source:
     boundaries, storage = config.boundaries(settings.target_layer_ids), settings.hidden_states_dtype
@@ -319,7 +321,7 @@ def _require_same_states(
     boundaries = config.boundaries(settings.target_layer_ids)
     own = writer.manifest.get("control")
     if recorded := own or control:
-        difference = control_difference(recorded, source.control, boundaries)
+        difference = probe_difference(recorded, source.control, boundaries)
     elif stored := writer.shortest():
         ((_, found),) = source.examples([(0, stored)])
         difference = (
@@ -346,7 +348,7 @@ def _fill(writer: StoreWriter, source: Source, prepared: SampleSet, work: _Work,
                 else:
                     yield number, sample
 
-        passes = filter(None, work.passes(writer.contents.beginnings))
+        passes = filter(None, work.passes(writer.contents.prefixes))
         try:
             for number, example in itertools.chain.from_iterable(map(source.examples, map(lacking, passes))):
                 try:

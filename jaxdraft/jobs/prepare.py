@@ -37,15 +37,15 @@ def prepare(
     boundaries: Sequence[int] = (),
     on_example: Callable[[Example], None] | None = None,
     before_replies: Callable[[], None] = lambda: None,
-    on_control: Callable[[str], None] = lambda control: None,
+    on_probe: Callable[[str], None] = lambda control: None,
 ) -> dict[str, int]:
     """`on_example` gets each sample that the target ends, with its states at `boundaries` and the last.
 
-    Before that, `on_control` gets the target's record of the control prompt.
+    Before that, `on_probe` gets the target's record of the control prompt.
     """
     require_supported(settings.target)
     settings = with_generation_config(settings, settings.target)
-    writer = _Writer(settings, tuple(boundaries) if on_example else (), before_replies, on_control)
+    writer = _Writer(settings, tuple(boundaries) if on_example else (), before_replies, on_probe)
     counts = prepare_data(settings, writer, on_example)
     for key, remark in _REMARKS.items():
         if counts.get(key):
@@ -74,7 +74,7 @@ class _Writer:
     _settings: PrepareSettings
     _boundaries: tuple[int, ...]
     _before: Callable[[], None]
-    _on_control: Callable[[str], None]
+    _on_probe: Callable[[str], None]
 
     def __call__(
         self, chat: Chat, prompts: Prompts, on_refusal: Callable[[int, BadSample], None]
@@ -87,7 +87,7 @@ class _Writer:
         self, chat: Chat, prompts: Prompts, on_refusal: Callable[[int, BadSample], None]
     ) -> Iterable[Reply]:
         from jaxdraft.backends import openai
-        from jaxdraft.backends.builtin import control_of
+        from jaxdraft.backends.builtin import probe_of
         from jaxdraft.backends.client import Server
         from jaxdraft.decode import generation
 
@@ -102,10 +102,10 @@ class _Writer:
                 tokenizer=chat.tokenizer,
                 on_refusal=on_refusal,
                 boundaries=self._boundaries,
-                on_control=self._on_control,
+                on_probe=self._on_probe,
             )
         if self._boundaries:
-            self._on_control(control_of(self._target, self._boundaries))
+            self._on_probe(probe_of(self._target, self._boundaries))
         config = self._target.config
         return generation.generate(
             self._target.stopping_at(chat.end_token_ids),

@@ -20,14 +20,14 @@ from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import FeatureSet, Skips
 from jaxdraft.data.packing import pack, seeded, shuffle_rows
 from jaxdraft.data.schedule import cut_for_rows, usable_samples
-from jaxdraft.data.views import Mix, TurnFeatures
+from jaxdraft.data.views import Mix, RotationFeatures
 from jaxdraft.devices.hosts import start_devices
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import TargetEnds, read_target_ends
+from jaxdraft.models.teacher import TargetHead, read_target_head
 from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
-from jaxdraft.runs.history import mend_manifest
+from jaxdraft.runs.history import repair_manifest
 from jaxdraft.sharding import barrier
 from jaxdraft.storage.inputs import OpenInputs, no_states, open_features
 from jaxdraft.storage.prepared import Prepared
@@ -47,11 +47,11 @@ def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None
     with ExitStack() as stack:
         if jax.process_index() == 0:
             stack.enter_context(files.locked(settings.save_path))
-            mend_manifest(settings.save_path)
+            repair_manifest(settings.save_path)
         barrier("manifest mended")
         plan = resolve(settings, target, settings.data_path, settings.save_path, mesh.size, skips, data)
         assert plan.schedule is not None and plan.data is not None
-        features, ends = _features(plan, plan.data), read_target_ends(settings.target)
+        features, ends = _features(plan, plan.data), read_target_head(settings.target)
         _check(plan, plan.data, features, ends, greedy)
         Session(plan, plan.schedule, mesh, ends, features, skips).train(stack)
     return settings.save_path
@@ -77,14 +77,14 @@ def _features(plan: RunPlan[TrainSettings], data: OpenInputs) -> FeatureSet:
 
 
 def _check(
-    plan: RunPlan[TrainSettings], data: OpenInputs, features: FeatureSet, ends: TargetEnds, greedy: bool
+    plan: RunPlan[TrainSettings], data: OpenInputs, features: FeatureSet, ends: TargetHead, greedy: bool
 ) -> None:
     """Each input by itself, since a few samples of all would miss a small one."""
     if isinstance(features, Mix):
         for each, part in zip(data.inputs, features.parts, strict=True):
             check_features(cast(FeatureSet, part), plan.target, ends, greedy, each.name)
     else:
-        for stored in features.stores[-1:] if isinstance(features, TurnFeatures) else [features]:
+        for stored in features.stores[-1:] if isinstance(features, RotationFeatures) else [features]:
             check_features(stored, plan.target, ends, greedy)
 
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxdraft import hub
-from jaxdraft.devices.hosts import require_free_cards
+from jaxdraft.devices.hosts import require_free_gpus
 from jaxdraft.devices.kernels import Choice, HeadShape, present_kernel, suited_to_length
 from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
@@ -19,7 +19,7 @@ from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
 from jaxdraft.models.describe import describe_target
 from jaxdraft.models.layers import DecoderLayer, Weights, rms_norm, weights_of, with_weights
 from jaxdraft.models.logits import require_supported
-from jaxdraft.models.teacher import check_weight, read_target_ends
+from jaxdraft.models.teacher import check_weight, read_target_head
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.ops.products import product
 
@@ -71,7 +71,7 @@ def read_target_config(name: str) -> TargetConfig:
 
 def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "auto") -> Target:
     require_built_in(name)
-    require_free_cards()
+    require_free_gpus()
     keep_compiled_programs()
     config = read_target_config(name)
 
@@ -88,7 +88,7 @@ def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "aut
             check_weight(name, key, tensors[key], shapes[path][::-1])
         layers.append({path: place(tensors[key].T) for key, path in keys.items()})
     _refuse_unread(name, stored, config.num_layers)
-    ends = read_target_ends(name)
+    ends = read_target_head(name)
     head = {"scale": place(ends.final_norm), "kernel": place(ends.head.T)}
     # Prompts are mostly short, and a CPU's small blocks cost long ones little.
     kernel = suited_to_length(present_kernel(attention, head_shape(config.layer), dtype), 0)

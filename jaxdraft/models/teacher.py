@@ -28,7 +28,7 @@ _GAIN_LESS_ONE = re.compile(
 
 
 @dataclass(frozen=True)
-class TargetEnds:
+class TargetHead:
     """The target's logits are `(rms_normalize(last_state) * final_norm) @ head.T`, in every family.
 
     The matrices keep their stored type, and are one array if the target ties them.
@@ -39,12 +39,12 @@ class TargetEnds:
     final_norm: Float[np.ndarray, "hidden"]
 
 
-def read_target_ends(name: str) -> TargetEnds:
+def read_target_head(name: str) -> TargetHead:
     require_supported(name)
-    return read_stored_ends(name)
+    return read_stored_head(name)
 
 
-def read_stored_ends(name: str) -> TargetEnds:
+def read_stored_head(name: str) -> TargetHead:
     """Also of a target whose logits they do not give: a drafter for it still borrows its matrices."""
     config = language_model(hub.read_config(name))
     family, source = config.get("model_type") or "", f"{name}'s config.json"
@@ -69,7 +69,7 @@ def read_stored_ends(name: str) -> TargetEnds:
             "plain RMSNorm followed by a linear head."
         )
     scaled_head = tensors[head] if divisor == 1 else tensors[head].astype(np.float32) / divisor
-    return TargetEnds(tensors[embedding], scaled_head, gain)
+    return TargetHead(tensors[embedding], scaled_head, gain)
 
 
 def check_weight(model: str, key: str, tensor: np.ndarray, shape: tuple[int, ...]) -> None:

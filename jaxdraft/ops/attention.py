@@ -58,11 +58,11 @@ class Kernel(Protocol):
 def attend(kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges) -> Attended:
     """Both results are differentiable in the queries, keys and values."""
     tally = jax.tree.map(lambda part: part.astype(jnp.float32), context)
-    return attend_tallying(kernel, queries, jax.lax.stop_gradient(context), ranges, tally)[0]
+    return attend_accumulating(kernel, queries, jax.lax.stop_gradient(context), ranges, tally)[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend_tallying(
+def attend_accumulating(
     kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, tally: KeyValues
 ) -> tuple[Attended, KeyValues]:
     """Like `attend`, but the context's gradient is added to the gradient that flows through `tally`.
@@ -88,7 +88,7 @@ def _backward(kernel: Kernel, saved: Any, gradients: tuple[Attended, KeyValues])
     return d_queries, None, None, d_context
 
 
-attend_tallying.defvjp(_forward, _backward)
+attend_accumulating.defvjp(_forward, _backward)
 
 
 def merge_own_keys(

@@ -24,7 +24,7 @@ LOG2_E = math.log2(math.e)
 
 Ref = Any
 State = TypeVar("State")
-Pieces = list[Array]  # A block's columns, split by `Tile.piece_widths`.
+Segments = list[Array]  # A block's columns, split by `Tile.piece_widths`.
 
 
 class Walk(NamedTuple):
@@ -56,7 +56,9 @@ def forward(tile: Tile, inputs: Inputs, walk: Walk, output: Ref, log_sum_exp: Re
     queries = lanes.load(inputs.queries)
     first, last = inputs.first[lanes.slice], inputs.last[lanes.slice]
 
-    def visit(index: Array, state: tuple[Array, Array, Pieces], edge: bool) -> tuple[Array, Array, Pieces]:
+    def visit(
+        index: Array, state: tuple[Array, Array, Segments], edge: bool
+    ) -> tuple[Array, Array, Segments]:
         peak, total, summed = state
         keys = _Block(index, tile.visited, head, tile)
         scores = _inner_products(queries, keys.load(inputs.keys))
@@ -84,7 +86,7 @@ def queries_gradient(tile: Tile, inputs: Inputs, upstream: Upstream, walk: Walk,
     first, last = inputs.first[lanes.slice], inputs.last[lanes.slice]
     log2_sum, delta = upstream.log2_sum[head, lanes.slice], upstream.delta[head, lanes.slice]
 
-    def visit(index: Array, summed: Pieces, edge: bool) -> Pieces:
+    def visit(index: Array, summed: Segments, edge: bool) -> Segments:
         here = _Block(index, tile.visited, head, tile)
         keys = here.load(inputs.keys)
         weights = jnp.exp2(_inner_products(queries, keys) * LOG2_E - log2_sum[:, None])
@@ -125,7 +127,7 @@ def _add_to_context(
     keys, values = here.load(inputs.keys), here.load(inputs.values)
 
     # Scores are [keys, lanes] here, so that no product needs a computed matrix transposed.
-    def visit(index: Array, summed: tuple[Pieces, Pieces], edge: bool) -> tuple[Pieces, Pieces]:
+    def visit(index: Array, summed: tuple[Segments, Segments], edge: bool) -> tuple[Segments, Segments]:
         lanes = _Block(index, tile.visited, head, tile)
         queries, d_output = lanes.load(inputs.queries), lanes.load(upstream.d_output)
         log2_sum, delta = upstream.log2_sum[head, lanes.slice], upstream.delta[head, lanes.slice]
@@ -171,18 +173,18 @@ class _Block:
     def positions(self) -> Array:
         return self.index * self.length + jnp.arange(self.length)
 
-    def zeros(self, array: Ref) -> Pieces:
+    def zeros(self, array: Ref) -> Segments:
         return [
             jnp.zeros((self.length, width), jnp.float32) for width in self.tile.piece_widths(array.shape[-1])
         ]
 
-    def load(self, array: Ref) -> Pieces:
+    def load(self, array: Ref) -> Segments:
         return [
             triton.load(view, mask=mask, other=None if mask is None else 0.0)
             for view, mask in self._views(array)
         ]
 
-    def store(self, array: Ref, pieces: Pieces) -> None:
+    def store(self, array: Ref, pieces: Segments) -> None:
         for (view, mask), piece in zip(self._views(array), pieces, strict=True):
             triton.store(view, piece.astype(array.dtype), mask=mask)
 
@@ -207,7 +209,7 @@ def _inner_products(left: Sequence[Array], right: Sequence[Array]) -> Array:
     return functools.reduce(jnp.add, (_dot(*pair, axis=1) for pair in zip(left, right, strict=True)))
 
 
-def _add_products(summed: Pieces, left: Array, right: Pieces) -> Pieces:
+def _add_products(summed: Segments, left: Array, right: Segments) -> Segments:
     left = left.astype(right[0].dtype)
     return [total + _dot(left, piece, axis=0) for total, piece in zip(summed, right, strict=True)]
 

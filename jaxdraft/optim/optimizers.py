@@ -57,7 +57,7 @@ def lmo(norm: Norm, directions: Matrices, orthogonalize: Orthogonalize = _ON_ONE
 
 
 def scion(
-    step_size: ArrayLike | optax.Schedule,
+    learning_rate: ArrayLike | optax.Schedule,
     norm: Norm,
     radius: float,
     *,
@@ -83,7 +83,9 @@ def scion(
             descent = optax.tree.add(descent, offsets)
         return descent, ScionState(averaged, state.centre)
 
-    return optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(step_size))
+    return optax.chain(
+        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
+    )
 
 
 # A hidden layer's matrix, an output layer's, a table with a row for each token, or a gain or bias.
@@ -91,7 +93,7 @@ Role = Literal["matrix", "output", "embedding", "vector"]
 
 
 def muon(
-    step_size: ArrayLike, momentum: float, weight_decay: float, orthogonalize: Orthogonalize
+    learning_rate: ArrayLike, momentum: float, weight_decay: float, orthogonalize: Orthogonalize
 ) -> optax.GradientTransformation:
     """Updates are scaled to the RMS of AdamW's, so one step size suits both."""
 
@@ -104,18 +106,18 @@ def muon(
         optax.trace(momentum, nesterov=True),
         optax.stateless(scale),
         optax.add_decayed_weights(weight_decay),
-        optax.scale_by_learning_rate(step_size),
+        optax.scale_by_learning_rate(learning_rate),
     )
 
 
 def build_optimizer(
     settings: OptimizerSettings,
     roles: dict[str, Role],
-    step_size: ArrayLike,
+    learning_rate: ArrayLike,
     orthogonalize: Orthogonalize,
     warm_start: bool = False,
 ) -> optax.GradientTransformation:
-    """`step_size` may be traced, so the schedule stays on the host and a change of it compiles nothing."""
+    """`learning_rate` may be traced, so the schedule stays on the host and compiles nothing."""
 
     if isinstance(settings.optimizer, Custom):
         return settings.optimizer.value
@@ -127,7 +129,7 @@ def build_optimizer(
     def for_role(role: Role) -> optax.GradientTransformation:
         if settings.optimizer == "scion":
             return scion(
-                step_size,
+                learning_rate,
                 *_ball(settings, role),
                 momentum=settings.scion_momentum,
                 constrained=settings.scion_constrained,
@@ -136,11 +138,11 @@ def build_optimizer(
             )
         if settings.optimizer == "muon" and role == "matrix":
             peak = settings.peak_lr or DEFAULT_LR
-            muon_step_size = (peak if settings.muon_lr is None else settings.muon_lr) / peak * step_size
-            return muon(muon_step_size, settings.muon_momentum, settings.muon_weight_decay, own_matrices)
+            muon_rate = (peak if settings.muon_lr is None else settings.muon_lr) / peak * learning_rate
+            return muon(muon_rate, settings.muon_momentum, settings.muon_weight_decay, own_matrices)
         decay = 0 if role in ("vector", "embedding") else settings.weight_decay
-        adam_step_size = step_size if settings.peak_lr == settings.lr else 0.0
-        return optax.adamw(adam_step_size, settings.adam_beta1, settings.adam_beta2, weight_decay=decay)
+        adam_rate = learning_rate if settings.peak_lr == settings.lr else 0.0
+        return optax.adamw(adam_rate, settings.adam_beta1, settings.adam_beta2, weight_decay=decay)
 
     clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
     return optax.chain(clip, optax.partition({role: for_role(role) for role in roles.values()}, roles))

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdraft import console, files
 from jaxdraft.data.dataset import FeatureInfo, SampleSet
 from jaxdraft.data.fingerprint import Counted
-from jaxdraft.data.views import Portion, TurnFeatures
+from jaxdraft.data.views import RotationFeatures, Select
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.jobs.extract import is_whole, remove_store, skipped_in
 from jaxdraft.storage.store import STORE, Store
@@ -50,23 +50,21 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class FeatureCache:
     """A store is named after its content, so a rotation that is planned again finds what it has."""
 
     folder: Path
     samples: SampleSet
     info: FeatureInfo
 
-    def portions(self) -> dict[Path, Portion]:
+    def portions(self) -> dict[Path, Select]:
         """The samples that stay for the whole run, and then this rotation's."""
         return {
-            self.folder / name: Portion(
-                self.samples, np.frombuffer(base64.b64decode(text), "<u4").astype(int)
-            )
+            self.folder / name: Select(self.samples, np.frombuffer(base64.b64decode(text), "<u4").astype(int))
             for name, text in self._own().get("stores", {}).items()
         }
 
-    def lacking(self) -> dict[Path, Portion]:
+    def lacking(self) -> dict[Path, Select]:
         """Those that are yet to be extracted. Nothing but bad samples leave no store."""
         return {
             path: each
@@ -99,13 +97,13 @@ class Shelf:
             found |= {int(each.numbers[own]): reason for own, reason in skipped_in(path, each).items()}
         return found
 
-    def features(self) -> TurnFeatures:
+    def features(self) -> RotationFeatures:
         stored = [
             (Store(path), np.delete(each.numbers, list(skipped_in(path, each))))
             for path, each in self.portions().items()
             if is_whole(path)
         ]
-        return TurnFeatures(self.samples, self.info, stored, self.skipped)
+        return RotationFeatures(self.samples, self.info, stored, self.skipped)
 
     def require_planned_with(self, settings: dict[str, Any]) -> None:
         """Raises if other settings would throw away a rotation that is extracted, or partly so."""

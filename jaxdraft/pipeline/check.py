@@ -35,13 +35,13 @@ from jaxdraft.export.save import earlier_export, require_same_target
 from jaxdraft.jobs.extract import is_whole
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import read_target_config, require_built_in
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.pipeline.folders import check_fixed_settings
 from jaxdraft.pipeline.stages import Staged, Staging
-from jaxdraft.pipeline.worker import call_apart
-from jaxdraft.runs.folder import DRAFTER, RUN, TURNS
-from jaxdraft.runs.history import mend_manifest
+from jaxdraft.pipeline.worker import call_in_worker
+from jaxdraft.runs.folder import DRAFTER, ROTATIONS, RUN
+from jaxdraft.runs.history import repair_manifest
 from jaxdraft.runs.logs import require_loggers
 from jaxdraft.sharding import AXIS
 from jaxdraft.storage.inputs import open_features
@@ -139,7 +139,7 @@ def try_step(settings: TrainSettings) -> None:
 
 def _step(plan: RunPlan[TrainSettings], mesh: Mesh) -> float:
     settings, config, info = plan.settings, plan.config, plan.info
-    length, ends = settings.all_stages[-1].total_seq_len, read_target_ends(settings.target)
+    length, ends = settings.all_stages[-1].total_seq_len, read_target_head(settings.target)
     step = plan.step(mesh, drafter_kernel(settings, config, length))
     compiled = memory.compile_or_refuse(step, length, info, free_device_bytes(), settings.chunk_size is None)
     step, (begin, accumulate, apply) = compiled.step, compiled.programs
@@ -190,7 +190,7 @@ def check_run(staging: Staging) -> None:
         raise UserError("`run` is one process. Use --stop-after extract, then `jaxdraft train` on each host.")
     if not (settings.from_pretrained or settings.continue_from):
         training = dataclasses.replace(training, target_layer_ids=staging.boundaries)
-    mend_manifest(training.save_path)
+    repair_manifest(training.save_path)
     # A rotation gives this one a default of its own.
     unset = () if settings.max_validation_tokens else ("max_validation_tokens",)
     check_fixed_settings(training, training.save_path, but=unset)
@@ -202,7 +202,7 @@ def check_run(staging: Staging) -> None:
     lacking = any(each.prepared and not is_whole(each.features) for each in staging.inputs)
     if lacking and not RUN.holds(training.save_path) and settings.stop_after != "prepare":
         _check_given_features(staging)
-        if not (settings.save_path / TURNS).exists():  # Its stores have taken their room already.
+        if not (settings.save_path / ROTATIONS).exists():  # Its stores have taken their room already.
             check_disk(staging, plan)
         if settings.stop_after != "extract":  # Training may be meant for another host.
             _try_devices(settings, training)
@@ -228,7 +228,7 @@ def _check_given_features(staging: Staging) -> None:
         if not each.prepared:
             features = open_features(each.features, staging.boundaries, Skips(staging.settings.max_bad_share))
             check_features(
-                features, staging.target, read_target_ends(staging.settings.target), name=each.given.name
+                features, staging.target, read_target_head(staging.settings.target), name=each.given.name
             )
 
 
@@ -239,7 +239,7 @@ def _try_devices(settings: RunSettings, training: TrainSettings) -> None:
     console.note("Trying one training step on made-up rows.")
     try:
         with timing.stage("compiling"):
-            call_apart(try_step, training) if settings.server_command else try_step(training)
+            call_in_worker(try_step, training) if settings.server_command else try_step(training)
     except UserError as error:
         failure = "A trial of the training step failed, so the target was not started."
         raise UserError(console.Lines(failure, console.message_of(error))) from None

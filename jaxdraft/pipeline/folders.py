@@ -28,7 +28,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.jobs.extract import extracted_from
 from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.folder import BUDGET, DRAFTER, EVALUATION, REPORT, RUN, TRAINING
-from jaxdraft.runs.history import checkpoints_of, mend_manifest
+from jaxdraft.runs.history import checkpoints_of, repair_manifest
 from jaxdraft.storage.inputs import OpenInputs
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.store import STORE
@@ -176,13 +176,13 @@ def _link(link: Path, folder: Path) -> None:
 _RESULTS = (DRAFTER, EVALUATION, REPORT)
 
 
-def go_on(settings: TrainSettings, data: Callable[[], OpenInputs]) -> TrainSettings:
+def continue_run(settings: TrainSettings, data: Callable[[], OpenInputs]) -> TrainSettings:
     """The settings to train with. Earlier runs are beside `save_path`, as training-1, training-2 and so on.
 
     Each rename leaves a state from which this works again, with the new inputs or with the old.
     """
     training, folder = settings.save_path, settings.save_path.parent
-    mend_manifest(training)
+    repair_manifest(training)
     if not RUN.holds(training) and not checkpoints_of(training) and (last := _last(folder, TRAINING)):
         # Going on has not begun, so the user is still free to take the new input out again.
         if identity.added_inputs(RUN.read(_numbered(training, last)), data()):
@@ -230,7 +230,9 @@ def check_fixed_settings(settings: RecipeSettings, training: Path, but: tuple[st
         return
     manifest = RUN.read(training)
     recorded, config = manifest["settings"], config_in_manifest(manifest)
-    plain = family_of(config).settle(settings, config).plain()  # A run records them as its family sets them.
+    plain = (
+        family_of(config).resolve_defaults(settings, config).plain()
+    )  # A run records them as its family sets them.
     names = [name for name in FIXED_SETTINGS if name in recorded and name not in but]
     if changes := files.differences(
         *({flag(name): each[name] for name in names} for each in (recorded, plain))

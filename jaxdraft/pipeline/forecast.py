@@ -194,7 +194,7 @@ class _Job:
     def stages(self, one_pass: bool, forced_draft: bool = True) -> dict[str, _Stage]:
         assert self.run.schedule and self.run.index
         run, rates, footprint = self.run, self.rates, self.footprint
-        settings, timetable, stages = run.settings, self.run.schedule.timetable, {}
+        settings, data_schedule, stages = run.settings, self.run.schedule.data_schedule, {}
         if rates.generation:
             stages["generating"] = self._generating(rates.generation, one_pass, forced_draft)
         # Features that do not fit are thrown away, so a rotation gains nothing from one pass.
@@ -202,10 +202,10 @@ class _Job:
             stages["extracting"] = self._stored(rates.extraction.stage(footprint.extracted_tokens))
         step = Rate(self.tokens_per_second, "estimated from the compiled step")
         stages["training"] = step.stage(trained_tokens(run))
-        between = settings.steps_between_saves(timetable.steps_per_epoch)
+        between = settings.steps_between_saves(data_schedule.steps_per_epoch)
         if held_out := int(self.run.index.lengths[self.run.schedule.split.validation].sum()):
             rate = Rate(self.tokens_per_second / _VALIDATION_COST, "a guess")
-            stages["validating"] = rate.stage(math.ceil(timetable.last_step / between) * held_out)
+            stages["validating"] = rate.stage(math.ceil(data_schedule.last_step / between) * held_out)
         turns = footprint.turns or 1
         servers = ("generating" in stages) + turns * ("extracting" in stages)
         return stages | {"starting": self._starting(1 if settings.online and servers else servers, turns)}

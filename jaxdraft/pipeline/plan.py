@@ -109,12 +109,12 @@ def _usable_bytes(settings: PlanSettings) -> float:
 
 
 def _speed(run: RunPlan[PlanSettings], compiled: memory.Compiled) -> Result:
-    settings, info, timetable = run.settings, run.info, run.schedule and run.schedule.timetable
+    settings, info, data_schedule = run.settings, run.info, run.schedule and run.schedule.data_schedule
     share, stage, tokens = settings.supervised_share, settings.all_stages[-1], 1_000_000
     if run.schedule:
         share = run.schedule.summary.supervised_tokens / run.schedule.summary.tokens
-    if timetable and compiled.row_length in timetable.rows.lengths[timetable.step_ends - 1]:
-        work = Workload.typical(compiled, timetable)
+    if data_schedule and compiled.row_length in data_schedule.rows.lengths[data_schedule.step_ends - 1]:
+        work = Workload.typical(compiled, data_schedule)
     else:
         by_tokens = math.ceil((stage.tokens_per_step or 0) / (share * compiled.row_length))
         rows = by_tokens or stage.rows_per_step or settings.devices

@@ -19,20 +19,20 @@ from jaxdraft.config.fields import flag
 from jaxdraft.config.parse import FIXED_SETTINGS, recorded_settings
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.dataset import Skips
-from jaxdraft.data.schedule import Position, Timetable
-from jaxdraft.data.views import Portion
+from jaxdraft.data.schedule import DataSchedule, Position
+from jaxdraft.data.views import Select
 from jaxdraft.errors import UserError
 from jaxdraft.jobs.extract import extract, is_whole
 from jaxdraft.jobs.train import train
-from jaxdraft.models.teacher import read_target_ends
-from jaxdraft.pipeline.cache import Shelf, require_same_states, stores_in
-from jaxdraft.pipeline.folders import go_on
+from jaxdraft.models.teacher import read_target_head
+from jaxdraft.pipeline.cache import FeatureCache, require_same_states, stores_in
+from jaxdraft.pipeline.folders import continue_run
 from jaxdraft.pipeline.sizes import Sizes, may_cut_validation, samples_by_step
 from jaxdraft.pipeline.stages import Staging
-from jaxdraft.pipeline.worker import call_apart, pickled
+from jaxdraft.pipeline.worker import call_in_worker, pickled
 from jaxdraft.runs.checkpoint import Unusable
-from jaxdraft.runs.folder import RUN, TRAINING, TURNS
-from jaxdraft.runs.history import checkpoints_of, mend_manifest
+from jaxdraft.runs.folder import ROTATIONS, RUN, TRAINING
+from jaxdraft.runs.history import checkpoints_of, repair_manifest
 from jaxdraft.storage.inputs import OpenInputs
 from jaxdraft.storage.store import as_stored
 from jaxdraft.train.memory import GIB
@@ -45,7 +45,7 @@ _ROW_SETTINGS = (*FIXED_SETTINGS, "rows_per_step", "tokens_per_step", "data_weig
 
 def as_begun(staging: Staging) -> Staging:
     """Refuses a command that cannot go on with the folder's rotations, before anything is written."""
-    settings, folder = staging.settings, staging.settings.save_path / TURNS
+    settings, folder = staging.settings, staging.settings.save_path / ROTATIONS
     if _has_begun(staging) and not _is_stored(staging):
         if not settings.max_store_gib:
             raise UserError(
@@ -61,7 +61,7 @@ def as_begun(staging: Staging) -> Staging:
 
 def _has_begun(staging: Staging) -> bool:
     job = staging.settings.save_path
-    return bool(stores_in(job / TURNS) or ((job / TURNS).exists() and checkpoints_of(job / TRAINING)))
+    return bool(stores_in(job / ROTATIONS) or ((job / ROTATIONS).exists() and checkpoints_of(job / TRAINING)))
 
 
 def _is_stored(staging: Staging) -> bool:
@@ -92,12 +92,14 @@ def rotate(
 ) -> TrainSettings | None:
     """Returns the settings of the finished training. Otherwise `show` has said what to do next."""
     settings = staging.settings
-    rotations = _Rotations(staging, data, go_on(staging.training(False), lambda: data), greedy)
+    rotations = _Rotations(staging, data, continue_run(staging.training(False), lambda: data), greedy)
     by_hand = bool(settings.vllm_endpoint and not settings.server_command)
     if settings.server_command:
         pickled(rotations.advance)
     while True:
-        moved, finished = call_apart(rotations.advance) if settings.server_command else rotations.advance()
+        moved, finished = (
+            call_in_worker(rotations.advance) if settings.server_command else rotations.advance()
+        )
         if finished:
             return rotations.training
         if by_hand and moved:
@@ -129,21 +131,21 @@ class _Rotations:
         _, at_hand = self._plan(trained=False)
         if not at_hand or self.staging.settings.stop_after == "extract":
             return _Progress(False, False)
-        features = self._shelf.features()
+        features = self._cache.features()
         train(self.training, self.greedy, replace(self.data, features=features, info=features.info))
         left, _ = self._plan(trained=True)
         return _Progress(_saved_position(self.training) != start, not left)
 
     def extract(self) -> None:
-        staging, shelf = self.staging, self._shelf
+        staging, cache = self.staging, self._cache
         with server_on_demand(staging.settings, staging.taps) as start_server:
-            for folder, portion in shelf.lacking().items():
+            for folder, portion in cache.lacking().items():
                 extracting = replace(staging.extracting(staging.inputs[0]), save_path=folder)
-                extract(extracting, False, start_server, portion, shelf.control, self._skips(portion))
+                extract(extracting, False, start_server, portion, cache.control, self._skips(portion))
 
-    def _skips(self, portion: Portion) -> Skips:
+    def _skips(self, portion: Select) -> Skips:
         """With all that the job has skipped so far, the samples that have no number included."""
-        total, skipped = len(self.staging.opened(False).samples.index.lengths), self._shelf.skipped
+        total, skipped = len(self.staging.opened(False).samples.index.lengths), self._cache.skipped
         own = {n: skipped[number] for n, number in enumerate(portion.numbers.tolist()) if number in skipped}
         bad = total - len(self.data.samples.index.lengths) + len(skipped)
         skips = Skips(self.training.max_bad_share, total - len(portion.numbers), bad - len(own))
@@ -156,39 +158,39 @@ class _Rotations:
 
         It takes no card's memory, and frees nothing until the command has passed every check.
         """
-        shelf, budget = self._shelf, cast(float, self.staging.settings.max_store_gib) * GIB
-        timetable, held_out = self._timetable(budget)
-        steps = samples_by_step(timetable)
+        cache, budget = self._cache, cast(float, self.staging.settings.max_store_gib) * GIB
+        data_schedule, held_out = self._data_schedule(budget)
+        steps = samples_by_step(data_schedule)
         needed = np.concatenate([held_out, *steps[:1]])
-        at_hand = bool(shelf.features().at_hand(needed).all())
-        planned = shelf.plans_for(needed)
-        if not trained and (at_hand or (planned and shelf.budget == budget)):
-            shelf.free()
+        at_hand = bool(cache.features().at_hand(needed).all())
+        planned = cache.plans_for(needed)
+        if not trained and (at_hand or (planned and cache.budget == budget)):
+            cache.free()
             return bool(steps), at_hand
         if not planned and not RUN.holds(self.training.save_path):
-            shelf.require_planned_with(self._row_settings)
-        rotation = next(self._sizes.rotations(timetable, held_out, budget), None)
-        shelf.plan(held_out, rotation.samples if rotation else held_out[:0], budget, self._row_settings)
+            cache.require_planned_with(self._row_settings)
+        rotation = next(self._sizes.rotations(data_schedule, held_out, budget), None)
+        cache.plan(held_out, rotation.samples if rotation else held_out[:0], budget, self._row_settings)
         if rotation:
-            done = timetable.start.step
+            done = data_schedule.start.step
             console.log(
                 f"The next turn has the steps {done + 1:,} to {done + rotation.steps:,} of "
-                f"{timetable.last_step:,}."
+                f"{data_schedule.last_step:,}."
             )
-        return bool(steps), not shelf.lacking()
+        return bool(steps), not cache.lacking()
 
-    def _timetable(self, budget: float) -> tuple[Timetable, np.ndarray]:
+    def _data_schedule(self, budget: float) -> tuple[DataSchedule, np.ndarray]:
         """From the newest checkpoint on, and the samples to validate on."""
         settings, folder = self.training, self.training.save_path
-        mend_manifest(folder)
+        repair_manifest(folder)
         paths, skips = settings.data_path, Skips(settings.max_bad_share)
         plan = resolve(settings, self.staging.target, paths, folder, jax.device_count(), skips, self.data)
         assert plan.schedule is not None
         held_out = validation = plan.schedule.split.validation
         if RUN.holds(folder):
-            require_same_run(plan, read_target_ends(settings.target))
+            require_same_run(plan, read_target_head(settings.target))
         elif may_cut_validation(settings.max_validation_tokens, self.data):
-            held_out = self._sizes.held_out(validation, plan.schedule.timetable, budget)
+            held_out = self._sizes.held_out(validation, plan.schedule.data_schedule, budget)
         if len(held_out) < len(validation):
             console.note(
                 f"--max-store-gib has room for {len(held_out):,} of the {len(validation):,} held-out "
@@ -207,10 +209,10 @@ class _Rotations:
         return Sizes(self.data, self.staging.target, self.staging.settings.hidden_states_dtype)
 
     @property
-    def _shelf(self) -> Shelf:
+    def _cache(self) -> FeatureCache:
         settings = self.staging.settings
         info = as_stored(self.data.info, settings.hidden_states_dtype)
-        return Shelf(settings.save_path / TURNS, self.data.samples, info)
+        return FeatureCache(settings.save_path / ROTATIONS, self.data.samples, info)
 
 
 def _saved_position(settings: TrainSettings) -> Position:

@@ -7,26 +7,26 @@ from jaxdraft import console, files, timing
 from jaxdraft.backends.process import stop_leftover
 from jaxdraft.backends.serving import with_endpoint
 from jaxdraft.config.commands import EvalSettings, ExportSettings, RunSettings
-from jaxdraft.devices.hosts import claim_most_of_each_card
+from jaxdraft.devices.hosts import claim_most_of_each_gpu
 from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
 from jaxdraft.jobs.train import train
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.pipeline.check import check_run
-from jaxdraft.pipeline.folders import FEATURES, PREPARED, go_on
+from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
 from jaxdraft.pipeline.rotation import as_begun, rotate, rotated_data
 from jaxdraft.pipeline.stages import extract_inputs, prepare_inputs, stage_inputs
 from jaxdraft.report.card import Measured
 from jaxdraft.report.page import write_report
-from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, TRAINING, TURNS
+from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, TRAINING
 
 
 @timing.job()
 def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
     """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
     folder, settings = settings.save_path, with_endpoint(settings)
-    claim_most_of_each_card()
+    claim_most_of_each_gpu()
     settings = with_generation_config(settings, settings.target)
     with files.locked(folder):
         _claim(folder)
@@ -40,14 +40,14 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
         greedy = settings.regenerate and settings.sampling.greedy
         if stored and (rotated := rotated_data(staging)):
             if not (training := rotate(staging, rotated, greedy, show)):
-                return folder / TURNS
+                return folder / ROTATIONS
         else:
             if stored:
                 extract_inputs(staging)
             if settings.stop_after in ("prepare", "extract"):
                 return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
             data = staging.numbered(stored) if stored else staging.opened(stored)
-            training = go_on(staging.training(stored), lambda: data)
+            training = continue_run(staging.training(stored), lambda: data)
             train(training, greedy, data)
         if settings.stop_after == "train":
             return training.save_path

@@ -17,8 +17,8 @@ from jaxtyping import Int
 from jaxdraft import console
 from jaxdraft.config.commands import PlanSettings, Storage
 from jaxdraft.data.dataset import SampleSet
-from jaxdraft.data.schedule import Timetable
-from jaxdraft.data.views import AssumedSamples, Portion
+from jaxdraft.data.schedule import DataSchedule
+from jaxdraft.data.views import AssumedSamples, Select
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.storage.inputs import OpenInputs
@@ -61,21 +61,21 @@ class Sizes:
         """The bytes if no two begin alike, for which no sample is read."""
         return self._bytes(len(numbers), *self._tokens[numbers].sum(axis=0))
 
-    def largest_step(self, timetable: Timetable) -> int:
-        return max(map(self.unshared, samples_by_step(timetable)))
+    def largest_step(self, data_schedule: DataSchedule) -> int:
+        return max(map(self.unshared, samples_by_step(data_schedule)))
 
-    def held_out(self, validation: Numbers, timetable: Timetable, budget: float) -> Numbers:
+    def held_out(self, validation: Numbers, data_schedule: DataSchedule, budget: float) -> Numbers:
         """As many as fit half the budget. The rest are not trained on, so the drafter stays the same."""
-        room = min(budget / 2, budget - self.largest_step(timetable))
+        room = min(budget / 2, budget - self.largest_step(data_schedule))
         # The golden ratio spreads any number of them evenly, and so over all inputs.
         spread = validation[np.argsort(np.arange(len(validation)) * 0.618034 % 1)]
         sizes = self._running(self.data.samples, spread.tolist())
         return np.sort(spread[: max(sum(size.bytes <= room for size in sizes) - 1, 1)])
 
-    def rotations(self, timetable: Timetable, held_out: Numbers, budget: float) -> Iterator[Rotation]:
+    def rotations(self, data_schedule: DataSchedule, held_out: Numbers, budget: float) -> Iterator[Rotation]:
         """Each takes as many of the next steps as fit beside the held-out samples."""
-        steps, kept = samples_by_step(timetable), self.of(held_out).bytes
-        for number, samples in enumerate(steps, timetable.start.step + 1):
+        steps, kept = samples_by_step(data_schedule), self.of(held_out).bytes
+        for number, samples in enumerate(steps, data_schedule.start.step + 1):
             if kept + self.unshared(samples) > budget and kept + (size := self.of(samples).bytes) > budget:
                 raise OverBudget(
                     f"--max-store-gib allows {console.format_bytes(budget)}, and the rows of step {number:,} "
@@ -131,13 +131,16 @@ class Sizes:
 
 
 def is_unmade(part: SampleSet) -> bool:
-    return isinstance(part, Prepared | Portion | AssumedSamples)
+    return isinstance(part, Prepared | Select | AssumedSamples)
 
 
-def samples_by_step(timetable: Timetable) -> list[Numbers]:
+def samples_by_step(data_schedule: DataSchedule) -> list[Numbers]:
     """Of the steps that are left."""
-    rows = timetable.rows
-    used, bounds = rows.pieces.sample[rows.order], rows.bounds[[timetable.start.row, *timetable.step_ends]]
+    rows = data_schedule.rows
+    used, bounds = (
+        rows.pieces.sample[rows.order],
+        rows.bounds[[data_schedule.start.row, *data_schedule.step_ends]],
+    )
     return [np.unique(used[first:end]) for first, end in itertools.pairwise(bounds)]
 
 
@@ -165,7 +168,7 @@ class Footprint:
     @classmethod
     def of(cls, run: RunPlan[PlanSettings], sizes: Sizes, checkpoint_bytes: int) -> "Footprint":
         assert run.index and run.schedule
-        settings, lengths, timetable = run.settings, run.index.lengths, run.schedule.timetable
+        settings, lengths, data_schedule = run.settings, run.index.lengths, run.schedule.data_schedule
         held_out, store, tokens = run.schedule.split.validation, sizes.whole.bytes, sizes.whole.tokens
         if settings.online:
             store, tokens = 0, trained_tokens(run) + int(lengths[held_out].sum())
@@ -178,13 +181,15 @@ class Footprint:
         if whole or not store or not all(map(is_unmade, sizes.data.parts)):
             return cls(store, prepared, checkpoints, None, 1 if whole else None, tokens, others + store)
         limit_gib = min(asked, _rounded_down((disk - others) / _MARGIN / GIB))
-        largest, kept = sizes.largest_step(timetable), sizes.of(held_out).bytes
+        largest, kept = sizes.largest_step(data_schedule), sizes.of(held_out).bytes
         if may_cut_validation(settings.max_validation_tokens, sizes.data):
             kept = sizes.of(held_out[:1]).bytes
-            held_out = sizes.held_out(held_out, timetable, limit_gib * GIB)
+            held_out = sizes.held_out(held_out, data_schedule, limit_gib * GIB)
         least = math.ceil(others + min(store, _MARGIN * (largest + kept) * 1.01))  # A limit has three digits.
         try:
-            rotations = [each.size.tokens for each in sizes.rotations(timetable, held_out, limit_gib * GIB)]
+            rotations = [
+                each.size.tokens for each in sizes.rotations(data_schedule, held_out, limit_gib * GIB)
+            ]
         except OverBudget:
             return cls(store, prepared, checkpoints, limit_gib, None, tokens, least)
         tokens = sum(rotations) + sizes.of(held_out).tokens
@@ -193,8 +198,8 @@ class Footprint:
 
 def trained_tokens(run: RunPlan[PlanSettings]) -> int:
     assert run.schedule
-    timetable = run.schedule.timetable
-    return int(timetable.rows.tokens[: timetable.step_ends[-1]].sum())
+    data_schedule = run.schedule.data_schedule
+    return int(data_schedule.rows.tokens[: data_schedule.step_ends[-1]].sum())
 
 
 def _rounded_down(value: float) -> float:

@@ -22,13 +22,13 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends.base import other_states, require_prepared_for, source_info, unfit
-from jaxdraft.backends.checks import control_difference
+from jaxdraft.backends.checks import probe_difference
 from jaxdraft.backends.command import tapped_boundaries
 from jaxdraft.backends.serving import server_on_demand
 from jaxdraft.config.commands import ExtractSettings, PrepareSettings, RunSettings
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.dataset import Example, FeatureSet, SampleSet, Skips
-from jaxdraft.data.views import Joined, Mix, Portion, TurnFeatures
+from jaxdraft.data.views import Joined, Mix, RotationFeatures, Select
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.jobs.extract import extract, is_whole, open_writer, remove_store, skipped_in, skips_beside
 from jaxdraft.jobs.prepare import prepare
@@ -38,8 +38,8 @@ from jaxdraft.pipeline.cache import is_planned_for
 from jaxdraft.pipeline.folders import Ready, Text, find_places
 from jaxdraft.pipeline.sizes import Sizes
 from jaxdraft.runs import manifest as identity
-from jaxdraft.runs.folder import PIPELINE, RUN, TRAINING, TURNS
-from jaxdraft.runs.history import mend_manifest
+from jaxdraft.runs.folder import PIPELINE, ROTATIONS, RUN, TRAINING
+from jaxdraft.runs.history import repair_manifest
 from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, kind_of, open_inputs, require_mixable
 from jaxdraft.storage.prepared import Prepared, open_prepared
 from jaxdraft.storage.store import STORE, holds_store, store_bytes
@@ -59,7 +59,7 @@ def readable(data: OpenInputs, target: TargetConfig, skips: Skips, runs: Iterabl
             skips.add(part.place(number), fault, first + number)
         if len(faults) == count:
             raise UserError(f"The target can read no sample of {each.name}. Mend the data.")
-        parts.append(Portion.without(part, faults))
+        parts.append(Select.without(part, faults))
         first += count
     skips.check(first)
     return _with_parts(data, parts, runs)
@@ -78,7 +78,7 @@ def with_gaps(
 
 def runs_in(job: Path) -> list[Path]:
     """Its training, and those that it went on from."""
-    mend_manifest(job / TRAINING)
+    repair_manifest(job / TRAINING)
     return list(job.glob(f"{TRAINING}*"))
 
 
@@ -90,7 +90,7 @@ def _with_gaps(store: FeatureSet, folder: Path, prepared: Prepared, target: Targ
     numbers = [number for number in range(len(prepared)) if number not in known]
     gaps = {new: skipped[old] for new, old in enumerate(numbers) if old in skipped}
     held = np.delete(np.arange(len(numbers)), list(gaps))
-    return TurnFeatures(Portion.without(prepared, known), store.info, [(store, held)], gaps)
+    return RotationFeatures(Select.without(prepared, known), store.info, [(store, held)], gaps)
 
 
 def _with_parts(data: OpenInputs, parts: Sequence[SampleSet], runs: Iterable[Path]) -> OpenInputs:
@@ -134,7 +134,7 @@ class ReplyStates:
         """Refuses a target that does not give the states that are stored already."""
         settings, boundaries = self._settings, self._boundaries
         recorded = self._writer.manifest.get("control") or self._control or control
-        if difference := control_difference(recorded, control, boundaries):
+        if difference := probe_difference(recorded, control, boundaries):
             job, served = str(settings.save_path.parent), bool(settings.vllm_endpoint)
             raise other_states(job, difference, self._target, boundaries, served)
         self._open()
@@ -164,7 +164,7 @@ class ReplyStates:
             self._is_open = True
 
 
-def recorded_control(stores: Iterable[Path], boundaries: tuple[int, ...]) -> str | None:
+def recorded_probe(stores: Iterable[Path], boundaries: tuple[int, ...]) -> str | None:
     """The states that one of these stores has for the control prompt, at these boundaries."""
     for folder in stores:
         with suppress(UserError):  # It is another trainer's dump, is yet to be made, or will be mended.
@@ -199,7 +199,7 @@ class Staging:
     @property
     def control(self) -> str | None:
         """All inputs' stores must have the same states, whenever each is made."""
-        return recorded_control((each.features for each in self.inputs), self.boundaries)
+        return recorded_probe((each.features for each in self.inputs), self.boundaries)
 
     def extracting(self, each: Staged) -> ExtractSettings:
         return self.settings.as_settings(
@@ -231,7 +231,9 @@ class Staging:
         data, runs = self.opened(stored), runs_in(self.settings.save_path)
         if stored:
             return with_gaps(data, [each.prepared for each in self.inputs], self.target, runs)
-        if is_planned_for(self.settings.save_path / TURNS, data.samples):  # Its stores go by these numbers.
+        if is_planned_for(
+            self.settings.save_path / ROTATIONS, data.samples
+        ):  # Its stores go by these numbers.
             return data
         return readable(data, self.target, Skips(self.settings.max_bad_share), runs)
 
@@ -269,7 +271,7 @@ def prepare_inputs(staging: Staging, stored: bool) -> None:
     at hand. With --one-pass a server does too, and it extracts the rest before it is stopped."""
     settings = staging.settings
     at_hand = stored and not (settings.vllm_endpoint or settings.max_store_gib)
-    one_pass = settings.one_pass and not (settings.save_path / TURNS).exists()
+    one_pass = settings.one_pass and not (settings.save_path / ROTATIONS).exists()
     with server_on_demand(settings, staging.taps if one_pass else None, writes_replies=True) as start_server:
         for each in staging.inputs:
             if each.preparing is None:

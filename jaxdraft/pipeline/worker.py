@@ -16,7 +16,7 @@ from jaxdraft.errors import Interrupted, UserError
 Returned = TypeVar("Returned")
 
 
-def call_apart(function: Callable[..., Returned], *arguments: Any) -> Returned:
+def call_in_worker(function: Callable[..., Returned], *arguments: Any) -> Returned:
     """The process gets this one's signals, and ends at once if this one is killed."""
     call, (answers, answering) = pickled(function, *arguments), os.pipe()
     start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import answer; answer({answering})"

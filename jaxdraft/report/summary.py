@@ -10,7 +10,7 @@ import numpy as np
 from jaxdraft import console
 from jaxdraft.config.training import RowSettings
 from jaxdraft.data.dataset import SampleIndex
-from jaxdraft.data.schedule import Split, Timetable, usable_samples
+from jaxdraft.data.schedule import DataSchedule, Split, usable_samples
 from jaxdraft.storage.inputs import OpenInputs
 
 
@@ -33,11 +33,11 @@ class Share:
         )
 
 
-def shares_of(data: OpenInputs, split: Split, timetable: Timetable) -> tuple[Share, ...]:
+def shares_of(data: OpenInputs, split: Split, data_schedule: DataSchedule) -> tuple[Share, ...]:
     """None for a single input that an epoch has once."""
     if [each.weight for each in data.inputs] == [1]:
         return ()
-    epoch, owners, count = timetable.first_epoch, data.owners, len(data.inputs)
+    epoch, owners, count = data_schedule.first_epoch, data.owners, len(data.inputs)
     placed = epoch.pieces[epoch.order]
     tokens = np.bincount(owners[placed.sample], placed.targets[:, 0], count)
     trained, held = (np.bincount(owners[part], minlength=count).tolist() for part in split)
@@ -72,14 +72,14 @@ class Summary:
         cls,
         index: SampleIndex,
         split: Split,
-        timetable: Timetable,
+        data_schedule: DataSchedule,
         devices: int,
         inputs: tuple[Share, ...] = (),
     ) -> "Summary":
-        epoch, used = timetable.first_epoch, usable_samples(index)
+        epoch, used = data_schedule.first_epoch, usable_samples(index)
         kept_tokens = (epoch.pieces.stop - epoch.pieces.own).sum()
         lengths = np.maximum(index.lengths - 1, 0)
-        step_rows = np.diff(timetable.step_ends, prepend=timetable.start.row)
+        step_rows = np.diff(data_schedule.step_ends, prepend=data_schedule.start.row)
         slots = int((-(-step_rows // devices)).sum()) * devices
         return cls(
             samples=len(split.training),
@@ -91,8 +91,8 @@ class Summary:
             supervised_tokens=int(epoch.targets[:, 0].sum()),
             rows=len(epoch),
             fill=epoch.fill,
-            steps_per_epoch=timetable.steps_per_epoch,
-            steps=timetable.last_step,
+            steps_per_epoch=data_schedule.steps_per_epoch,
+            steps=data_schedule.last_step,
             idle_share=1 - int(step_rows.sum()) / slots if slots else 0.0,
             inputs=inputs,
         )

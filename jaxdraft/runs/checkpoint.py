@@ -109,14 +109,14 @@ def verify(arrays: dict[str, Any], recorded: Checksums) -> None:
 def record_files(checkpoint: Path) -> None:
     written = (path for path in checkpoint.rglob("*") if path.is_file())
     sums = {str(path.relative_to(checkpoint)): _crc(path) for path in written}
-    files.write_json(checkpoint / _OF_FILES, files.sealed(sums))
+    files.write_json(checkpoint / _OF_FILES, files.with_checksum(sums))
 
 
 def changed_file(checkpoint: Path) -> DamagedFile | None:
     """The first that is not as it was written, if that can be told."""
     with suppress(DamagedFile, OSError):
         listing = checkpoint / _OF_FILES
-        for name, written in files.unsealed(files.read_json(listing), listing).items():
+        for name, written in files.verified(files.read_json(listing), listing).items():
             if not (path := checkpoint / name).is_file():
                 return DamagedFile(path, "it is missing")
             if _crc(path) != written:
@@ -185,23 +185,23 @@ class Checkpoint:
         """Those of format version 1 have no seal, and hold the validation."""
         with self._reading():
             notes = files.read_json(self.path / _METADATA)["custom_metadata"]
-            return files.unsealed(notes, self.path / _METADATA, required="validation" not in notes)
+            return files.verified(notes, self.path / _METADATA, required="validation" not in notes)
 
     def validation(self) -> dict[str, Any] | None:
         if (path := self.path / _VALIDATION).exists():
             with self._reading():
-                return files.unsealed(files.read_json(path), path)
+                return files.verified(files.read_json(path), path)
         return self.notes.get("validation")
 
     def add_validation(self, validation: dict[str, Any]) -> None:
-        files.write_json(self.path / _VALIDATION, files.sealed(validation))
+        files.write_json(self.path / _VALIDATION, files.with_checksum(validation))
 
     def start_writing(self, state: State, frozen: Weights, notes: dict[str, Any]) -> Any:
         """Returns once the arrays are copied. The response's `result` waits for the files."""
         contents: Any = _contents(state, frozen)
         sums = {part: checksums(arrays) for part, arrays in contents.items()}
-        sealed = files.sealed(notes | {"checksums": sums})
-        return orbax.save_checkpointables_async(self._for_orbax, contents, custom_metadata=sealed)
+        with_checksum = files.with_checksum(notes | {"checksums": sums})
+        return orbax.save_checkpointables_async(self._for_orbax, contents, custom_metadata=with_checksum)
 
     def read_weights(self) -> HostWeights:
         """Into host memory, whatever devices wrote them."""

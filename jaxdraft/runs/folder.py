@@ -15,7 +15,7 @@ from jaxdraft.optim.schedule import Budget
 RUN = files.Format("training run", 2)
 PIPELINE = files.Format("pipeline", 2)
 
-CHECKPOINTS, PROFILE, TURNS = "checkpoints", "profile", "turns"
+CHECKPOINTS, PROFILE, ROTATIONS = "checkpoints", "profile", "turns"
 SETTINGS, VERSIONS, BUDGET = parse.SETTINGS, "versions.json", "budget.json"
 SAMPLES = "samples.safetensors"
 TRAINING, DRAFTER, EVALUATION, REPORT = parse.TRAINING, "drafter", "evaluation.json", "report.html"
@@ -29,7 +29,7 @@ def record_budget(run: Path, budget: Budget, continued: Path | None, warm_start:
     """The tokens include those of the run that this one `continued`."""
     tokens = budget.tokens + (read_budget(continued)["tokens"] if continued else 0)
     record = dataclasses.asdict(budget) | {"tokens": tokens, "warm_start": warm_start}
-    files.write_json(run / BUDGET, files.sealed(record))
+    files.write_json(run / BUDGET, files.with_checksum(record))
 
 
 def read_budget(run: Path) -> dict[str, Any]:
@@ -38,6 +38,6 @@ def read_budget(run: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{run} has not finished. Run its command again first.")
     try:
-        return files.unsealed(files.read_json(path), path, required=version > 1)
+        return files.verified(files.read_json(path), path, required=version > 1)
     except DamagedFile as error:
         raise UserError(f"{error} Run the command of {run} again to mend it.") from None

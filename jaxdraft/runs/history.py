@@ -81,7 +81,7 @@ def read_trained(folder: Path, step: str = "last") -> Trained:
     return Trained(config, weights, target, checkpoint.step, validation, manifest.get(hub.FINGERPRINT, ""))
 
 
-def mend_manifest(run: Path) -> None:
+def repair_manifest(run: Path) -> None:
     """Each checkpoint has a copy."""
     try:
         if RUN.holds(run):

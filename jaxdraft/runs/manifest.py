@@ -17,7 +17,7 @@ from jaxdraft.config.training import RecipeSettings
 from jaxdraft.data import fingerprint
 from jaxdraft.data.dataset import FeatureSet, SampleIndex, SampleSet, supervised_spans
 from jaxdraft.data.schedule import Split, split_samples, usable_samples
-from jaxdraft.data.views import Mix, TurnFeatures
+from jaxdraft.data.views import Mix, RotationFeatures
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.runs.checkpoint import Checkpoint
 from jaxdraft.storage.inputs import OpenInputs
@@ -102,7 +102,7 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
         (number, first, first + 1) for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
     sketch = np.full((len(numbers), features.info.num_boundaries + 1, _DIRECTIONS), np.nan, np.float32)
-    if isinstance(features, TurnFeatures) and not len(split.validation):
+    if isinstance(features, RotationFeatures) and not len(split.validation):
         return sketch  # No sample stays from turn to turn. The turns compare a control prompt's states.
     for row, example in zip(sketch, features.read(stretches), strict=True):
         if not isinstance(example, BadSample):

@@ -10,7 +10,7 @@ from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.tensor_files import open_checked, write_checked
 
 
-class Kept:
+class DiskCache:
     """One file for each `kind` and `name`. It holds while `fingerprint` stays the same."""
 
     def __init__(self, kind: str, name: str, fingerprint: str, description: str) -> None:

@@ -15,7 +15,7 @@ from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, Sample, SampleIndex, Skips, readable_samples
 from jaxdraft.data.fingerprint import Counts, Tally, counts_of
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.storage.cache import Kept
+from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.layouts import Layout, Record, find_layout
 
 _CACHE_VERSION = 2
@@ -57,7 +57,7 @@ class Dump:
         if not layout.paths:
             raise UserError(f"{path} holds no samples. Give the folder that the dump was written to.")
         self.fingerprint = _fingerprint(path, layout)
-        cache = Kept("dumps", str(path.resolve()), self.fingerprint, "the dump's index")
+        cache = DiskCache("dumps", str(path.resolve()), self.fingerprint, "the dump's index")
         listing = _Listing(**tables) if (tables := cache.read()) else None
         if listing is None or not _report_left_out(layout, listing.kept, skips):
             listing = _scan(layout, skips)

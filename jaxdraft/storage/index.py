@@ -11,7 +11,7 @@ from jaxtyping import Int, UInt8
 from jaxdraft.data.dataset import Sample, SampleIndex
 from jaxdraft.data.fingerprint import Counts, Tally, counts_of
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.storage.prefixes import Beginnings, Link
+from jaxdraft.storage.prefixes import Link, PrefixIndex
 from jaxdraft.storage.shards import digest
 from jaxdraft.storage.tensor_files import (
     StoredArray,
@@ -69,8 +69,8 @@ def read_index(folder: Path, manifest: dict[str, Any]) -> Index:
     links = [np.array(tensors[name][:]) for name in _LINKS if name in tensors]
     if places.shape != (len(lengths), 2) or _shards_in(places, *links) != shards[:, 0].tolist():
         raise DamagedFile(path, "its tables disagree")
-    numbers, sizes, *sealed = shards.T.tolist()
-    seals = dict(zip(numbers, sealed[0], strict=True)) if sealed else {}
+    numbers, sizes, *with_checksum = shards.T.tolist()
+    seals = dict(zip(numbers, with_checksum[0], strict=True)) if with_checksum else {}
     samples = SampleIndex(lengths, spans)
     return Index(samples, places, dict(zip(numbers, sizes, strict=True)), seals, tensors, links)
 
@@ -83,17 +83,17 @@ def _link_table(of_samples: list[Link]) -> Int[np.ndarray, "links 5"]:
     """The samples' links in their order, and then those of lenders that the index does not number."""
     links, rows, table = list(of_samples), {link: row for row, link in enumerate(of_samples)}, []
     for link in links:
-        if link.lender and link.lender not in rows:
-            rows[link.lender] = len(links)
-            links.append(link.lender)
-        table.append((*link.place, link.first, rows[link.lender] if link.lender else -1, link.parts))
+        if link.parent and link.parent not in rows:
+            rows[link.parent] = len(links)
+            links.append(link.parent)
+        table.append((*link.place, link.first, rows[link.parent] if link.parent else -1, link.parts))
     return np.array(table, np.int64)
 
 
 def write_index(
     folder: Path,
     samples: Iterable[Sample],
-    stored: Beginnings,
+    stored: PrefixIndex,
     seal_of: Callable[[int], int] | None,
 ) -> dict[str, int]:
     """Numbers those of `samples` that have a place, in version 1 if shards have no seals.

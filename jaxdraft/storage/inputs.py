@@ -32,7 +32,7 @@ from jaxdraft.data.fingerprint import Counted, Counts, difference, probe_as_text
 from jaxdraft.data.packing import supervised_samples
 from jaxdraft.data.views import Joined, Mix
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.storage.cache import Kept
+from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.dumps import Dump
 from jaxdraft.storage.layouts import holds_dump
 from jaxdraft.storage.prepared import PREPARED, Prepared, open_prepared, read_manifest
@@ -293,7 +293,7 @@ def sample_keys(samples: SampleSet) -> Keys:
     if (digests := stored_digests(samples)) is not None:
         return digests.view(">u8")[:, 0].astype(np.uint64)
     counted, total = cast(Counted, samples), len(samples.index.lengths)
-    kept = Kept("keys", fingerprint := counted.fingerprint, fingerprint, "the list of the samples")
+    kept = DiskCache("keys", fingerprint := counted.fingerprint, fingerprint, "the list of the samples")
     if tables := kept.read():
         return tables["keys"].view(np.uint64)
     keys = np.full(total, UNREADABLE, np.uint64)

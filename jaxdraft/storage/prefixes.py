@@ -24,7 +24,7 @@ class Link:
 
     place: Place
     first: int
-    lender: "Link | None"
+    parent: "Link | None"
     parts: int
 
 
@@ -37,7 +37,7 @@ class _Claim:
 
 
 @dataclass
-class Beginnings:
+class PrefixIndex:
     """A sample is *whole* once all that it borrows is here. Only whole samples lend, so there is no cycle."""
 
     sample_at: Callable[[Place], Sample]
@@ -69,25 +69,25 @@ class Beginnings:
         keys = {claim.key for waiting in self._waiting for claims in waiting.values() for claim in claims}
         return keys - self.places.keys()
 
-    def trial(self, sample_at: Callable[[Place], Sample]) -> "Beginnings":
+    def trial(self, sample_at: Callable[[Place], Sample]) -> "PrefixIndex":
         """A copy, to see what further samples would take."""
         holders = tuple(map(dict, self._holders))
         waiting = tuple({key: list(claims) for key, claims in each.items()} for each in self._waiting)
-        return Beginnings(sample_at, self.shares_last_token, dict(self.places), {}, holders, waiting)
+        return PrefixIndex(sample_at, self.shares_last_token, dict(self.places), {}, holders, waiting)
 
     def _link(self, claim: _Claim, sample: Sample) -> list[_Claim]:
         """Returns the samples that waited for this one's rows."""
         sample = self._shareable(sample)
         hashes, links, shares = _hashes(sample, claim.own_last), [], []
         for kind in KINDS:
-            lender, shared = self._best_lender(kind, sample, hashes[kind])
+            parent, shared = self._best_parent(kind, sample, hashes[kind])
             first = shared if claim.borrowed is None else claim.borrowed[kind]
             if first > shared:
                 self._waiting[kind].setdefault(hashes[kind][first // SHARED_BLOCK - 1], []).append(claim)
                 return []
-            while lender and lender.first >= first:
-                lender = lender.lender
-            links.append(Link(claim.place, first, lender, lender.parts + 1 if lender else 1))
+            while parent and parent.first >= first:
+                parent = parent.parent
+            links.append(Link(claim.place, first, parent, parent.parts + 1 if parent else 1))
             shares.append(shared)
         self.places.setdefault(claim.key, claim.place)
         self.links[claim.place], woken = tuple(links), []
@@ -101,16 +101,16 @@ class Beginnings:
     def _shareable(self, sample: Sample) -> Sample:
         return sample if self.shares_last_token else Sample(sample.token_ids[:-1], sample.loss_mask[:-1])
 
-    def _best_lender(self, kind: int, sample: Sample, hashes: list[int]) -> tuple[Link | None, int]:
+    def _best_parent(self, kind: int, sample: Sample, hashes: list[int]) -> tuple[Link | None, int]:
         """With the number of rows that it can lend."""
-        lender = next(filter(None, map(self._holders[kind].get, reversed(hashes))), None)
-        if lender is None:
+        parent = next(filter(None, map(self._holders[kind].get, reversed(hashes))), None)
+        if parent is None:
             return None, 0
-        other = self._shareable(self.sample_at(lender.place))
+        other = self._shareable(self.sample_at(parent.place))
         rows = _alike(sample.token_ids, other.token_ids)
         if kind == LAST:
             rows = int(np.count_nonzero(sample.loss_mask[: _alike(sample.loss_mask[:rows], other.loss_mask)]))
-        return lender, rows - rows % SHARED_BLOCK
+        return parent, rows - rows % SHARED_BLOCK
 
 
 def _alike(some: np.ndarray, others: np.ndarray) -> int:

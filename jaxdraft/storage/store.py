@@ -39,7 +39,7 @@ from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import shards
 from jaxdraft.storage.backlog import MOST_THREADS
 from jaxdraft.storage.index import INDEX, read_index
-from jaxdraft.storage.prefixes import Beginnings, Place
+from jaxdraft.storage.prefixes import Place, PrefixIndex
 from jaxdraft.storage.shards import Shard, StoredSample, digest, origin_in
 from jaxdraft.storage.tensor_files import open_checked, shard_numbers, shard_path
 
@@ -70,13 +70,13 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     stored = files.read_json(path)
     # If the seal fits one of our versions, another number is damage and no later format.
     if any(_is_sound(stored | {"version": version}, path) for version in range(2, STORE.version + 1)):
-        files.unsealed(stored, path)
+        files.verified(stored, path)
     return STORE.read(folder)
 
 
 def _is_sound(stored: dict[str, Any], path: Path) -> bool:
     with suppress(DamagedFile):
-        return bool(files.unsealed(stored, path))
+        return bool(files.verified(stored, path))
     return False
 
 
@@ -105,7 +105,7 @@ def claim(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
     return STORE.claim(folder, identity)
 
 
-def mending_command(folder: Path, manifest: dict[str, Any]) -> str:
+def repair_command(folder: Path, manifest: dict[str, Any]) -> str:
     """The recorded command, for where the store is now. Its inputs may have moved with it."""
     try:
         words = shlex.split(str(manifest.get("command") or ""))
@@ -188,7 +188,7 @@ class Store:
             ) from error
         self.info = read_info(folder, manifest)
         if not manifest.get("complete"):
-            command = mending_command(folder, manifest)
+            command = repair_command(folder, manifest)
             raise UserError(f"{folder} is an unfinished feature store. To finish it, run: {command}")
         with self._reading():
             self._index = read_index(folder, manifest)
@@ -268,7 +268,7 @@ class Store:
             if self._opened and self._manifest["version"] > 1:
                 with suppress(OSError):  # The store may be read-only.
                     (self._folder / DAMAGE_MARK).touch()
-            command = mending_command(self._folder, self._manifest)
+            command = repair_command(self._folder, self._manifest)
             raise UserError(f"{error} Copy it again, or to make it anew, run: {command}") from error
 
 
@@ -316,7 +316,7 @@ def size_in_store(
     storage: Storage,
     own_last: bool = True,
     numbers: Iterable[int] | None = None,
-    stored: Beginnings | None = None,
+    stored: PrefixIndex | None = None,
 ) -> Size:
     return deque(running_sizes(info, samples, storage, own_last, numbers, stored), 1)[0]
 
@@ -327,7 +327,7 @@ def running_sizes(
     storage: Storage,
     own_last: bool = True,
     numbers: Iterable[int] | None = None,
-    stored: Beginnings | None = None,
+    stored: PrefixIndex | None = None,
 ) -> Iterator[Size]:
     """As `store_bytes`, with each shared beginning counted once: of no sample, and then after each.
 
@@ -338,14 +338,14 @@ def running_sizes(
     def sample_at(place: Place) -> Sample:
         return stored.sample_at(place) if stored and place[0] != _NO_SHARD else samples.sample(place[1])
 
-    beginnings = stored.trial(sample_at) if stored else Beginnings(sample_at)
+    prefixes = stored.trial(sample_at) if stored else PrefixIndex(sample_at)
     numbers = range(len(samples.index.lengths)) if numbers is None else numbers
     count = tokens = shared_tokens = last_states = 0
     yield Size(0, 0, 0, 0)
     for number, sample in readable_samples(samples, numbers):
-        if (key := digest(sample)) not in beginnings.places:
-            beginnings.add(key, place := (_NO_SHARD, int(number)), sample, own_last)
-            aux, last = beginnings.borrowed(place)
+        if (key := digest(sample)) not in prefixes.places:
+            prefixes.add(key, place := (_NO_SHARD, int(number)), sample, own_last)
+            aux, last = prefixes.borrowed(place)
             count, tokens, shared_tokens = count + 1, tokens + len(sample.token_ids), shared_tokens + aux
             last_states += int(sample.loss_mask.sum()) - last if own_last else 0
         size = store_bytes(info, tokens, last_states, storage, shared_tokens, count)

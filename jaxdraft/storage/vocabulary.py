@@ -14,7 +14,7 @@ from jaxdraft.data.dataset import Sample, SampleSet, readable_samples, require_k
 from jaxdraft.data.fingerprint import Counted
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import torch_files
-from jaxdraft.storage.cache import Kept
+from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.tensor_files import read_bytes
 
 DraftIds = Int[np.ndarray, "draft_vocab"]
@@ -45,7 +45,7 @@ def _kept_count(samples: SampleSet, chosen: np.ndarray, vocab_size: int) -> Int[
     if not isinstance(samples, Counted):
         return _count(samples, chosen, vocab_size)[0]
     name = f"{samples.fingerprint} {vocab_size} {hashlib.sha256(chosen.data).hexdigest()}"
-    kept = Kept("vocabularies", name, name, "the count of the tokens")
+    kept = DiskCache("vocabularies", name, name, "the count of the tokens")
     if (tables := kept.read()) is None:
         tables = {"counts": _count_from_total(samples, samples.token_counts(), chosen, vocab_size)}
         kept.write(tables)

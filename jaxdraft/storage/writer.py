@@ -19,7 +19,7 @@ from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample
 from jaxdraft.errors import BadSample, DamagedFile, UserError
 from jaxdraft.storage.backlog import Backlog
 from jaxdraft.storage.index import Index, read_index, write_index
-from jaxdraft.storage.prefixes import Beginnings, Place
+from jaxdraft.storage.prefixes import Place, PrefixIndex
 from jaxdraft.storage.shards import OWN_ROWS, Entry, Shard, StoredSample, digest, own_last_states, write_shard
 from jaxdraft.storage.store import DAMAGE_MARK, STORE, Storage, claim, read_info, store_bytes
 from jaxdraft.storage.tensor_files import shard_numbers, shard_path
@@ -33,8 +33,8 @@ class Contents:
         self.at_hand: dict[Place, Sample] = {}  # those that are not on the disk yet, or are being surveyed
         at_hand, shard_of = self.at_hand, lru_cache(256)(lambda number: Shard(shard_path(folder, number)))
         on_disk = lru_cache(64)(lambda place: shard_of(place[0]).sample(place[1]))
-        self.beginnings = Beginnings(lambda place: at_hand.get(place) or on_disk(place), version < 3)
-        self.places = self.beginnings.places  # of each digest whose states are all there
+        self.prefixes = PrefixIndex(lambda place: at_hand.get(place) or on_disk(place), version < 3)
+        self.places = self.prefixes.places  # of each digest whose states are all there
 
     def _add(self, number: int, shard: Shard, digests: list[bytes], samples: list[Sample]) -> None:
         self.seals[number] = shard.seal
@@ -42,7 +42,7 @@ class Contents:
         for slot, key in enumerate(digests):
             if samples:
                 own_last, borrowed = shard.last_source(slot) is None, shard.borrowed[slot].tolist()
-                self.beginnings.add(key, (number, slot), samples[slot], own_last, borrowed)
+                self.prefixes.add(key, (number, slot), samples[slot], own_last, borrowed)
             else:  # Version 1 shares nothing.
                 self.places[key] = number, slot
         self.at_hand.clear()
@@ -78,7 +78,7 @@ def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
             else:
                 contents._add(number, shard, digests, samples)
             advance()
-    if stranded := len(contents.beginnings.stranded()):
+    if stranded := len(contents.prefixes.stranded()):
         console.note(f"{stranded:,} other samples have lost their beginning. The rest of each is kept.")
     with suppress(OSError):  # The store may be read-only.
         if not contents.damaged:
@@ -201,7 +201,7 @@ class StoreWriter:
             self._record_fingerprint()  # The built-in target may have been downloaded only since.
             self._mark(complete=False)
             seal_of = contents.seals.__getitem__ if self.manifest["version"] > 1 else None
-            self._mark(complete=True, **write_index(self._folder, samples, contents.beginnings, seal_of))
+            self._mark(complete=True, **write_index(self._folder, samples, contents.prefixes, seal_of))
             (self._folder / DAMAGE_MARK).unlink(missing_ok=True)
 
     def _entry(self, example: Example, place: Place) -> Entry:
@@ -211,8 +211,8 @@ class StoreWriter:
         contents, borrowed = self.contents, [0, 0]
         if self.manifest["version"] > 1:
             contents.at_hand[place] = sample
-            contents.beginnings.add(digest(sample), place, sample, last_source == OWN_ROWS)
-            borrowed = contents.beginnings.borrowed(place)
+            contents.prefixes.add(digest(sample), place, sample, last_source == OWN_ROWS)
+            borrowed = contents.prefixes.borrowed(place)
         else:
             contents.places[digest(sample)] = place
         aux, last = np.asarray(example.aux_states)[borrowed[AUX] :], last_rows[borrowed[LAST] :]

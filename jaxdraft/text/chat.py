@@ -14,14 +14,14 @@ from typing import Any
 from jaxdraft import console, files, hub
 from jaxdraft.config.commands import ConversationSettings
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.text.reasoning import ReasoningManner
+from jaxdraft.text.reasoning import ReasoningFormat
 from jaxdraft.text.records import Turn
 from jaxdraft.text.template import (
     ANSWER,
     MARK,
     QUESTION,
     TAG,
-    CallManner,
+    CallFormat,
     Endings,
     Template,
     Tools,
@@ -102,8 +102,8 @@ class Chat:
         self._reply_start = opening.rpartition(QUESTION.content)[2].strip()
         self._endings = Endings(self._template)
         self.end_token = self._endings.token
-        self._calls = CallManner(self._template, self.say)
-        self._reasoning = ReasoningManner(self._template, self.say)
+        self._calls = CallFormat(self._template, self.say)
+        self._reasoning = ReasoningFormat(self._template, self.say)
 
     def with_options(self, options: dict[str, Any]) -> "Chat":
         """The chat under a record's own variables, which override these. A null leaves one as it is."""

@@ -39,14 +39,14 @@ _SLOT = re.compile(r"\{(?:(\d+)-(\d+)|([a-z_]+)(\d?))\}")
 def demo_records(name: str) -> list[dict[str, str]]:
     """Distinct prompts in a fixed order. It takes the templates in turn, so the first N cover all alike."""
     book = yaml.safe_load(FILE.read_text(encoding="utf-8"))
-    rounds = []
+    microbatches = []
     for category, templates in book["held_out" if name == HELD_OUT else "templates"].items():
         for template in templates:
             filled = (_fill(template, book["topics"], attempt) for attempt in range(_TRIES_A_TEMPLATE))
-            rounds.append([{"prompt": text, "category": category} for text in dict.fromkeys(filled)])
+            microbatches.append([{"prompt": text, "category": category} for text in dict.fromkeys(filled)])
     return [
         record
-        for one_of_each in itertools.zip_longest(*rounds)
+        for one_of_each in itertools.zip_longest(*microbatches)
         for record in sorted(filter(None, one_of_each), key=lambda record: _draw(record["prompt"]))
     ]
 

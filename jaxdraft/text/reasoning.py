@@ -127,7 +127,7 @@ def _last_word(text: str) -> str:
     return found[0] if found else ""
 
 
-class ReasoningManner:
+class ReasoningFormat:
     """What a template does with reasoning, under one set of options."""
 
     def __init__(self, template: Template, say: Callable[[str], None]) -> None:

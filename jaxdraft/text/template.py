@@ -207,7 +207,7 @@ _TOOL = {
 }
 
 
-class CallManner:
+class CallFormat:
     """What a template does with calls, as it shows on made-up ones."""
 
     def __init__(self, template: Template, say: Callable[[str], None]) -> None:

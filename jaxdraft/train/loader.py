@@ -20,10 +20,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from jaxdraft import timing
-from jaxdraft.data.batches import Packer, Parcel, Row, RowReader, row_bytes
+from jaxdraft.data.batches import Collator, HostBatch, Row, RowReader, row_bytes
 from jaxdraft.data.codecs import Codec
 from jaxdraft.data.dataset import FeatureInfo
-from jaxdraft.data.schedule import rounds
+from jaxdraft.data.schedule import microbatches
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.models.layers import Weights
 from jaxdraft.sharding import AXIS
@@ -35,60 +35,63 @@ _FEWEST_READERS = 4
 
 
 def feed(
-    reader: RowReader, rounds: Int[np.ndarray, "rounds devices"], mesh: Mesh, prefetch_gib: float
+    reader: RowReader, microbatches: Int[np.ndarray, "rounds devices"], mesh: Mesh, prefetch_gib: float
 ) -> Generator[Row[Array], None, None]:
     """Yields a round's rows, end to end and split by device, once they are on the devices and the next
     round's copies have started. On a GPU those could not start later: the step holds the thread that launches
     it, and a copy waits for the work that was queued before it."""
     local = [place for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
-    lengths, packer = reader.plan.lengths[rounds[:, 0]], Packer(reader)
-    parcels = read_ahead(packer, rounds[:, local], lengths, prefetch_gib * 2**30)
+    lengths, collator = reader.plan.lengths[microbatches[:, 0]], Collator(reader)
+    batches = read_ahead(collator, microbatches[:, local], lengths, prefetch_gib * 2**30)
     unpacker = _unpacker(mesh, reader.features.info.codec, reader.features.info.hidden_size)
-    with closing(parcels), ThreadPoolExecutor(len(local), "copy") as copiers:
-        courier = _Courier(packer, mesh, copiers)
-        sent: Parcel[Array] | None = courier.send(parcels)
-        for index in range(len(rounds)):
+    with closing(batches), ThreadPoolExecutor(len(local), "copy") as copiers:
+        loader = _DeviceLoader(collator, mesh, copiers)
+        sent: HostBatch[Array] | None = loader.send(batches)
+        for index in range(len(microbatches)):
             with jax.profiler.TraceAnnotation("wait for data"):
                 rows = unpacker(jax.block_until_ready(sent))
                 sent = None  # Its memory is free for the next.
-                if index + 1 < len(rounds):
-                    sent = courier.send(parcels)
+                if index + 1 < len(microbatches):
+                    sent = loader.send(batches)
             yield rows
             del rows
 
 
 def read_ahead(
-    packer: Packer, rounds: Int[np.ndarray, "rounds local"], lengths: Int[np.ndarray, "rounds"], budget: float
+    collator: Collator,
+    microbatches: Int[np.ndarray, "rounds local"],
+    lengths: Int[np.ndarray, "rounds"],
+    budget: float,
 ) -> grain.DatasetIterator:
     """The rows in order. Whatever the budget in bytes, a round is ahead, and each device has a reader."""
-    numbers, devices = rounds.ravel().tolist(), rounds.shape[1]
-    fitting = budget // row_bytes(int(lengths.max()), packer.reader.features.info)
+    numbers, devices = microbatches.ravel().tolist(), microbatches.shape[1]
+    fitting = budget // row_bytes(int(lengths.max()), collator.reader.features.info)
     ahead = int(max(min(fitting, _MOST_ROWS_AHEAD), devices))
-    parcels = grain.MapDataset.range(len(numbers)).map(
-        lambda index: packer.pack(numbers[index], int(lengths[index // devices]))
+    batches = grain.MapDataset.range(len(numbers)).map(
+        lambda index: collator.pack(numbers[index], int(lengths[index // devices]))
     )
     options = grain.ReadOptions(max(min(_FEWEST_READERS, ahead), devices), prefetch_buffer_size=ahead)
-    return iter(parcels.to_iter_dataset(options))
+    return iter(batches.to_iter_dataset(options))
 
 
-class _Courier:
-    def __init__(self, packer: Packer, mesh: Mesh, copiers: ThreadPoolExecutor) -> None:
-        self._packer, self._mesh, self._copiers = packer, mesh, copiers
+class _DeviceLoader:
+    def __init__(self, collator: Collator, mesh: Mesh, copiers: ThreadPoolExecutor) -> None:
+        self._collator, self._mesh, self._copiers = collator, mesh, copiers
         self._blank = functools.lru_cache(mesh.size)(self._make_blank)
 
-    def send(self, parcels: Iterator[Parcel[np.ndarray]]) -> Parcel[Array]:
+    def send(self, batches: Iterator[HostBatch[np.ndarray]]) -> HostBatch[Array]:
         """Starts a copy to each device as its row arrives, and does not wait for them to end."""
-        started = [self._copiers.submit(self._put, next(parcels), d) for d in self._mesh.local_devices]
+        started = [self._copiers.submit(self._put, next(batches), d) for d in self._mesh.local_devices]
         return jax.tree.map(self._join, *(copy.result() for copy in started))
 
-    def _put(self, parcel: Parcel[np.ndarray], device: jax.Device) -> Parcel[Array]:
-        marks, *sent = jax.device_put(parcel, device)
+    def _put(self, batch: HostBatch[np.ndarray], device: jax.Device) -> HostBatch[Array]:
+        marks, *sent = jax.device_put(batch, device)
         blank = self._blank(len(marks.token_ids), device)
-        return Parcel(marks, *(some + rest[len(some) :] for some, rest in zip(sent, blank, strict=True)))
+        return HostBatch(marks, *(some + rest[len(some) :] for some, rest in zip(sent, blank, strict=True)))
 
     def _make_blank(self, length: int, device: jax.Device) -> list[list[Any]]:
         """One block of zeros of each kind stays on the device, and stands in for all that are not sent."""
-        _, *kinds = self._packer.blank(length)
+        _, *kinds = self._collator.blank(length)
         return [jax.tree.map(lambda a: jnp.zeros_like(a, device=device), b[:1]) * len(b) for b in kinds]
 
     def _join(self, *parts: Array) -> Array:
@@ -104,8 +107,8 @@ def _unpacker(mesh: Mesh, codec: Codec, hidden_size: int) -> Any:
     return jax.jit(unpack_each, out_shardings=NamedSharding(mesh, spec))
 
 
-def unpack(parcel: Parcel[Array], codec: Codec, hidden_size: int) -> Row[Array]:
-    marks, *kinds = parcel
+def unpack(batch: HostBatch[Array], codec: Codec, hidden_size: int) -> Row[Array]:
+    marks, *kinds = batch
     aux, last = ([jnp.concatenate(parts) for parts in zip(*blocks, strict=True)] for blocks in kinds)
     among_supervised = jnp.where(marks.loss_mask, jnp.cumsum(marks.loss_mask) - 1, len(last[0]))
     aux = [part[: len(marks.token_ids)] for part in aux]
@@ -134,7 +137,7 @@ class Stepper:
 
     def feed(self, steps: Iterable[Int[np.ndarray, "rows"]]) -> closing[Generator[Row[Array], None, None]]:
         mesh = self.step.mesh
-        numbers = np.concatenate([rounds(rows, mesh.size) for rows in steps])
+        numbers = np.concatenate([microbatches(rows, mesh.size) for rows in steps])
         return closing(feed(self.reader, numbers, mesh, self.prefetch_gib))
 
     def programs_for(self, rows: Int[np.ndarray, "rows"]) -> Programs:
@@ -152,7 +155,7 @@ class Stepper:
         begin, accumulate, _ = self.programs_for(rows)
         by_step = self.step.objective.step_weights(self.reader.plan.select(rows).targets.sum(0))
         copy, sums = begin(weights)
-        for numbers in rounds(rows, self.step.mesh.size):
+        for numbers in microbatches(rows, self.step.mesh.size):
             sums, done = accumulate(sums, copy, self.frozen, next(fed), numbers, by_step)
             queued(done)
         return sums

@@ -21,9 +21,9 @@ from jaxtyping import Array
 
 from jaxdraft import console
 from jaxdraft.config.fields import Custom
-from jaxdraft.config.training import DEFAULT_TTT_KEEP, ShortcutSettings
+from jaxdraft.config.training import DEFAULT_TTT_KEEP, ApproximationSettings
 from jaxdraft.data.batches import Row
-from jaxdraft.data.schedule import PlannedStep, Position, Timetable
+from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position
 from jaxdraft.devices import gpus, hosts
 from jaxdraft.drafters.objective import Objective, Totals
 from jaxdraft.errors import UserError
@@ -101,24 +101,26 @@ class Monitor:
     def __init__(
         self,
         stepper: Stepper,
-        timetable: Timetable,
+        data_schedule: DataSchedule,
         log: Log,
         log_freq: int = 1,
         pruning: Pruning | None = None,
     ) -> None:
-        self._stepper, self._timetable, self.log, self._log_freq = stepper, timetable, log, log_freq
+        self._stepper, self._data_schedule, self.log, self._log_freq = stepper, data_schedule, log, log_freq
         gpu = gpus.recognise(jax.local_devices()[0])
         self._peak_flops = gpu.peak_flops * stepper.step.mesh.size if gpu else None
         self.pruning, self._bad_steps = pruning or Pruning(stepper.step.objective.keep), 0
         self.losses = LossWatch(stepper.step.objective.config.draft_vocab_size)
-        self.trained = timetable.start  # after the last finished step that changed the weights
+        self.trained = data_schedule.start  # after the last finished step that changed the weights
         self._last_round: Any = None
         self._waited = 0.0  # seconds of this step for which the devices had no row, unread or on its way
         self._unfinished: tuple[PlannedStep, Outcome, float] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with console.progress("training", self._timetable.last_step, self._timetable.start.step) as advance:
+        with console.progress(
+            "training", self._data_schedule.last_step, self._data_schedule.start.step
+        ) as advance:
             self._advance, self._clock = advance, time.perf_counter()
             yield
 
@@ -164,7 +166,7 @@ class Monitor:
             self.trained = Position(step.number, step.end)
             self.losses.see(record["loss_per_step"][0], step.number - 1)
             self.pruning.see(step.number, outcome.totals)
-        if skipped or step.number % self._log_freq == 0 or step.number == self._timetable.last_step:
+        if skipped or step.number % self._log_freq == 0 or step.number == self._data_schedule.last_step:
             self.log(record | ({"skipped": True} if skipped else {}))
         self._bad_steps = self._bad_steps + 1 if skipped else 0
         if skipped:
@@ -174,17 +176,17 @@ class Monitor:
         self._advance(status=f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s")
 
     def _record(self, step: PlannedStep, outcome: Outcome, seconds: float, waited: float) -> Record:
-        rows, taken = self._timetable.rows.select(step.rows), self._stepper.step
+        rows, taken = self._data_schedule.rows.select(step.rows), self._stepper.step
         tokens, figures = int(rows.tokens.sum()), taken.objective.figures(outcome.totals)
         flops = taken.objective.useful_flops(taken.train_lm_head, tokens, outcome.totals) / seconds
         record = {
             "step": step.number,
-            "epoch": int(np.searchsorted(self._timetable.epoch_ends, step.rows[0], side="right")) + 1,
+            "epoch": int(np.searchsorted(self._data_schedule.epoch_ends, step.rows[0], side="right")) + 1,
             **figures,
             "loss": figures["loss"] if figures["supervised_tokens"] else math.nan,
             **self.pruning.figures(step.number, outcome.totals),
             "gradient_norm": float(outcome.gradient_norm),
-            "lr": None if isinstance(taken.optimizer.optimizer, Custom) else step.step_size,
+            "lr": None if isinstance(taken.optimizer.optimizer, Custom) else step.learning_rate,
             "rows": len(step.rows),
             "tokens": tokens,
             "fill": rows.fill,
@@ -205,7 +207,7 @@ class Monitor:
         more = f"; and {len(samples) - _SAMPLES_NAMED} more" if len(samples) > _SAMPLES_NAMED else ""
         cause = "its gradient is not finite" if had_targets else "none of its samples could be read"
         console.warn(f"step {step.number} changed nothing, as {cause}. Its samples: {named}{more}")
-        if self._bad_steps >= min(_BAD_STEPS_IN_A_ROW, self._timetable.last_step):
+        if self._bad_steps >= min(_BAD_STEPS_IN_A_ROW, self._data_schedule.last_step):
             raise UserError(
                 f"{self._bad_steps} steps in a row had no usable gradient, so the run stops. Check the "
                 "samples named above, or lower --lr and go back to a checkpoint with --resume-from-step."
@@ -219,7 +221,7 @@ def _peak_bytes() -> int:
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-Shortcuts = TypeVar("Shortcuts", bound=ShortcutSettings)
+Shortcuts = TypeVar("Shortcuts", bound=ApproximationSettings)
 
 KEY = "began with"
 _DEFAULTS: dict[str, Any] = {"ttt_keep": DEFAULT_TTT_KEEP, "matmul_dtype": "auto", "reduce_dtype": "auto"}
@@ -227,7 +229,7 @@ _DEFAULTS: dict[str, Any] = {"ttt_keep": DEFAULT_TTT_KEEP, "matmul_dtype": "auto
 _EXACT: dict[str, Any] = {"ttt_keep": 1.0, "matmul_dtype": "auto", "reduce_dtype": "float32"}
 
 
-def settle(settings: Shortcuts, manifest: dict[str, Any] | None = None) -> Shortcuts:
+def resolve_defaults(settings: Shortcuts, manifest: dict[str, Any] | None = None) -> Shortcuts:
     """Fills in what was not given: from the manifest of a run that is resumed, or else the defaults."""
     fallback = _DEFAULTS if manifest is None else manifest.get(KEY, _EXACT)
     return dataclasses.replace(
@@ -235,7 +237,7 @@ def settle(settings: Shortcuts, manifest: dict[str, Any] | None = None) -> Short
     )
 
 
-def record(settings: ShortcutSettings) -> dict[str, Any]:
+def record(settings: ApproximationSettings) -> dict[str, Any]:
     return {KEY: {name: getattr(settings, name) for name in _DEFAULTS}}
 
 

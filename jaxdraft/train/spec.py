@@ -20,9 +20,17 @@ from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
 from jaxdraft.config.training import OptimizerSettings, RecipeSettings, StepSettings, TrainSettings
 from jaxdraft.data.dataset import FeatureInfo, FeatureSet, SampleIndex, Skips
-from jaxdraft.data.packing import Pieces, RowPlan
-from jaxdraft.data.schedule import Grouping, Position, Repeats, Split, Timetable, cut_for_rows, plan_timetable
-from jaxdraft.data.views import TurnFeatures
+from jaxdraft.data.packing import RowPlan, Segments
+from jaxdraft.data.schedule import (
+    DataSchedule,
+    Grouping,
+    Position,
+    Repeats,
+    Split,
+    cut_for_rows,
+    plan_schedule,
+)
+from jaxdraft.data.views import RotationFeatures
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig
 from jaxdraft.drafters.families import config_in_manifest, family_named, family_of, new_drafter
@@ -30,7 +38,7 @@ from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import head_shape
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.report.summary import Summary, shares_of
 from jaxdraft.runs import manifest
@@ -52,19 +60,19 @@ class Schedule:
     """A run's way through its data."""
 
     split: Split
-    pieces: Pieces
+    pieces: Segments
     repeats: Repeats
     grouping: Grouping
-    timetable: Timetable  # from step 1
+    data_schedule: DataSchedule  # from step 1
     summary: Summary
 
-    def from_position(self, settings: RecipeSettings, start: Position) -> Timetable:
+    def from_position(self, settings: RecipeSettings, start: Position) -> DataSchedule:
         """It is planned again only if the batch has changed, so that the run is off this timetable."""
-        whole, done = self.timetable, start.step
+        whole, done = self.data_schedule, start.step
         if done <= whole.last_step and np.append(0, whole.step_ends)[done] == start.row:
-            ends, sizes = whole.step_ends[done:], whole.step_sizes[done:]
-            return dataclasses.replace(whole, start=start, step_ends=ends, step_sizes=sizes)
-        return plan_timetable(self.pieces, settings, self.grouping, settings.seed, start, self.repeats)
+            ends, sizes = whole.step_ends[done:], whole.learning_rates[done:]
+            return dataclasses.replace(whole, start=start, step_ends=ends, learning_rates=sizes)
+        return plan_schedule(self.pieces, settings, self.grouping, settings.seed, start, self.repeats)
 
 
 @dataclass(frozen=True)
@@ -88,7 +96,7 @@ class RunPlan(Generic[Recipe]):
         return self.data.samples.index if self.data else None
 
     def step(self, mesh: Mesh, kernel: Kernel, supervised_share: float = 1) -> Step:
-        rows = self.schedule.timetable.first_epoch if self.schedule else None
+        rows = self.schedule.data_schedule.first_epoch if self.schedule else None
         return build_step(self.settings, self.config, self.target, mesh, kernel, rows, supervised_share)
 
 
@@ -123,23 +131,25 @@ def resolve(
     )
     size = (settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE) if draft_ids is None else len(draft_ids)
     config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, manifest)
-    settings = metrics.settle(family_of(config).settle(settings, config), manifest)
+    settings = metrics.resolve_defaults(family_of(config).resolve_defaults(settings, config), manifest)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:
         console.warn("--lr is 0, so no weight will change")
     if data:
         index, split = data.samples.index, choose_split(settings, data, manifest)
-        if isinstance(data.features, TurnFeatures):  # Its budget may hold only some of the held-out samples.
+        if isinstance(
+            data.features, RotationFeatures
+        ):  # Its budget may hold only some of the held-out samples.
             split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
         idle_pieces = manifest is not None and manifest.get(identity.IDLE_PIECES, True)
         pieces = cut_for_rows(index, split.training, settings, config.reach, idle_pieces)
         repeats = _repeats(data, pieces)
         settings = apply_rule(settings, repeats.supervised_tokens(pieces))
         grouping = Grouping(**manifest["grouping"]) if manifest else Grouping.choose(settings, devices)
-        timetable = plan_timetable(pieces, settings, grouping, settings.seed, Position(), repeats)
-        summary = Summary.of(index, split, timetable, devices, shares_of(data, split, timetable))
-        schedule = Schedule(split, pieces, repeats, grouping, timetable, summary)
+        data_schedule = plan_schedule(pieces, settings, grouping, settings.seed, Position(), repeats)
+        summary = Summary.of(index, split, data_schedule, devices, shares_of(data, split, data_schedule))
+        schedule = Schedule(split, pieces, repeats, grouping, data_schedule, summary)
     return RunPlan(settings, target, config, pretrained, draft_ids, info, data, schedule)
 
 
@@ -148,7 +158,7 @@ def new_info(target: TargetConfig, boundaries: tuple[int, ...] | None) -> Featur
     return source_info(target, target.boundaries(boundaries))
 
 
-def _repeats(data: OpenInputs, pieces: Pieces) -> Repeats:
+def _repeats(data: OpenInputs, pieces: Segments) -> Repeats:
     repeats = Repeats(data.owners, data.weights)
     if not repeats.weights[repeats.owners[pieces.sample]].any():
         raise UserError(
@@ -247,7 +257,7 @@ def _given_draft_ids(
 _MIX = "the mix"
 
 
-def run_manifest(plan: RunPlan[TrainSettings], ends: TargetEnds, features: FeatureSet) -> Manifest:
+def run_manifest(plan: RunPlan[TrainSettings], ends: TargetHead, features: FeatureSet) -> Manifest:
     """Raises if the folder holds another run. What format version 1 did not record is taken as it is."""
     assert plan.schedule is not None and plan.data is not None
     settings, split, data = plan.settings, plan.schedule.split, plan.data
@@ -278,7 +288,7 @@ def run_manifest(plan: RunPlan[TrainSettings], ends: TargetEnds, features: Featu
     )
 
 
-def require_same_run(plan: RunPlan[TrainSettings], ends: TargetEnds) -> None:
+def require_same_run(plan: RunPlan[TrainSettings], ends: TargetHead) -> None:
     """All that can be compared with the run in the folder, if it holds one, without reading any states."""
     assert plan.data is not None
     if not RUN.holds(folder := plan.settings.save_path):
@@ -307,7 +317,7 @@ def vocabulary_entry(draft_ids: np.ndarray) -> Manifest:
     return {"the draft vocabulary": manifest.digest(np.asarray(draft_ids, np.int64))}
 
 
-def _fixed_entries(plan: RunPlan[TrainSettings], ends: TargetEnds) -> Manifest:
+def _fixed_entries(plan: RunPlan[TrainSettings], ends: TargetHead) -> Manifest:
     assert plan.schedule is not None and plan.data is not None
     settings = plan.settings
     stages, plain = settings.all_stages if settings.stages else (), settings.plain()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxdraft.data.schedule import Timetable
+from jaxdraft.data.schedule import DataSchedule
 from jaxdraft.devices.gpus import Rates
 from jaxdraft.devices.hlo import read_program, seconds_by_kind
 from jaxdraft.drafters.objective import Objective
@@ -22,7 +22,7 @@ class Workload:
     """One optimizer step. A round lasts as long as its slowest row, so these describe that row."""
 
     tokens: float  # of the whole step
-    rounds: int
+    microbatches: int
     chunks: float  # of anchors, in a round
     targets: float
     context: float  # the mean number of tokens before a target, in its sample
@@ -33,15 +33,15 @@ class Workload:
     ) -> "Workload":
         length, step = compiled.row_length, compiled.step
         targets, context = length * supervised_share, min(sample_length, length) * (1 - supervised_share / 2)
-        rounds = math.ceil(rows / step.mesh.size)
+        microbatches = math.ceil(rows / step.mesh.size)
         chunks = step.objective.anchors_in(targets, targets) / step.objective.chunk_size
-        return cls(rows * length, rounds, chunks, targets, context)
+        return cls(rows * length, microbatches, chunks, targets, context)
 
     @classmethod
-    def typical(cls, compiled: Compiled, timetable: Timetable) -> "Workload":
+    def typical(cls, compiled: Compiled, data_schedule: DataSchedule) -> "Workload":
         """The step with the median number of tokens, of those with the last stage's rows."""
-        plan, tokens = timetable.rows, timetable.rows.tokens
-        steps = [rows for rows in timetable.step_rows() if plan.lengths[rows[0]] == compiled.row_length]
+        plan, tokens = data_schedule.rows, data_schedule.rows.tokens
+        steps = [rows for rows in data_schedule.step_rows() if plan.lengths[rows[0]] == compiled.row_length]
         rows = sorted(steps, key=lambda rows: tokens[rows].sum())[len(steps) // 2]
         slowest = plan.select(rows[:: compiled.step.mesh.size])
         pieces = slowest.pieces[slowest.order]
@@ -74,7 +74,7 @@ class Pace:
                 return key_blocks if "attention" in scope else objective.trips(scope, length, work.chunks)
 
             seconds: dict[str, float] = defaultdict(float)
-            for program, times in zip(programs, (1, work.rounds, 1), strict=True):
+            for program, times in zip(programs, (1, work.microbatches, 1), strict=True):
                 for kind, value in seconds_by_kind(program, rates, devices, trips).items():
                     seconds[kind] += times * value
             return seconds
@@ -85,7 +85,7 @@ class Pace:
             card["attention"] = sum(seconds_with(blocks).values()) - sum(card.values())
         else:
             flops = objective.attention_flops(length, work.targets, work.context + _SPARE_KEYS)
-            card["attention"] = work.rounds * _ATTENTION_WORK * flops / rates.attention
+            card["attention"] = work.microbatches * _ATTENTION_WORK * flops / rates.attention
         step_bytes = work.tokens * token_bytes
         inputs = {"disk": step_bytes / disk_rate, "host copies": step_bytes / devices / rates.host_copy}
         return cls({kind: float(value) for kind, value in card.items()}, inputs, float(work.tokens))

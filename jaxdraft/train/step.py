@@ -148,11 +148,11 @@ class Step:
         (unfolded,) = jax.vjp(self.objective.fold, weights)[1](summed)
         return jax.tree.map(lambda gradient: gradient / self.objective.divisor(totals), unfolded), totals
 
-    def apply(self, state: State, sums: Sums, step_size: ArrayLike) -> tuple[State, Outcome]:
+    def apply(self, state: State, sums: Sums, learning_rate: ArrayLike) -> tuple[State, Outcome]:
         gradients, totals = self.mean_gradients(state.weights, sums)
         with jax.named_scope("optimizer"):
             norm = optax.tree.norm(gradients)
-            updates, optimizer = self._transformation(step_size).update(
+            updates, optimizer = self._transformation(learning_rate).update(
                 gradients, state.optimizer, state.weights
             )
             updated = State(optax.apply_updates(state.weights, updates), optimizer)
@@ -207,8 +207,8 @@ class Step:
     def _given(self, shape: tuple[int, ...], dtype: Any, spec: PartitionSpec = _WHOLE) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec))
 
-    def _transformation(self, step_size: ArrayLike) -> optax.GradientTransformation:
-        return build_optimizer(self.optimizer, self.roles, step_size, self.orthogonalize, self.warm_start)
+    def _transformation(self, learning_rate: ArrayLike) -> optax.GradientTransformation:
+        return build_optimizer(self.optimizer, self.roles, learning_rate, self.orthogonalize, self.warm_start)
 
     def orthogonalize(self, matrices: Weights) -> Weights:
         return orthogonalize(matrices, self.dtype, self.mesh)

@@ -27,8 +27,8 @@ from jaxdraft import console, files, timing
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import Row, RowReader
 from jaxdraft.data.dataset import FeatureSet, Skips
-from jaxdraft.data.schedule import PlannedStep, Position, Timetable
-from jaxdraft.data.views import TurnFeatures
+from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position
+from jaxdraft.data.views import RotationFeatures
 from jaxdraft.devices.hosts import free_device_bytes
 from jaxdraft.devices.profiler import Profiler
 from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
@@ -36,7 +36,7 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.report.page import write_report
 from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.checkpoint import Checkpoint, Diverged, State, Unusable, runaway_weight
@@ -168,7 +168,7 @@ class Keeper:
 @dataclass(frozen=True)
 class Loop:
     stepper: Stepper
-    timetable: Timetable
+    data_schedule: DataSchedule
     monitor: Monitor
     profiler: Profiler
     keeper: Keeper | None = None
@@ -178,7 +178,7 @@ class Loop:
     def run(self, state: State, count: int | None = None) -> None:
         """Takes the next `count` steps, or all that are left, and saves the last."""
         steps, monitor, keeper, estimator = (
-            self.timetable.steps()[:count],
+            self.data_schedule.steps()[:count],
             self.monitor,
             self.keeper,
             self.estimator,
@@ -195,7 +195,7 @@ class Loop:
                 before = estimator and estimator.snapshot(step.number, state.weights)
                 state = self._take(step, state, monitor.timed(fed), interruption)
                 last, stopping = step is steps[-1], interruption.requested()
-                due = step.number == self.timetable.last_step
+                due = step.number == self.data_schedule.last_step
                 due |= bool(keeper and step.number % keeper.steps_between_saves == 0)
                 if due or last or stopping or before or self.profiler.switches_after(step.number):
                     with monitor.paused():
@@ -205,7 +205,7 @@ class Loop:
                         if keeper and (due or last or stopping):
                             position = Position(step.number, step.end)
                             keeper.keep(state, position, due, last or stopping, interruption)
-                if stopping and step.number != self.timetable.last_step:
+                if stopping and step.number != self.data_schedule.last_step:
                     interruption.check(step.number)
 
     def _widen(self, number: int) -> None:
@@ -224,7 +224,7 @@ class Loop:
                 if self.keeper:
                     self.keeper.history.check()
             apply = self.stepper.programs_for(step.rows).apply
-            state, outcome = apply(state, sums, np.float32(step.step_size))
+            state, outcome = apply(state, sums, np.float32(step.learning_rate))
         self.monitor.dispatched(step, outcome)
         return state
 
@@ -237,7 +237,7 @@ class Session:
     plan: RunPlan[TrainSettings]
     schedule: Schedule
     mesh: Mesh
-    ends: TargetEnds
+    ends: TargetHead
     features: FeatureSet
     skips: Skips
 
@@ -254,32 +254,36 @@ class Session:
         free, history = free_device_bytes(), History(folder, settings.keep_checkpoints)
         abstract = step.abstract_state(), step.abstract_frozen(plan.info).weights
         restored = history.restore(*abstract, last_step_to_keep(settings))
-        timetable = self._resume(restored.checkpoint) if restored else schedule.timetable
-        unscored = restored if restored and self._lacks_validation(restored.checkpoint, timetable) else None
-        left = steps = len(timetable.step_ends)
-        if isinstance(self.features, TurnFeatures):
-            steps = self.features.steps_at_hand(timetable)
+        data_schedule = self._resume(restored.checkpoint) if restored else schedule.data_schedule
+        unscored = (
+            restored if restored and self._lacks_validation(restored.checkpoint, data_schedule) else None
+        )
+        left = steps = len(data_schedule.step_ends)
+        if isinstance(self.features, RotationFeatures):
+            steps = self.features.steps_at_hand(data_schedule)
         if steps or unscored:
             weights = restored.frozen if restored else self._first_weights()
             manifest |= vocabulary_entry(weights[DRAFT_IDS])
             pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
-            step = step.keeping(pruning.keep_at(timetable.start.step + 1))
-            stepper, validator = self._compile(step, timetable, weights, free)
+            step = step.keeping(pruning.keep_at(data_schedule.start.step + 1))
+            stepper, validator = self._compile(step, data_schedule, weights, free)
             state = restored.state if restored else _first_state(settings, step, weights, abstract)
             del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
             barrier("folder checked")
-            log = _open_records(settings, manifest, timetable, bool(unscored), stack) if leader else _no_log
+            log = (
+                _open_records(settings, manifest, data_schedule, bool(unscored), stack) if leader else _no_log
+            )
             if leader:
                 record_seen(folder, settings, self._data, schedule.split)
-            monitor = Monitor(stepper, timetable, log, settings.log_freq, pruning)
-            saving = settings.steps_between_saves(timetable.steps_per_epoch), timetable.start.step
+            monitor = Monitor(stepper, data_schedule, log, settings.log_freq, pruning)
+            saving = settings.steps_between_saves(data_schedule.steps_per_epoch), data_schedule.start.step
             keeper = Keeper(
                 history, stepper.frozen.weights, {"manifest": manifest}, monitor, validator, *saving
             )
             if unscored:
                 keeper.catch_up(unscored.checkpoint, state)
             if steps:
-                _loop(settings, stepper, timetable, keeper).run(state, steps)
+                _loop(settings, stepper, data_schedule, keeper).run(state, steps)
             self.skips.report(len(self.features.index.lengths))
         elif not left:
             console.note(f"{folder} is trained already. A larger --epochs or --max-steps goes on.")
@@ -288,30 +292,30 @@ class Session:
         if leader and steps == left:
             record_seen(folder, settings, self._data, schedule.split)
             if not _has_budget(folder):
-                record_budget(folder, timetable.budget, settings.continue_from, step.warm_start)
+                record_budget(folder, data_schedule.budget, settings.continue_from, step.warm_start)
 
     @property
     def _data(self) -> OpenInputs:
         assert self.plan.data is not None
         return self.plan.data
 
-    def _resume(self, checkpoint: Checkpoint) -> Timetable:
+    def _resume(self, checkpoint: Checkpoint) -> DataSchedule:
         settings, schedule, start = self.plan.settings, self.schedule, checkpoint.position
-        timetable = schedule.from_position(settings, start)
-        if timetable.epoch_ends[-1] < start.row or (settings.max_steps or math.inf) < start.step:
+        data_schedule = schedule.from_position(settings, start)
+        if data_schedule.epoch_ends[-1] < start.row or (settings.max_steps or math.inf) < start.step:
             raise UserError(
                 f"{settings.save_path} has been trained for {start.step:,} steps, which is beyond this "
                 "command's --epochs or --max-steps. Restore them, choose another --save-path, or go back "
                 "with --resume-from-step."
             )
-        identity.compare_recipes(settings.save_path, checkpoint, settings, not len(timetable.step_ends))
-        console.note(f"Resuming after step {start.step:,} of {timetable.last_step:,}.")
-        return timetable
+        identity.compare_recipes(settings.save_path, checkpoint, settings, not len(data_schedule.step_ends))
+        console.note(f"Resuming after step {start.step:,} of {data_schedule.last_step:,}.")
+        return data_schedule
 
-    def _lacks_validation(self, checkpoint: Checkpoint, timetable: Timetable) -> bool:
+    def _lacks_validation(self, checkpoint: Checkpoint, data_schedule: DataSchedule) -> bool:
         """It was saved, and the run was stopped before it had its score."""
-        between = self.plan.settings.steps_between_saves(timetable.steps_per_epoch)
-        due = checkpoint.step == timetable.last_step or checkpoint.step % between == 0
+        between = self.plan.settings.steps_between_saves(data_schedule.steps_per_epoch)
+        due = checkpoint.step == data_schedule.last_step or checkpoint.step % between == 0
         try:
             return checkpoint.validation() is None and due and len(self.schedule.split.validation) > 0
         except Unusable as error:
@@ -336,20 +340,20 @@ class Session:
 
     @timing.stage("compiling", announce=True)
     def _compile(
-        self, step: Step, timetable: Timetable, weights: HostWeights, free: float
+        self, step: Step, data_schedule: DataSchedule, weights: HostWeights, free: float
     ) -> tuple[Stepper, Validator | ValidationSets | None]:
         settings, config, mesh, info = self.plan.settings, self.plan.config, self.mesh, self.plan.info
         console.note(
             f"{step.trained_parameters:,} trained parameters on {mesh.size} x "
             f"{mesh.devices.flat[0].device_kind}, in {step.dtype.name}{metrics.describe(step.objective)}."
         )
-        lengths = np.unique(timetable.rows.lengths[timetable.step_ends - 1]).tolist()
+        lengths = np.unique(data_schedule.rows.lengths[data_schedule.step_ends - 1]).tolist()
         compiled = [
             memory.compile_or_refuse(step, n, info, free, settings.chunk_size is None) for n in lengths
         ]
         step = compiled[-1].step if compiled else step
         frozen = freeze(weights, set(step.roles), self.ends, info.last_state_normed, step.dtype, mesh)
-        reader = RowReader(self.features, timetable.rows, config.vocab_size, self.skips)
+        reader = RowReader(self.features, data_schedule.rows, config.vocab_size, self.skips)
         validator: Validator | ValidationSets | None = None
         if sets := validation_sets(self._data, self.schedule.split):
             rows = {n: validation_rows(settings, config, self.features, sets[n], self.skips) for n in sets}
@@ -389,21 +393,27 @@ def _first_state(
         raise UserError(f"{error} Run its command again to mend it.") from error
 
 
-def _loop(settings: TrainSettings, stepper: Stepper, timetable: Timetable, keeper: Keeper) -> Loop:
+def _loop(settings: TrainSettings, stepper: Stepper, data_schedule: DataSchedule, keeper: Keeper) -> Loop:
     # Read when the trace ends, since pruning may have widened by then.
     programs = (program for each in stepper.programs.values() for program in each)
     profiler = Profiler(settings.save_path / PROFILE, settings.profiled, settings.profiler_port, programs)
     estimator = None
     if settings.estimate_steps:
-        earlier = (line for line in read_metrics(settings.save_path) if line["step"] <= timetable.start.step)
+        earlier = (
+            line for line in read_metrics(settings.save_path) if line["step"] <= data_schedule.start.step
+        )
         estimator = Estimator(
             stepper, settings.estimate_steps, [line for line in earlier if "estimate_l" in line]
         )
-    return Loop(stepper, timetable, keeper.monitor, profiler, keeper, estimator)
+    return Loop(stepper, data_schedule, keeper.monitor, profiler, keeper, estimator)
 
 
 def _open_records(
-    settings: TrainSettings, manifest: Manifest, timetable: Timetable, revalidating: bool, stack: ExitStack
+    settings: TrainSettings,
+    manifest: Manifest,
+    data_schedule: DataSchedule,
+    revalidating: bool,
+    stack: ExitStack,
 ) -> Log:
     folder = settings.save_path
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
@@ -414,7 +424,7 @@ def _open_records(
     files.write_text(folder / SETTINGS, yaml.safe_dump(settings.plain()))
     stack.callback(_try_report, folder)
     loggers = settings.logger, settings.run_name
-    return stack.enter_context(open_log(folder, timetable.start.step, *loggers, revalidating))
+    return stack.enter_context(open_log(folder, data_schedule.start.step, *loggers, revalidating))
 
 
 def _no_log(_: object) -> None:

@@ -32,7 +32,7 @@ from jaxdraft.config.training import RowSettings, StepSettings
 from jaxdraft.data.batches import NO_ROW, Row, RowReader, row_layout
 from jaxdraft.data.dataset import FeatureSet, Skips
 from jaxdraft.data.packing import pack, seeded
-from jaxdraft.data.schedule import cut_for_rows, rounds
+from jaxdraft.data.schedule import cut_for_rows, microbatches
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
 from jaxdraft.decode.sampling import truncated
 from jaxdraft.devices.programs import compile_for
@@ -52,7 +52,7 @@ _CHUNK = 256
 _ERRORS, _ROUNDING = 3.5, 0.01
 
 
-class Chances(NamedTuple):
+class AcceptanceProbabilities(NamedTuple):
     """For each place of a row, or of one shifted sample."""
 
     token_ids: Int[Any, "tokens"]
@@ -92,7 +92,7 @@ class Likelihood:
         return abs(self.found - self.expected) <= _ERRORS * self.error + _ROUNDING * self.expected
 
 
-def teacher_chances(
+def acceptance_probabilities(
     objective: Objective,
     frozen: Frozen,
     whole_head: Float[Array, "vocab target"],
@@ -100,7 +100,7 @@ def teacher_chances(
     drafted: Int[Array, "tokens steps"],
     compared: Bool[Array, "tokens"],
     sampling: Sampling,
-) -> tuple[Chances, Float[Array, "3"]]:
+) -> tuple[AcceptanceProbabilities, Float[Array, "3"]]:
     """Also gives the sums for `Likelihood`, over the places whose next token is `compared`."""
     tokens, steps = drafted.shape
     size = min(_CHUNK, tokens)
@@ -121,7 +121,7 @@ def teacher_chances(
     start = jnp.zeros((tokens, steps)), jnp.zeros(3)
     judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
     of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
-    return Chances(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
+    return AcceptanceProbabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
 
 
 # Greedy replies agree with the teacher everywhere but at near ties, which stored states' rounding can flip.
@@ -191,7 +191,7 @@ class _Places(NamedTuple):
 
     loss_mask: Bool[np.ndarray, "tokens"]
     hits: Bool[np.ndarray, "tokens steps"]  # in greedy decoding
-    chances: Chances | None
+    chances: AcceptanceProbabilities | None
 
 
 class _Marks(NamedTuple):
@@ -293,7 +293,7 @@ class Validator:
         # These two are on the devices only for as long as the step's gradients are not.
         copy = jax.jit(cast_weights, static_argnums=1, out_shardings=self._whole)(weights, self.head.dtype)
         head = jax.make_array_from_callback(self.head.shape, self._whole, lambda _: self.head)
-        numbers = rounds(np.arange(len(self.reader.plan)), self.mesh.size)
+        numbers = microbatches(np.arange(len(self.reader.plan)), self.mesh.size)
         fed = feed(self.reader, numbers, self.mesh, self.settings.prefetch_gib)
         with closing(fed), console.progress("evaluating", len(numbers)) as advance:
             for in_round in numbers.tolist():
@@ -346,7 +346,9 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
         agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
         chances, moments = None, jnp.zeros(3)
         if not sampling.greedy:
-            chances, moments = teacher_chances(objective, frozen, head, row, drafted, compared, sampling)
+            chances, moments = acceptance_probabilities(
+                objective, frozen, head, row, drafted, compared, sampling
+            )
         places: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), chances
         marks: Any = row.segment_ids, _Places(*places), agreement, moments
         return jax.tree.map(lambda leaf: leaf[None], (totals, _Marks(*marks)))

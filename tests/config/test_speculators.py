@@ -37,7 +37,7 @@ def head_of(settings):
 
 def test_a_block_drafters_flags_have_no_effect_on_eagle3(capsys):
     settings = parse("--max-anchors 256 --block-size 8 --markov-head-type rnn --sliding-window-non-causal")
-    settled = family_named(None).settle(settings, head_of(settings))
+    settled = family_named(None).resolve_defaults(settings, head_of(settings))
     assert capsys.readouterr().err.count("has no effect: it does not concern EAGLE-3") == 4
     assert (settled.loss_fn, settled.num_draft_tokens, settled.max_anchors) == ("kl_div", 3, None)
 

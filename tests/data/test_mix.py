@@ -5,12 +5,12 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxdraft.backends.checks import control_record
-from jaxdraft.config.training import TimetableSettings, TrainSettings
+from jaxdraft.backends.checks import probe_record
+from jaxdraft.config.training import ScheduleSettings, TrainSettings
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, SampleIndex, Skips
-from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, plan_timetable, rounds
+from jaxdraft.data.packing import cut_segments, pack
+from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, microbatches, plan_schedule
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
 from jaxdraft.sharding import device_mesh
@@ -31,7 +31,7 @@ FIRST, SECOND = parity.random_examples([9, 30, 12], seed=1), parity.random_examp
 
 def write(folder, examples, storage="float32", probe=None, **changes):
     with StoreWriter(folder, dataclasses.replace(parity.INFO, **changes), storage) as writer:
-        writer.manifest["control"] = probe and control_record(probe)
+        writer.manifest["control"] = probe and probe_record(probe)
         for example in examples:
             writer.add(example)
         writer.finish(examples)
@@ -67,9 +67,9 @@ def test_the_devices_get_a_mix_of_stores_with_shared_beginnings(tmp_path, storag
     a, b = write(tmp_path / "a", FIRST, storages[0]), write(tmp_path / "b", [whole, *sharing], storages[1])
     mix, alike = opened(a, b).features, len(set(storages)) == 1
     assert mix.info.coding == (Store(a).info.coding if alike else None)
-    pieces = cut_pieces(mix.index, np.arange(6), 70, 3, 2)
+    pieces = cut_segments(mix.index, np.arange(6), 70, 3, 2)
     reader = RowReader(mix, pack(pieces, np.arange(6), 70, None, np.random.default_rng(0)), 160, Skips(0))
-    numbers = rounds(np.arange(len(reader.plan)), 4)
+    numbers = microbatches(np.arange(len(reader.plan)), 4)
     for in_round, rows in zip(numbers, feed(reader, numbers, device_mesh(), 1), strict=True):
         wanted = np.concatenate([reader.read(number, 70).aux_states for number in in_round])
         assert np.array_equal(rows.aux_states, wanted)
@@ -154,25 +154,25 @@ def epochs_with(weights, start=None):
     """Of 4 inputs of 20 samples, some longer than a row: how often each epoch has each sample's targets."""
     lengths = np.random.default_rng(0).integers(5, 90, 80)
     index = SampleIndex.from_masks(np.ones(length, bool) for length in lengths)
-    settings = TimetableSettings(total_seq_len=40, epochs=3)
+    settings = ScheduleSettings(total_seq_len=40, epochs=3)
     pieces = cut_for_rows(index, np.arange(80), settings, 0)
     repeats = Repeats(np.arange(80) // 20, np.array(weights, float)) if weights else None
-    timetable = plan_timetable(pieces, settings, Grouping(2, 2), 0, start or Position(), repeats)
+    data_schedule = plan_schedule(pieces, settings, Grouping(2, 2), 0, start or Position(), repeats)
     times = []
-    for rows in np.split(np.arange(len(timetable.rows)), timetable.epoch_ends[:-1]):
-        placed = pieces[timetable.rows.select(rows).order]
+    for rows in np.split(np.arange(len(data_schedule.rows)), data_schedule.epoch_ends[:-1]):
+        placed = pieces[data_schedule.rows.select(rows).order]
         times.append(np.bincount(placed.sample, placed.targets[:, 0], 80) / (lengths - 1))
-    return timetable, np.reshape(times, (3, 4, 20))
+    return data_schedule, np.reshape(times, (3, 4, 20))
 
 
 def test_a_weight_is_how_often_an_epoch_has_a_sample():
-    timetable, times = epochs_with([2, 0.25, 1.5, 0])
+    data_schedule, times = epochs_with([2, 0.25, 1.5, 0])
     assert (times[:, 0] == 2).all() and (times[:, 3] == 0).all()
     assert (np.sort(times[:, 1]) == [0] * 15 + [1] * 5).all()
     assert (np.sort(times[:, 2]) == [1] * 10 + [2] * 10).all()
     assert len({tuple(epoch) for epoch in times[:, 1]}) == 3
-    resumed, _ = epochs_with([2, 0.25, 1.5, 0], Position(70, int(timetable.step_ends[69])))
-    assert np.array_equal(resumed.rows.order, timetable.rows.order)
+    resumed, _ = epochs_with([2, 0.25, 1.5, 0], Position(70, int(data_schedule.step_ends[69])))
+    assert np.array_equal(resumed.rows.order, data_schedule.rows.order)
 
 
 def test_a_tiny_weight_still_takes_a_sample_and_weights_of_1_change_nothing():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, SampleIndex, Skips
-from jaxdraft.data.packing import cut_pieces, pack, shuffle_rows, supervised_samples
+from jaxdraft.data.packing import cut_segments, pack, shuffle_rows, supervised_samples
 from jaxdraft.errors import BadSample, UserError
 from tests.support.parity import InMemory, random_examples
 
@@ -27,7 +27,7 @@ def numbered(masks):
 
 
 def plan_rows(index, length, steps=3, overlap=2, max_pieces=None, seed=0):
-    pieces = cut_pieces(index, supervised_samples(index), length, steps, overlap)
+    pieces = cut_segments(index, supervised_samples(index), length, steps, overlap)
     rng = np.random.default_rng(seed)
     return shuffle_rows(pack(pieces, np.arange(len(pieces)), length, max_pieces, rng), 4, rng)
 
@@ -76,9 +76,9 @@ def test_rows_are_98_percent_full_on_lognormal_lengths(samples, sigma, length):
 
 def test_pieces_do_not_depend_on_how_many_samples_are_cut_at_once(monkeypatch):
     index, samples = lognormal(300, 2000, 1), np.arange(5, 300, 2)
-    whole = cut_pieces(index, samples, 1000, 3, 2)
+    whole = cut_segments(index, samples, 1000, 3, 2)
     monkeypatch.setattr("jaxdraft.data.packing._WINDOW", 7)
-    np.testing.assert_equal(vars(cut_pieces(index, samples, 1000, 3, 2)), vars(whole))
+    np.testing.assert_equal(vars(cut_segments(index, samples, 1000, 3, 2)), vars(whole))
 
 
 def test_one_sample_a_row_fills_a_quarter_of_it():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxdraft.config.training import RecipeSettings
 from jaxdraft.data.dataset import SampleIndex
-from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, plan_timetable, split_samples
+from jaxdraft.data.schedule import Grouping, Position, Repeats, cut_for_rows, plan_schedule, split_samples
 from jaxdraft.errors import UserError
 
 LENGTHS = np.random.default_rng(0).integers(5, 200, 120)
@@ -19,11 +19,11 @@ STAGES = ("500:tokens_per_step=200,lr=0.5", "1500:total_seq_len=150", "4000:rows
 def plan(start=None, **options):
     settings = RecipeSettings(**{"target": "t", "total_seq_len": 64, "epochs": 2, "lr": 1.0} | options)
     pieces = cut_for_rows(INDEX, np.arange(120), settings, 0)
-    return plan_timetable(pieces, settings, Grouping.choose(settings, 2), settings.seed, start or Position())
+    return plan_schedule(pieces, settings, Grouping.choose(settings, 2), settings.seed, start or Position())
 
 
-def pieces_by_step(timetable):
-    return [sorted(timetable.rows.select(rows).order.tolist()) for rows in timetable.step_rows()]
+def pieces_by_step(data_schedule):
+    return [sorted(data_schedule.rows.select(rows).order.tolist()) for rows in data_schedule.step_rows()]
 
 
 @given(
@@ -39,32 +39,36 @@ def test_each_piece_is_in_one_step_an_epoch_and_a_resumed_plan_is_the_rest_of_th
     done = 1 + int(share * (whole.last_step - 1))
     rest = plan(Position(done, int(whole.step_ends[done - 1])), **options)
     assert pieces_by_step(rest) == steps[done:]
-    assert rest.step_sizes.tolist() == whole.step_sizes[done:].tolist() and rest.budget == whole.budget
+    assert (
+        rest.learning_rates.tolist() == whole.learning_rates[done:].tolist() and rest.budget == whole.budget
+    )
 
 
 def test_stages_begin_with_the_first_step_past_their_token_count():
-    timetable, before = plan(stages=STAGES, scheduler_type="none"), 0
-    for rows, step_size, end in zip(
-        timetable.step_rows(), timetable.step_sizes, timetable.step_ends, strict=True
+    data_schedule, before = plan(stages=STAGES, scheduler_type="none"), 0
+    for rows, learning_rate, end in zip(
+        data_schedule.step_rows(), data_schedule.learning_rates, data_schedule.step_ends, strict=True
     ):
-        tokens = timetable.rows.targets[rows, 0].sum()
-        assert step_size == (1 if before < 500 else 0.5)
-        assert set(timetable.rows.lengths[rows]) == {64 if before < 1500 else 150}
-        if 500 <= before < 4000 and end not in timetable.epoch_ends:
+        tokens = data_schedule.rows.targets[rows, 0].sum()
+        assert learning_rate == (1 if before < 500 else 0.5)
+        assert set(data_schedule.rows.lengths[rows]) == {64 if before < 1500 else 150}
+        if 500 <= before < 4000 and end not in data_schedule.epoch_ends:
             assert 200 <= tokens < 350
         before += tokens
-    assert len(timetable.step_rows()[-2]) == 3 and before == timetable.budget.tokens
+    assert len(data_schedule.step_rows()[-2]) == 3 and before == data_schedule.budget.tokens
 
 
 def test_a_staged_schedule_decays_by_tokens():
-    timetable = plan(stages=("1000:tokens_per_step=400",), scheduler_warmup_steps=0)
-    tokens = np.array([timetable.rows.targets[rows, 0].sum() for rows in timetable.step_rows()])
-    np.testing.assert_allclose(timetable.step_sizes, 1 - (tokens.cumsum() - tokens) / tokens.sum())
+    data_schedule = plan(stages=("1000:tokens_per_step=400",), scheduler_warmup_steps=0)
+    tokens = np.array([data_schedule.rows.targets[rows, 0].sum() for rows in data_schedule.step_rows()])
+    np.testing.assert_allclose(data_schedule.learning_rates, 1 - (tokens.cumsum() - tokens) / tokens.sum())
 
 
 def test_scions_step_size_defaults_to_a_fixed_travel():
-    timetable = plan(optimizer="scion", lr=None, epochs=None, max_steps=900)
-    assert timetable.last_step == 900 and np.median(timetable.step_sizes) == pytest.approx(0.9 / 900)
+    data_schedule = plan(optimizer="scion", lr=None, epochs=None, max_steps=900)
+    assert data_schedule.last_step == 900 and np.median(data_schedule.learning_rates) == pytest.approx(
+        0.9 / 900
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,8 +91,8 @@ def released_draws():
     settings = RecipeSettings(target="t", total_seq_len=128, epochs=2, stages=["4000:total_seq_len=200"])
     split, repeats = split_samples(index, 0.9, 7), Repeats(np.arange(300) // 150, np.array([0.5, 1.25]))
     pieces = cut_for_rows(index, split.training, settings, 0)
-    timetable = plan_timetable(pieces, settings, Grouping(2, 4), 7, Position(), repeats)
-    drawn = split.validation, timetable.rows.order, timetable.rows.bounds, timetable.step_ends
+    data_schedule = plan_schedule(pieces, settings, Grouping(2, 4), 7, Position(), repeats)
+    drawn = split.validation, data_schedule.rows.order, data_schedule.rows.bounds, data_schedule.step_ends
     return [zlib.crc32(each.astype("<i8").tobytes()) for each in drawn]
 
 

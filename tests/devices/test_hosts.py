@@ -88,4 +88,4 @@ def test_a_card_that_a_server_holds_is_named_before_the_exchange(monkeypatch):
         hosts.start_devices(HostSettings())
     for second in card(1, 88, pool=88), card(1, 7):  # Our own pool, and a share that the user chose.
         monkeypatch.setattr("jax.local_devices", lambda second=second: [card(0, 88), second])
-        pools.require_free_cards()
+        pools.require_free_gpus()

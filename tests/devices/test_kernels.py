@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.devices import kernels
-from jaxdraft.devices.kernels import HeadShape, audition, choose_kernel, plan_kernel
+from jaxdraft.devices.kernels import HeadShape, autotune, choose_kernel, plan_kernel
 from jaxdraft.errors import UserError
 from jaxdraft.ops.blockwise import Blockwise
 
@@ -35,7 +35,7 @@ class Faulty:
 
 
 def try_out(kernel, forced=False):
-    return audition(kernel, PLAIN, SHAPE, "bfloat16", forced=forced, queries=32)
+    return autotune(kernel, PLAIN, SHAPE, "bfloat16", forced=forced, queries=32)
 
 
 @pytest.mark.parametrize(

@@ -10,14 +10,14 @@ from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from tests.support import tiny
 
 VOCAB, HIDDEN = 5000, 32
 CONFIG = TargetConfig.from_dict(tiny.CONFIG | {"vocab_size": VOCAB}, "owner/model")
 RANDOM = np.random.default_rng(0)
 HEAD = RANDOM.normal(size=(VOCAB, HIDDEN)).astype(BFLOAT16)
-ENDS = TargetEnds(HEAD, HEAD, np.exp(RANDOM.normal(size=HIDDEN) * 0.8).astype(np.float32) * 0.6)
+ENDS = TargetHead(HEAD, HEAD, np.exp(RANDOM.normal(size=HIDDEN) * 0.8).astype(np.float32) * 0.6)
 
 
 def normed(states):

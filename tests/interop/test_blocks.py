@@ -16,7 +16,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
 from jaxdraft.jobs import export as job
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from jaxdraft.report.card import Measured
 from jaxdraft.train.drafters import OpenedDrafter
 from tests.support import parity
@@ -223,7 +223,7 @@ def test_published_flat_drafters_are_read(changes, wanted, tmp_path, capsys):
 
     config, weights = load_drafter(folder, TARGET.name)
 
-    ends = read_target_ends(TARGET.name)
+    ends = read_target_head(TARGET.name)
     assert config == wanted and capsys.readouterr().err == ""
     np.testing.assert_equal(
         weights, random_weights(wanted) | {EMBEDDING: ends.embedding, LM_HEAD: ends.head.T}
@@ -305,7 +305,7 @@ def test_an_output_layer_of_its_own_gets_a_warning(tmp_path, capsys):
         write_files(
             tmp_path / "theirs",
             FLAT,
-            tensors | {"lm_head.weight": read_target_ends(TARGET.name).head * scale},
+            tensors | {"lm_head.weight": read_target_head(TARGET.name).head * scale},
         )
         load_drafter(tmp_path / "theirs", TARGET.name)
         assert ("The output layer in" in capsys.readouterr().err) is warned

@@ -17,7 +17,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import load_target
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import tiny
 from tests.support.block_heads import dflash, dspark, random_weights
 from tests.support.heads import LLAMA3, TARGET, YARN
@@ -57,7 +57,7 @@ def own_replies(target, boundaries):
 
 def half_learned(config, target, examples, own_key_norms):
     """Weights that know these replies in part, so that a misread drafter gives other counters."""
-    weights, ends = random_weights(config), read_target_ends(target.config.name)
+    weights, ends = random_weights(config), read_target_head(target.config.name)
     ids, start = weights[DRAFT_IDS], len(PROMPTS[0]) - 1
     fixed = {EMBEDDING: ends.embedding, LM_HEAD: ends.head[ids].T, DRAFT_IDS: ids}
     if not own_key_norms:

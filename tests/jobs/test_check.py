@@ -83,7 +83,7 @@ def test_the_disk_must_hold_the_features_of_the_prompts(jaxdraft, job, monkeypat
 
     usage = shutil.disk_usage(".")._replace(free=free)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr("jaxdraft.pipeline.check.call_apart", reached)
+    monkeypatch.setattr("jaxdraft.pipeline.check.call_in_worker", reached)
     assert cause in jaxdraft("run", "--data-path", "prompts.txt", *job, *flags, code=2).err
 
 

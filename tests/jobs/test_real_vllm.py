@@ -13,7 +13,7 @@ from jaxdraft.backends.command import SHARED_FOLDER
 from jaxdraft.backends.connector import owner
 from jaxdraft.cli.main import main
 from jaxdraft.models.target import load_target
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from jaxdraft.storage.writer import StoreWriter
 from tests.support import tiny
 from tests.support.chats import dialogue, write_lines
@@ -81,7 +81,7 @@ def assert_same(found, expected, padded):
 
 def best_share(target, examples):
     """Of the replies' tokens, those that the teacher would choose from the state before."""
-    ends, hits = read_target_ends(target), []
+    ends, hits = read_target_head(target), []
     for example in examples.values():
         logits = (example.last_state[:-1].astype(np.float32) * ends.final_norm) @ ends.head.T
         hits.extend((logits.argmax(-1) == example.token_ids[1:])[example.loss_mask[1:]])

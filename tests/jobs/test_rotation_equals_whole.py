@@ -187,9 +187,9 @@ def test_a_run_keeps_the_numbering_that_an_earlier_release_gave_it(rig, tmp_path
             rig.run(tmp_path / "out", *flags)
     assert bool(trained(tmp_path / "out" / "training")) == (lives > 10)
     for path in (tmp_path / "out").rglob("extraction.json"):
-        record = files.unsealed(json.loads(path.read_text()), path)
+        record = files.verified(json.loads(path.read_text()), path)
         del record["skipped_by_number"]
-        files.write_json(path, files.sealed(record))
+        files.write_json(path, files.with_checksum(record))
     rig.run(tmp_path / "out", *flags)
     assert_alike(tmp_path / "out", tmp_path / "unbroken")
 

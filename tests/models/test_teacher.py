@@ -4,7 +4,7 @@ import pytest
 
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from jaxdraft.ops.rope import Rope
 from tests.support.tiny import CONFIG, random_tensors, recorded, write_model
 
@@ -16,7 +16,7 @@ HEADLESS = {name: tensor for name, tensor in TENSORS.items() if name != HEAD}
 @pytest.mark.parametrize("family", ["gemma", "gemma3_text", "granite", "phi3"])
 def test_the_ends_give_transformers_logits(tmp_path, family, capsys):
     config, tensors = recorded(f"ends-{family}")
-    ends, state = read_target_ends(write_model(tmp_path, config, tensors)), tensors["last_state"]
+    ends, state = read_target_head(write_model(tmp_path, config, tensors)), tensors["last_state"]
     normed = state / np.sqrt((state**2).mean(-1, keepdims=True) + config["rms_norm_eps"])
     np.testing.assert_allclose(normed * ends.final_norm @ ends.head.T, tensors["logits"], atol=1e-6)
     assert not capsys.readouterr().err
@@ -31,7 +31,7 @@ def test_a_multimodal_target_needs_only_the_shards_of_its_ends(tmp_path, prefix)
         tensors["language_model." + name if name == HEAD else name.replace("model.", prefix)] = tensor
     name = write_model(tmp_path, config, tensors, shards=3)
     (tmp_path / "model-1.safetensors").unlink()
-    ends = read_target_ends(name)
+    ends = read_target_head(name)
     for read, key in ((ends.embedding, EMBEDDING), (ends.head, HEAD), (ends.final_norm, NORM)):
         np.testing.assert_array_equal(read, TENSORS[key])
     target = read_target_config(name)
@@ -41,10 +41,10 @@ def test_a_multimodal_target_needs_only_the_shards_of_its_ends(tmp_path, prefix)
 def test_a_tied_head_is_the_embedding_whether_or_not_the_config_says_so(tmp_path):
     silent = {key: value for key, value in CONFIG.items() if key != "tie_word_embeddings"}
     for config in (silent, silent | {"tie_word_embeddings": True}):
-        ends = read_target_ends(write_model(tmp_path, config, HEADLESS))
+        ends = read_target_head(write_model(tmp_path, config, HEADLESS))
         np.testing.assert_array_equal(ends.head, TENSORS[EMBEDDING])
     np.testing.assert_array_equal(
-        read_target_ends(write_model(tmp_path, silent, TENSORS)).head, TENSORS[HEAD]
+        read_target_head(write_model(tmp_path, silent, TENSORS)).head, TENSORS[HEAD]
     )
 
 
@@ -68,10 +68,10 @@ def test_a_tied_head_is_the_embedding_whether_or_not_the_config_says_so(tmp_path
 )
 def test_ends_that_would_be_misread_are_refused(tmp_path, changes, tensors, message):
     with pytest.raises(UserError, match=message):
-        read_target_ends(write_model(tmp_path, CONFIG | changes, HEADLESS | tensors))
+        read_target_head(write_model(tmp_path, CONFIG | changes, HEADLESS | tensors))
 
 
 def test_an_unknown_family_is_read_with_a_warning(tmp_path, capsys):
-    ends = read_target_ends(write_model(tmp_path, CONFIG | {"model_type": "novel"}, TENSORS))
+    ends = read_target_head(write_model(tmp_path, CONFIG | {"model_type": "novel"}, TENSORS))
     np.testing.assert_array_equal(ends.final_norm, TENSORS[NORM])
     assert "does not know the model type 'novel'" in capsys.readouterr().err

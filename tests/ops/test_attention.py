@@ -9,8 +9,8 @@ from jaxdraft.ops.attention import (
     KeyValues,
     Ranges,
     attend,
+    attend_accumulating,
     attend_densely,
-    attend_tallying,
     merge_own_keys,
 )
 from jaxdraft.ops.blockwise import Blockwise
@@ -56,7 +56,7 @@ def test_calls_that_share_a_tally_sum_their_gradients():
     def tallied(queries, tally):
         results = []
         for ranges in calls:
-            attended, tally = attend_tallying(KERNEL, queries, context, ranges, tally)
+            attended, tally = attend_accumulating(KERNEL, queries, context, ranges, tally)
             results.append(attended)
         return results
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from orbax.checkpoint import v1 as orbax
 
-from jaxdraft.data.batches import Packer
+from jaxdraft.data.batches import Collator
 from jaxdraft.errors import UserError
 from jaxdraft.runs.history import read_trained
 from jaxdraft.train.validation import Validator
@@ -95,15 +95,15 @@ def test_a_write_that_fails_in_the_background_gives_one_message_with_its_cause(
 
 def poison(monkeypatch, rows):
     """States that are finite, as the readers demand, but whose squares are not."""
-    pack = Packer.pack
+    pack = Collator.pack
 
     def poisoned(self, number, length):
-        parcel = pack(self, number, length)
-        for (states,) in parcel.aux_states if number in rows else ():
+        batch = pack(self, number, length)
+        for (states,) in batch.aux_states if number in rows else ():
             states[...] = 3e38
-        return parcel
+        return batch
 
-    monkeypatch.setattr(Packer, "pack", poisoned)
+    monkeypatch.setattr(Collator, "pack", poisoned)
 
 
 def test_a_bad_gradient_changes_nothing_and_names_its_samples(jaxdraft, store, tmp_path, monkeypatch):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.blocks.family import new_objective, settle
+from jaxdraft.drafters.blocks.family import new_objective, resolve_defaults
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import parity, unrolls
 from tests.support.paths import PARITY
 
@@ -33,12 +33,12 @@ def load(case):
 
 def setup(config, weights, settings=None, **options):
     """In chunks of five anchors, so that every row has several, and a last one that is part padding."""
-    ends = read_target_ends(str(parity.TARGET))
+    ends = read_target_head(str(parity.TARGET))
     # speculators trains the output layer of a draft vocabulary.
     head = [LM_HEAD] if config.draft_vocab_size == config.vocab_size else []
     fixed = {name: weights[name] for name in (EMBEDDING, DRAFT_IDS, *head)}
     frozen = Frozen(fixed, ends.final_norm, ends.head[weights[DRAFT_IDS]].T)
-    settled = settle(StepSettings(target="parity", **settings or {}), config)
+    settled = resolve_defaults(StepSettings(target="parity", **settings or {}), config)
     objective = new_objective(config, settled, unrolls.KERNEL, 1e-5)
     trained = {name: weight for name, weight in weights.items() if name not in fixed}
     return dataclasses.replace(objective, chunk_size=5, **options), *jax.tree.map(

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex, Skips
-from jaxdraft.data.packing import cut_pieces, pack, supervised_samples
+from jaxdraft.data.packing import cut_segments, pack, supervised_samples
 from jaxdraft.drafters.eagle3.model import build_drafter
 from jaxdraft.storage.writer import StoreWriter
 from tests.support.paths import PARITY
@@ -76,7 +76,7 @@ class InMemory:
 def packed_rows(samples, length, steps, overlap=None, max_pieces=None):
     features = InMemory(samples)
     overlap = steps - 1 if overlap is None else overlap
-    pieces = cut_pieces(features.index, supervised_samples(features.index), length, steps, overlap)
+    pieces = cut_segments(features.index, supervised_samples(features.index), length, steps, overlap)
     plan = pack(pieces, np.arange(len(pieces)), length, max_pieces, np.random.default_rng(0))
     reader = RowReader(features, plan, 160, Skips(0))
     return [reader.read(number, length) for number in range(len(plan))]

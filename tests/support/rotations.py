@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from jaxdraft import hub
-from jaxdraft.backends.checks import control_record, control_sample
+from jaxdraft.backends.checks import probe_record, probe_sample
 from jaxdraft.config.arguments import parse_command
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.data.schedule import Position
-from jaxdraft.data.views import TurnFeatures
+from jaxdraft.data.views import RotationFeatures
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.pipeline.run import run
 from jaxdraft.runs.folder import BUDGET, CHECKPOINTS, RUN
@@ -95,20 +95,20 @@ class Rig:
         manifest = run_manifest(session.plan, session.ends, features)
         if (settings.max_steps or np.inf) < start.step:
             raise UserError("beyond this command's --max-steps")
-        timetable = schedule.from_position(settings, start)
-        count = features.steps_at_hand(timetable) if isinstance(features, TurnFeatures) else None
+        data_schedule = schedule.from_position(settings, start)
+        count = features.steps_at_hand(data_schedule) if isinstance(features, RotationFeatures) else None
         RUN.write(folder, manifest)
-        reader = RowReader(features, timetable.rows, 160, session.skips)
+        reader = RowReader(features, data_schedule.rows, 160, session.skips)
         held = [(n, 0, features.index.lengths[n]) for n in schedule.split.validation.tolist()]
         validation = [isinstance(each, Example) and _sum(vars(each).values()) for each in features.read(held)]
         (folder / "validation").write_text(json.dumps(validation))
-        self.starts += bool(timetable.steps()[:count])
-        for step in timetable.steps()[:count]:
+        self.starts += bool(data_schedule.steps()[:count])
+        for step in data_schedule.steps()[:count]:
             self.live()
             rows = [_sum(reader.read(row, ROW)) for row in step.rows]
             (path := folder / CHECKPOINTS / str(step.number)).mkdir(parents=True)
-            (path / "step").write_text(json.dumps([step.number, step.end, step.step_size, rows]))
-        if _position(folder).step == timetable.last_step:
+            (path / "step").write_text(json.dumps([step.number, step.end, step.learning_rate, rows]))
+        if _position(folder).step == data_schedule.last_step:
             (folder / BUDGET).touch()
 
 
@@ -133,7 +133,7 @@ class _Source:
     def __init__(self, rig, config, boundaries):
         hidden = config.layer.hidden_size
         self._rig, self._channels = rig, np.outer([*boundaries, config.num_layers], np.arange(1, hidden + 1))
-        self.control = control_record(self._example(control_sample(config)))
+        self.control = probe_record(self._example(probe_sample(config)))
 
     def examples(self, samples):
         for number, each in samples:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, cast_weights
 from jaxdraft.drafters.eagle3.unroll import Unroll
 from jaxdraft.drafters.objective import Frozen
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from jaxdraft.ops.blockwise import Blockwise
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.ops.slices import zeros_like
@@ -20,7 +20,7 @@ KERNEL, CHUNK, ROW = Blockwise(8, 16), 12, 82
 
 
 def setup(config, weights, steps, **options):
-    ends = read_target_ends(str(parity.TARGET))
+    ends = read_target_head(str(parity.TARGET))
     fixed = {name: weights[name] for name in (EMBEDDING, DRAFT_IDS)}
     frozen = Frozen(fixed, ends.final_norm, ends.head[weights[DRAFT_IDS]].T)
     unroll = Unroll(config, steps, parse_loss(options.pop("loss", "kl_div")), KERNEL, CHUNK, 1e-5, **options)

@@ -11,7 +11,7 @@ from jaxdraft.data.dataset import Example
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.plain import sampled_shares
@@ -26,7 +26,7 @@ def chain(tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("chain") / "drafter", read_target_config(str(parity.TARGET))
     config, weights = load_drafter(PARITY / "eagle3")
     export_drafter(config, weights | {"lm_head.kernel": 0 * weights["lm_head.kernel"]}, target, folder)
-    ends, guess = read_target_ends(str(parity.TARGET)), weights["draft_ids"][0]
+    ends, guess = read_target_head(str(parity.TARGET)), weights["draft_ids"][0]
     states = np.random.default_rng(0).normal(size=(50_000, 40)).astype(np.float32)
     states /= np.sqrt((states**2).mean(-1, keepdims=True))
     logits = states * ends.final_norm @ ends.head.T

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jaxdraft.data import batches
-from jaxdraft.data.batches import NO_ROW, Packer, RowReader, row_bytes
+from jaxdraft.data.batches import NO_ROW, Collator, RowReader, row_bytes
 from jaxdraft.data.dataset import Example, Skips
-from jaxdraft.data.packing import cut_pieces, pack
-from jaxdraft.data.schedule import rounds
+from jaxdraft.data.packing import cut_segments, pack
+from jaxdraft.data.schedule import microbatches
 from jaxdraft.sharding import device_mesh
 from jaxdraft.storage.inputs import open_features
 from jaxdraft.storage.store import Store
@@ -25,7 +25,7 @@ PATIENCE = 120  # seconds after which an event that must come is taken to be mis
 
 
 def reader_of(features, length):
-    pieces = cut_pieces(features.index, np.arange(len(features.index.lengths)), length, 3, 5)
+    pieces = cut_segments(features.index, np.arange(len(features.index.lengths)), length, 3, 5)
     plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.default_rng(0))
     return RowReader(features, plan, 160, Skips(0))
 
@@ -51,7 +51,7 @@ def wide_store(folder, storage):
 def test_the_devices_get_the_rows_that_the_host_would_decode(tmp_path, monkeypatch, storage, boundaries):
     monkeypatch.setattr(batches, "_SMALLEST_BLOCK", 1000)
     reader = reader_of(open_features(wide_store(tmp_path, storage), boundaries, Skips(0)), 50)
-    numbers = rounds(np.arange(len(reader.plan)), 4)
+    numbers = microbatches(np.arange(len(reader.plan)), 4)
     assert NO_ROW in numbers and len(numbers) > 1
     for in_round, rows in zip(numbers, feed(reader, numbers, device_mesh(), 1), strict=True):
         wanted = jax.tree.map(lambda *parts: np.concatenate(parts), *(reader.read(n, 50) for n in in_round))
@@ -65,14 +65,14 @@ def test_codes_travel_and_unread_last_states_do_not(tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_SMALLEST_BLOCK", 1)
     (sample,) = parity.random_examples([161])
     sample.loss_mask[:] = np.arange(161) > 140
-    packer = Packer(reader_of(parity.InMemory([sample]), 160))
-    assert sum(len(states) for (states,) in packer.pack(0, 160).last_states) == 20
-    assert packer.pack(NO_ROW, 160)[1:] == ([], [])
+    collator = Collator(reader_of(parity.InMemory([sample]), 160))
+    assert sum(len(states) for (states,) in collator.pack(0, 160).last_states) == 20
+    assert collator.pack(NO_ROW, 160)[1:] == ([], [])
     monkeypatch.undo()
     store = Store(parity.write_store(tmp_path, [sample], "int4"))
     monkeypatch.setattr("jaxdraft.data.codecs.Quantized.decode", None)
-    parcel = Packer(reader_of(store, 160)).pack(0, 160)
-    assert {block[0][0].nbytes for block in parcel.aux_states + parcel.last_states} == {3 * 20, 20}
+    batch = Collator(reader_of(store, 160)).pack(0, 160)
+    assert {block[0][0].nbytes for block in batch.aux_states + batch.last_states} == {3 * 20, 20}
 
 
 @dataclasses.dataclass
@@ -91,10 +91,10 @@ class Watched(parity.InMemory):
 def test_rows_keep_their_order_and_are_read_no_further_ahead_than_their_bytes_allow():
     features = Watched(parity.random_examples([17] * 40))
     reader, numbers, rows = reader_of(features, 16), np.array([*range(39, -1, -1), NO_ROW]), []
-    for parcel in read_ahead(
-        Packer(reader), numbers[:, None], np.full(41, 16), 2.5 * row_bytes(16, parity.INFO)
+    for batch in read_ahead(
+        Collator(reader), numbers[:, None], np.full(41, 16), 2.5 * row_bytes(16, parity.INFO)
     ):
-        rows.append(parcel.marks)
+        rows.append(batch.marks)
         assert len(features.reads) <= len(rows) + 2
     assert [row.token_ids.tolist() for row in rows] == [
         reader.read(n, 16).token_ids.tolist() for n in numbers
@@ -106,7 +106,7 @@ def test_with_no_budget_each_of_eight_devices_still_has_a_reader_a_round_ahead()
     features = Watched(
         parity.random_examples([17] * 32), before_read=lambda: together.wait() or rounds_read.release()
     )
-    ahead = read_ahead(Packer(reader_of(features, 16)), np.arange(32).reshape(4, 8), np.full(4, 16), 0)
+    ahead = read_ahead(Collator(reader_of(features, 16)), np.arange(32).reshape(4, 8), np.full(4, 16), 0)
     with closing(ahead):
         for _ in range(8):
             next(ahead)
@@ -115,7 +115,7 @@ def test_with_no_budget_each_of_eight_devices_still_has_a_reader_a_round_ahead()
 
 
 def test_the_next_round_is_on_its_way_before_a_round_is_launched(jaxdraft, store, tmp_path, monkeypatch):
-    events, put, read, compile_step = [], feeding._Courier._put, Store.read_coded, memory.compile_step
+    events, put, read, compile_step = [], feeding._DeviceLoader._put, Store.read_coded, memory.compile_step
 
     def watching(*arguments):
         compiled = compile_step(*arguments)
@@ -128,7 +128,7 @@ def test_the_next_round_is_on_its_way_before_a_round_is_launched(jaxdraft, store
 
     monkeypatch.setattr(memory, "compile_step", watching)
     monkeypatch.setattr(Store, "read_coded", lambda *arguments: time.sleep(0.02) or read(*arguments))
-    monkeypatch.setattr(feeding._Courier, "_put", lambda *a: (put(*a), events.append("copy"))[0])
+    monkeypatch.setattr(feeding._DeviceLoader, "_put", lambda *a: (put(*a), events.append("copy"))[0])
     jaxdraft(*training.command(store, tmp_path, "--rows-per-step", 8, "--max-steps", 2))
     copies = ["copy"] * 4
     assert events == [*copies, *copies, "launch", *copies, "launch", *copies, "launch", "launch"]
@@ -137,7 +137,7 @@ def test_the_next_round_is_on_its_way_before_a_round_is_launched(jaxdraft, store
 @pytest.mark.parametrize("slow", ["read", "copy"])
 def test_the_wait_for_data_counts_reading_and_copying(jaxdraft, store, tmp_path, monkeypatch, slow):
     """The clock jumps in the slow part. On a card, a copy ends some time after it was asked for."""
-    clock, wait, send = [0.0], jax.block_until_ready, feeding._Courier.send
+    clock, wait, send = [0.0], jax.block_until_ready, feeding._DeviceLoader.send
 
     def passing(function, is_slow):
         def call(*arguments):
@@ -149,8 +149,10 @@ def test_the_wait_for_data_counts_reading_and_copying(jaxdraft, store, tmp_path,
     real = time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: real() + clock[0])
     if slow == "read":
-        monkeypatch.setattr(feeding._Courier, "send", passing(send, lambda *_: True))
+        monkeypatch.setattr(feeding._DeviceLoader, "send", passing(send, lambda *_: True))
     else:
-        monkeypatch.setattr(jax, "block_until_ready", passing(wait, lambda x: isinstance(x, batches.Parcel)))
+        monkeypatch.setattr(
+            jax, "block_until_ready", passing(wait, lambda x: isinstance(x, batches.HostBatch))
+        )
     jaxdraft(*training.command(store, tmp_path, "--max-steps", 3, "--checkpoint-steps", 1))
     assert all(share > 0.9 for share in training.steps(tmp_path, "data_wait_share")[:2])

@@ -6,7 +6,7 @@ from jaxdraft.data.dataset import Example
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 
@@ -17,7 +17,7 @@ def test_a_best_token_outside_the_draft_vocabulary_is_a_miss(jaxdraft, tmp_path)
     config, weights = load_drafter(PARITY / "eagle3")
     weights = weights | {"lm_head.kernel": np.zeros_like(weights["lm_head.kernel"])}
     export_drafter(config, weights, read_target_config(str(parity.TARGET)), tmp_path / "drafter")
-    ends, inside = read_target_ends(str(parity.TARGET)), weights["draft_ids"]
+    ends, inside = read_target_head(str(parity.TARGET)), weights["draft_ids"]
     states = np.random.default_rng(0).normal(size=(50_000, 40)).astype(np.float32)
     logits = states * ends.final_norm @ ends.head.T
     first_inside = logits[:, inside].argmax(1) == 0

@@ -38,7 +38,7 @@ from jaxdraft.drafters.engines import (
     quoted,
     without_taps,
 )
-from jaxdraft.drafters.family import Family, Settled
+from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.ops.attention import Kernel
@@ -113,7 +113,7 @@ def _family_faults(config: BlockConfig) -> Iterator[Fault]:
 _DEFAULTS = {"max_anchors": 512, "dflash_decay_gamma": 4.0, "dpace_alpha": 0.5, "confidence_head_alpha": 1.0}
 
 
-def settle(settings: Settled, config: BlockConfig) -> Settled:
+def resolve_defaults(settings: Resolved, config: BlockConfig) -> Resolved:
     """A block's guesses take the place of the unroll's steps, in cutting rows and in counting targets."""
     dflash = isinstance(config, DFlashConfig)
     loss = settings.loss_fn or ("ce" if dflash else "kl_div")
@@ -163,7 +163,9 @@ def _draft_tokens(given: int | None, config: BlockConfig) -> int:
 def new_objective(
     config: BlockConfig, settings: StepSettings, kernel: Kernel, teacher_eps: float
 ) -> BlockLoss:
-    assert settings.loss_fn and settings.dflash_decay_gamma and settings.max_anchors, "`settle` sets them"
+    assert settings.loss_fn and settings.dflash_decay_gamma and settings.max_anchors, (
+        "`resolve_defaults` sets them"
+    )
     return BlockLoss(
         config,
         config.guesses,
@@ -188,7 +190,7 @@ def _family(title: str, kind: type[BlockConfig]) -> Family[BlockConfig]:
         check_pretrained=check_pretrained,
         weight_shapes=weight_shapes,
         module=build_drafter,
-        settle=settle,
+        resolve_defaults=resolve_defaults,
         objective=new_objective,
         proposer_type=BlockProposer,
         to_engine=to_engine,

@@ -17,7 +17,7 @@ from jaxdraft.config.drafter import Init
 from jaxdraft.drafters.blocks.config import BlockConfig
 from jaxdraft.drafters.config import HostWeights, random_weights
 from jaxdraft.models.layers import DecoderLayer, Weights, linear, rms_norm, weights_of, with_weights
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_block_keys
 from jaxdraft.ops.products import look_up, product
 
@@ -155,7 +155,7 @@ def build_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
 
 
 def new_weights(
-    config: BlockConfig, ends: TargetEnds, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int, init: Init
+    config: BlockConfig, ends: TargetHead, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int, init: Init
 ) -> HostWeights:
     weights = random_weights(lambda rngs: BlockDrafter(config, rngs), ends, draft_ids, seed)
     if init == "guided":

@@ -41,8 +41,8 @@ from jaxdraft.drafters.blocks.model import (
 )
 from jaxdraft.drafters.objective import (
     Chunks,
+    DraftTokens,
     Frozen,
-    Guesses,
     Objective,
     Operands,
     Totals,
@@ -51,7 +51,7 @@ from jaxdraft.drafters.objective import (
     pull_back,
 )
 from jaxdraft.models.layers import Weights
-from jaxdraft.ops.attention import KeyValues, Ranges, attend_tallying, merge_block_keys
+from jaxdraft.ops.attention import KeyValues, Ranges, attend_accumulating, merge_block_keys
 from jaxdraft.ops.losses import Teaching, mixed_loss, overlap
 from jaxdraft.ops.slices import add, at, put, take, zeros_like
 from jaxdraft.optim.optimizers import Role
@@ -235,23 +235,25 @@ class BlockLoss(Objective):
 
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
-    ) -> tuple[Totals, Guesses]:
+    ) -> tuple[Totals, DraftTokens]:
         drafter = build_drafter(self.config, frozen.weights | weights)
         layers = make_context(drafter, self._chunks(row)).layers
         places, num_chunks = self._places(row.loss_mask)
         decays = jnp.asarray(self.step_weights(np.zeros(self.steps, int)))
 
-        def score_chunk(number: Array, carry: tuple[Totals, Guesses]) -> tuple[Totals, Guesses]:
+        def score_chunk(number: Array, carry: tuple[Totals, DraftTokens]) -> tuple[Totals, DraftTokens]:
             anchors = take(places, number * self.chunk_size, self.chunk_size)
             outputs, _ = self._blocks(drafter, row, anchors, layers, zeros_like(layers))
             teaching = self.teaching(frozen, row, self._guessed(anchors))
             found, logits = self._score(drafter, row, anchors, outputs, teaching, decays)
             drafted = drafter.draft_ids[...][logits.argmax(-1)].reshape(len(anchors), -1)
             taught = supervised_ahead(row, anchors, self.steps)
-            guesses = self.with_guesses(carry[1], frozen, whole_head, row, anchors, drafted, taught)
+            guesses = self.with_draft_tokens(carry[1], frozen, whole_head, row, anchors, drafted, taught)
             return add(carry[0], found), guesses
 
-        return jax.lax.fori_loop(0, num_chunks, score_chunk, (self._totals_before(row), self.no_guesses(row)))
+        return jax.lax.fori_loop(
+            0, num_chunks, score_chunk, (self._totals_before(row), self.no_draft_tokens(row))
+        )
 
     def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
         return useful_flops(self.config, train_lm_head, tokens, totals)
@@ -271,7 +273,9 @@ class BlockLoss(Objective):
 
         def attend(layer: int, queries: Array, own: KeyValues) -> Array:
             ranges, flat = self._ranges(row, anchors, layer), jax.lax.collapse(queries, 0, 2)
-            attended, passed[layer] = attend_tallying(self.kernel, flat, layers[layer], ranges, passed[layer])
+            attended, passed[layer] = attend_accumulating(
+                self.kernel, flat, layers[layer], ranges, passed[layer]
+            )
             return merge_block_keys(attended, queries, own, self.config.causal[layer])
 
         positions = at(row.positions, anchors)[:, None] + 1 + jnp.arange(self.width)

@@ -30,7 +30,7 @@ from jaxdraft.drafters.eagle3.model import (
 )
 from jaxdraft.drafters.objective import Chunks, Operands, key_ranges
 from jaxdraft.models.layers import Weights
-from jaxdraft.ops.attention import Kernel, KeyValues, attend_tallying
+from jaxdraft.ops.attention import Kernel, KeyValues, attend_accumulating
 from jaxdraft.ops.products import look_up
 from jaxdraft.ops.slices import add_at, put, take, zeros_like
 
@@ -203,7 +203,7 @@ class ContextPhase:
             if layer >= len(below):
                 return jnp.zeros((*queries.shape[:-1], own.values.shape[-1]), queries.dtype)
             ranges = key_ranges(self.chunks.row, places, self.model.config.windows[layer])
-            attended, passed[layer] = attend_tallying(
+            attended, passed[layer] = attend_accumulating(
                 self.kernel, queries, below[layer], ranges, passed[layer]
             )
             return attended.output

@@ -46,7 +46,7 @@ from jaxdraft.drafters.engines import (
     quoted,
     without_taps,
 )
-from jaxdraft.drafters.family import Family, Settled
+from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.ops.losses import parse_loss
@@ -141,7 +141,7 @@ def _latent_faults(config: Eagle3Config) -> Iterator[Fault]:
         yield Fault((VLLM,), "silently leave mscale_all_dim out of the softmax scale: attention_factor is 1.")
 
 
-def settle(settings: Settled, config: Eagle3Config) -> Settled:
+def resolve_defaults(settings: Resolved, config: Eagle3Config) -> Resolved:
     unused = [name for name in BLOCK_SETTINGS if getattr(settings, name, None) is not None]
     for name in unused:
         console.note(f"note: {flag(name)} has no effect: it does not concern EAGLE-3.")
@@ -151,7 +151,7 @@ def settle(settings: Settled, config: Eagle3Config) -> Settled:
 
 
 def new_objective(config: Eagle3Config, settings: StepSettings, kernel: Kernel, teacher_eps: float) -> Unroll:
-    assert settings.loss_fn, "`settle` sets it"
+    assert settings.loss_fn, "`resolve_defaults` sets it"
     loss, decay = parse_loss(settings.loss_fn), settings.ttt_step_loss_decay
     return Unroll(config, settings.ttt_steps, loss, kernel, settings.total_seq_len, teacher_eps, decay=decay)
 
@@ -165,7 +165,7 @@ EAGLE3 = Family(
     check_pretrained=check_pretrained,
     weight_shapes=weight_shapes,
     module=build_drafter,
-    settle=settle,
+    resolve_defaults=resolve_defaults,
     objective=new_objective,
     proposer_type=Eagle3Proposer,
     to_engine=to_engine,

@@ -32,7 +32,7 @@ from jaxdraft.models.layers import (
     weights_of,
     with_weights,
 )
-from jaxdraft.models.teacher import TargetEnds
+from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_own_keys
 from jaxdraft.ops.products import Kernel, product
 
@@ -241,7 +241,7 @@ _QUERIES, _KEYS, _VALUES = (f"layers.0.self_attn.{name}_proj.kernel" for name in
 
 
 def new_weights(
-    config: Eagle3Config, ends: TargetEnds, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int, init: Init
+    config: Eagle3Config, ends: TargetHead, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int, init: Init
 ) -> HostWeights:
     weights = random_weights(lambda rngs: Drafter(config, rngs), ends, draft_ids, seed)
     if init == "guided":
@@ -251,7 +251,7 @@ def new_weights(
     return weights
 
 
-def _quiet_output(weights: HostWeights, ends: TargetEnds) -> HostWeights:
+def _quiet_output(weights: HostWeights, ends: TargetHead) -> HostWeights:
     """Random weights at full strength make confident, wrong logits, which the first steps must undo."""
     noisy = [name for name in weights if name == FC or name.endswith("down_proj.kernel")]
     return {name: weights[name] / 5 for name in noisy} | {"norm.scale": ends.final_norm / 3}

@@ -27,8 +27,8 @@ from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients, M
 from jaxdraft.drafters.eagle3.model import FC, Eagle3Config, Halves, input_kernels, weight_shapes
 from jaxdraft.drafters.objective import (
     Chunks,
+    DraftTokens,
     Frozen,
-    Guesses,
     Objective,
     Operands,
     Totals,
@@ -36,14 +36,14 @@ from jaxdraft.drafters.objective import (
     key_ranges,
 )
 from jaxdraft.models.layers import Weights
-from jaxdraft.ops.attention import KeyValues, attend_tallying, merge_own_keys
+from jaxdraft.ops.attention import KeyValues, attend_accumulating, merge_own_keys
 from jaxdraft.ops.losses import Logits, Teaching, log_sum_exp, mixed_loss
 from jaxdraft.ops.slices import add, at, select, take, zeros_like
 
 _HOPELESS = -1e30  # The log-probability of a path that no engine drafts, such as one from inside a prompt.
 
 
-def step_sizes(chunk_size: int, steps: int, keep: float) -> list[int]:
+def learning_rates(chunk_size: int, steps: int, keep: float) -> list[int]:
     """Rounded up to a 32nd of the chunk at most, in powers of two, which suit a card's tiles."""
     unit = min(1 << max(chunk_size.bit_length() - 6, 0), 128)
     sizes = (math.ceil(round(chunk_size * keep**step, 6) / unit) * unit for step in range(steps))
@@ -177,12 +177,12 @@ class Unroll(Objective):
 
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
-    ) -> tuple[Totals, Guesses]:
+    ) -> tuple[Totals, DraftTokens]:
         phase = self._context_phase(RowModel.of(self.config, frozen.weights, weights, row.token_ids), row)
         model, context = phase.model.build(), phase.forward()
         slots, num_chunks = self._anchor_slots(row)
 
-        def score_chunk(number: Array, carry: tuple[Totals, Guesses]) -> tuple[Totals, Guesses]:
+        def score_chunk(number: Array, carry: tuple[Totals, DraftTokens]) -> tuple[Totals, DraftTokens]:
             totals, guesses = carry
             chunk = self._chunk(row, slots, number)
             teaching, hidden = self.teaching(frozen, row, chunk.slots), at(context.fused, chunk.anchors)
@@ -190,12 +190,12 @@ class Unroll(Objective):
                 model, row, chunk, teaching, hidden, context, zeros_like(context.layers)
             )
             drafted = model.drafter.draft_ids[...][jnp.stack([step.argmax(-1) for step in logits])]
-            guesses = self.with_guesses(
+            guesses = self.with_draft_tokens(
                 guesses, frozen, whole_head, row, chunk.anchors, drafted.T, chunk.counted.T
             )
             return add(totals, more), guesses
 
-        return jax.lax.fori_loop(0, num_chunks, score_chunk, (self.no_totals(), self.no_guesses(row)))
+        return jax.lax.fori_loop(0, num_chunks, score_chunk, (self.no_totals(), self.no_draft_tokens(row)))
 
     def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
         return useful_flops(self.config, train_lm_head, tokens, totals)
@@ -207,7 +207,7 @@ class Unroll(Objective):
         return chunks if "anchors" in scope else math.ceil(tokens / self.context_chunk(tokens))
 
     def attention_flops(self, tokens: int, targets: float, context: float) -> float:
-        queries = targets * sum(step_sizes(self.chunk_size, self.steps, self.keep)) / self.chunk_size
+        queries = targets * sum(learning_rates(self.chunk_size, self.steps, self.keep)) / self.chunk_size
         keys = [min(context, window or math.inf) for window in self.config.windows]
         # All but the last layer also attend in phase 1, from every token.
         return (queries * sum(keys) + tokens * sum(keys[:-1])) * flops_a_key(self.config.layer)
@@ -234,7 +234,7 @@ class Unroll(Objective):
         """The K steps, which are pruned if there are `lots`. At step k an anchor takes its own last output
         and the token k places on. It attends to the step-0 keys up to its place, and to its own keys from
         steps 1 to k."""
-        sizes = step_sizes(self.chunk_size, self.steps, 1 if lots is None else self.keep)
+        sizes = learning_rates(self.chunk_size, self.steps, 1 if lots is None else self.keep)
         embedded, drafts = model.embed(chunk.slots), Drafts.start(self.chunk_size)
         anchors, counted = chunk.anchors, chunk.counted
         own_keys: list[list[KeyValues]] = [[] for _ in context.layers]
@@ -243,7 +243,7 @@ class Unroll(Objective):
         def attend(step: int, layer: int, queries: Array, own: KeyValues) -> Array:
             window = self.config.windows[layer]
             ranges = key_ranges(row, anchors, window, step * self.window_slides)
-            attended, passed[layer] = attend_tallying(
+            attended, passed[layer] = attend_accumulating(
                 self.kernel, queries, context.layers[layer], ranges, passed[layer]
             )
             if step > 0:

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from jaxdraft.config.commands import PlanSettings
-from jaxdraft.data.batches import Packer, RowReader
+from jaxdraft.data.batches import Collator, RowReader
 from jaxdraft.data.dataset import Example, Sample, Skips
-from jaxdraft.data.packing import cut_pieces, pack
+from jaxdraft.data.packing import cut_segments, pack
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
 from jaxdraft.pipeline import plan
 from jaxdraft.storage import store as features
 from jaxdraft.storage import tensor_files
 from jaxdraft.storage.index import read_index
-from jaxdraft.storage.prefixes import Beginnings
+from jaxdraft.storage.prefixes import PrefixIndex
 from jaxdraft.storage.shards import Shard, digest
 from jaxdraft.storage.store import size_in_store, store_bytes
 from jaxdraft.storage.writer import StoreWriter
@@ -163,15 +163,15 @@ def test_a_device_gets_the_rows_that_the_host_would_join(
     assert_holds(stored(tmp_path, examples, storage), examples, TOLERANCES[storage])
     store = opened(tmp_path, boundaries)
     numbers = np.unique(store.index.spans[:, 0])
-    pieces = cut_pieces(store.index, numbers, 45, steps=3, overlap=2)
+    pieces = cut_segments(store.index, numbers, 45, steps=3, overlap=2)
     rows = pack(pieces, np.arange(len(pieces)), 45, None, np.random.default_rng(0))
-    packer = Packer(reader := RowReader(store, rows, 100, Skips(0)))
+    collator = Collator(reader := RowReader(store, rows, 100, Skips(0)))
     assert most_parts(tmp_path) > 2 and pieces.start.any()
-    on_device = jax.jit(lambda parcel: unpack(parcel, store.info.codec, 96))
+    on_device = jax.jit(lambda batch: unpack(batch, store.info.codec, 96))
     for number in range(len(rows)):
         wanted = reader.read(number, 45)
         wanted.last_state[~wanted.loss_mask] = 0
-        for found, expected in zip(on_device(packer.pack(number, 45)), wanted, strict=True):
+        for found, expected in zip(on_device(collator.pack(number, 45)), wanted, strict=True):
             np.testing.assert_array_equal(found, expected, strict=True)
 
 
@@ -185,7 +185,7 @@ def test_lost_samples_come_back_in_any_order_and_none_that_borrow_is_stored_agai
     first.unlink()
     random.choice(others).unlink()
     with StoreWriter(tmp_path, make_info(), "float32") as writer:
-        stranded = writer.contents.beginnings.stranded()
+        stranded = writer.contents.prefixes.stranded()
         assert stranded and not any(key in writer.contents.places for key in stranded)
         for number in random.permutation(len(examples)):
             if digest(examples[number]) not in stranded:
@@ -206,8 +206,8 @@ def test_samples_that_borrow_most_of_their_states_give_the_reference_loss(jaxdra
 
 
 def test_a_lender_that_the_index_does_not_number_is_still_read_and_checked(tmp_path, small_shards):
-    lender, borrower = (causal_example([*range(32), end], np.ones(33)) for end in (40, 41))
-    stored(tmp_path, [lender])
+    parent, borrower = (causal_example([*range(32), end], np.ones(33)) for end in (40, 41))
+    stored(tmp_path, [parent])
     assert_holds(stored(tmp_path, [borrower]), [borrower])
     flip(path := tmp_path / "shard-000000.safetensors", 8 * 3000)
     with pytest.raises(UserError, match=f"{path} cannot be read"):
@@ -245,13 +245,13 @@ def test_memory_does_not_grow_with_the_length_of_samples():
         ids = np.arange(8000)
         return Sample(ids + place[1] * (ids >= 4000), ids >= 2000)
 
-    beginnings = Beginnings(sample)
+    prefixes = PrefixIndex(sample)
     tracemalloc.start()
     for slot in range(100):
-        beginnings.add(bytes([slot]), (0, slot), sample((0, slot)), True)
+        prefixes.add(bytes([slot]), (0, slot), sample((0, slot)), True)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert beginnings.borrowed((0, 99)) == [4000, 2000] and held < 100 * 1500
+    assert prefixes.borrowed((0, 99)) == [4000, 2000] and held < 100 * 1500
 
 
 def stored_examples():

@@ -102,7 +102,7 @@ def test_the_warning_comes_before_training(flags, warning, jaxdraft, tmp_path, m
     def stop(*arguments):
         raise UserError("No step was taken.")
 
-    monkeypatch.setattr("jaxdraft.train.spec.plan_timetable", stop)
+    monkeypatch.setattr("jaxdraft.train.spec.plan_schedule", stop)
     store = parity.write_store(tmp_path / "store", parity.examples())
     paths = ["--target", TARGET.name, "--data-path", store, "--save-path", tmp_path / "run"]
     printed = jaxdraft("train", *paths, "--speculator-type", "dflash", *flags, code=2).err

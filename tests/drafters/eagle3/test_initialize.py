@@ -8,7 +8,7 @@ from jaxdraft.drafters.config import DRAFT_IDS
 from jaxdraft.drafters.eagle3.model import build_drafter, new_weights, weight_shapes
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 
@@ -16,7 +16,7 @@ from tests.support.paths import PARITY
 def start(init, **layer):
     config, weights = load_drafter(PARITY / "eagle3")
     config = dataclasses.replace(config, layer=dataclasses.replace(config.layer, **layer))
-    return config, new_weights(config, read_target_ends(str(parity.TARGET)), weights[DRAFT_IDS], 0, init)
+    return config, new_weights(config, read_target_head(str(parity.TARGET)), weights[DRAFT_IDS], 0, init)
 
 
 def first_attention(init, hidden):
@@ -44,5 +44,5 @@ def test_a_guided_drafter_has_every_weight_and_a_third_of_the_targets_gain(layer
     config, weights = start("guided", **layer)
     assert {name: weight.shape for name, weight in weights.items()} == weight_shapes(config)
     np.testing.assert_allclose(
-        3 * weights["norm.scale"], read_target_ends(str(parity.TARGET)).final_norm, 1e-6
+        3 * weights["norm.scale"], read_target_head(str(parity.TARGET)).final_norm, 1e-6
     )

@@ -10,7 +10,7 @@ from jaxdraft.drafters.eagle3.model import new_weights, weight_shapes
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
-from jaxdraft.models.teacher import read_target_ends
+from jaxdraft.models.teacher import read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.unrolls import ROW, assert_close, run, setup
@@ -71,7 +71,7 @@ def test_an_mla_head_matches_the_dense_unroll():
     config, weights = load_drafter(PARITY / "yarn")
     layer = dataclasses.replace(config.layer, num_kv_heads=4, latent=LatentConfig(24, 12, 8, 4, 10))
     config = dataclasses.replace(config, layer=layer, fc_norm=True)
-    weights = new_weights(config, read_target_ends(str(parity.TARGET)), weights[DRAFT_IDS], 0, "uniform")
+    weights = new_weights(config, read_target_head(str(parity.TARGET)), weights[DRAFT_IDS], 0, "uniform")
     against_dense(config, weights, parity.random_examples([40]), 2)
 
 
