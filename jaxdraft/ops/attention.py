@@ -57,27 +57,27 @@ class Kernel(Protocol):
 
 def attend(kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges) -> Attended:
     """Both results are differentiable in the queries, keys and values."""
-    tally = jax.tree.map(lambda part: part.astype(jnp.float32), context)
-    return attend_accumulating(kernel, queries, jax.lax.stop_gradient(context), ranges, tally)[0]
+    accumulator = jax.tree.map(lambda part: part.astype(jnp.float32), context)
+    return attend_accumulating(kernel, queries, jax.lax.stop_gradient(context), ranges, accumulator)[0]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend_accumulating(
-    kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, tally: KeyValues
+    kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, accumulator: KeyValues
 ) -> tuple[Attended, KeyValues]:
-    """Like `attend`, but the context's gradient is added to the gradient that flows through `tally`.
+    """Like `attend`, but the context's gradient is added to the one that flows through `accumulator`.
 
-    Autodiff would make a zeroed, row-long gradient for each call and sum them. Threading one tally through
-    many calls lets each add to the few blocks that it read. Only its shape matters on the way forward.
+    Autodiff would make a zeroed, row-long gradient for each call and sum them. With one accumulator threaded
+    through many calls, each adds to the few blocks that it read. Only its shape matters on the way forward.
     """
-    return kernel.forward(queries, context, ranges), tally
+    return kernel.forward(queries, context, ranges), accumulator
 
 
 def _forward(
-    kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, tally: KeyValues
+    kernel: Kernel, queries: Array, context: KeyValues, ranges: Ranges, accumulator: KeyValues
 ) -> tuple[tuple[Attended, KeyValues], Any]:
     attended = kernel.forward(queries, context, ranges)
-    return (attended, tally), (queries, context, ranges, attended)
+    return (attended, accumulator), (queries, context, ranges, attended)
 
 
 def _backward(kernel: Kernel, saved: Any, gradients: tuple[Attended, KeyValues]) -> tuple[Any, ...]:

@@ -26,7 +26,7 @@ LossFunction = Callable[[Logits, Logits], Losses]
 
 @jax.custom_jvp
 def log_sum_exp(logits: Logits) -> Float[Array, "positions"]:
-    """A card is short of bandwidth and reads the logits once. A CPU is short of exponentials."""
+    """A GPU is short of bandwidth and reads the logits once. A CPU is short of exponentials."""
     return jax.lax.platform_dependent(logits, cpu=lambda z: jax.nn.logsumexp(z, -1), default=in_one_pass)
 
 

@@ -51,9 +51,9 @@ def add(total: Tree, part: Tree) -> Tree:
     return jax.tree.map(lambda array, more: array + more, total, part)
 
 
-def at(array: Array, places: Array) -> Array:
-    """Zeros for places beyond the end."""
-    return array.at[places].get(mode="fill", fill_value=0)
+def at(array: Array, indices: Array) -> Array:
+    """Zeros for indices beyond the end."""
+    return array.at[indices].get(mode="fill", fill_value=0)
 
 
 def zeros_like(tree: Tree) -> Tree:

@@ -41,7 +41,7 @@ def newton_schulz(matrix: Float[Array, "rows columns"]) -> Float[Array, "rows co
 
 
 def _iterate_on_gram(matrix: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
-    """The same iteration with only two products by the long side. Each turn multiplies the matrix by a
+    """The same iteration with only two products by the long side. Each pass multiplies the matrix by a
     polynomial of its Gram matrix, so the next Gram matrix follows from the last. bfloat16 is too coarse."""
     gram, factors = _dot(matrix, matrix.T), []
     for _ in range(_ITERATIONS):
@@ -108,7 +108,7 @@ def _exchange(shapes: dict[str, tuple[int, ...]], devices: int, shards: Matrices
 
 
 def _share_out(shapes: dict[str, tuple[int, ...]], devices: int) -> list[list[str]]:
-    """The dearest matrix left goes to the device with the least work."""
+    """The most expensive matrix left goes to the device with the least work."""
     costs = {name: min(shape) * (2 * math.prod(shape) + min(shape) ** 2) for name, shape in shapes.items()}
     owned: list[list[str]] = [[] for _ in range(devices)]
     for name in sorted(costs, key=lambda name: (-costs[name], name)):

@@ -1,9 +1,4 @@
-"""The share of the peak step size that each step gets.
-
-The BST rule (arXiv 2603.21191): the batch and step size for a larger budget, from a small, tuned run.
-
-It is derived for constrained Scion. Tokens are supervised ones. Momentum and radii stay as they are.
-"""
+"""Learning rates: the share of the peak that each step gets, and the peak for a larger budget."""
 
 from dataclasses import dataclass
 
@@ -13,6 +8,13 @@ from jaxtyping import Float
 from jaxdraft.config.training import DEFAULT_LR, SCION_TRAVEL, WARMUP_RATIO, OptimizerSettings
 
 _TRAPEZOID_DECAY_SHARE = 0.28
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: float  # supervised ones
+    tokens_per_step: int
+    lr: float
 
 
 def default_peak(settings: OptimizerSettings, steps: int) -> float:
@@ -43,13 +45,6 @@ def schedule(
     return np.minimum((done + 1) / (warmup + 1), 1) * decay[kind]
 
 
-@dataclass(frozen=True)
-class Budget:
-    tokens: float
-    tokens_per_step: int
-    lr: float
-
-
 def scale_budget(
     base: Budget,
     tokens: float,
@@ -59,8 +54,11 @@ def scale_budget(
     rho_ratio: float = 1.0,
     multiple_of: int = 1,
 ) -> Budget:
-    """The ratios are the new problem's constants over the base's. The batch is rounded first, so that the
-    step size times the number of steps stays the same."""
+    """The BST rule (arXiv 2603.21191), which is derived for constrained Scion and keeps momentum and radii.
+
+    The ratios are the new problem's constants over the base's. The batch is rounded first, so that the
+    learning rate times the number of steps stays the same.
+    """
     growth = tokens / base.tokens
     batch = base.tokens_per_step * (growth * mu_ratio * rho_ratio / l_ratio) ** (2 / 3)
     rounded = max(round(batch / multiple_of), 1) * multiple_of

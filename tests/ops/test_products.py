@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxdraft.ops.products import Fp8Kernel, Tallied, look_up, product
+from jaxdraft.ops.products import Accumulating, Fp8Weight, look_up, product
 from jaxdraft.ops.slices import select
 
 RNG = np.random.default_rng(0)
@@ -15,8 +15,8 @@ def pulled_back(function, operand, inputs=INPUTS, upstream=UPSTREAM):
     """The outputs, the inputs' gradient, and a tally that began as BEFORE."""
 
     def tallying(inputs, tally):
-        kernel = Tallied(operand, tally)
-        return function(inputs, kernel), kernel.tally
+        kernel = Accumulating(operand, tally)
+        return function(inputs, kernel), kernel.accumulator
 
     (outputs, _), pull_back = jax.vjp(tallying, inputs, jnp.zeros_like(BEFORE))
     return outputs, *pull_back((upstream.astype(outputs.dtype), jnp.asarray(BEFORE)))
@@ -55,7 +55,7 @@ def rounded(array, dtype):
 @pytest.mark.parametrize("size", [1e-12, 1, 1e6])
 def test_fp8_multiplies_the_rounded_operands_at_any_scale(size):
     inputs, upstream = np.float32(size) * INPUTS, UPSTREAM / np.float32(size)
-    outputs, d_inputs, tally = pulled_back(product, Fp8Kernel.of(KERNEL), inputs, upstream)
+    outputs, d_inputs, tally = pulled_back(product, Fp8Weight.of(KERNEL), inputs, upstream)
     left, right = (rounded(array, ml_dtypes.float8_e4m3fn) for array in (inputs, KERNEL))
     gradient = rounded(upstream, ml_dtypes.float8_e5m2)
     for found, wanted, exact in [
@@ -69,10 +69,10 @@ def test_fp8_multiplies_the_rounded_operands_at_any_scale(size):
 
 
 def test_fp8_keeps_zeros_and_shows_a_nan():
-    outputs, d_inputs, tally = pulled_back(product, Fp8Kernel.of(KERNEL), 0 * INPUTS, 0 * UPSTREAM)
+    outputs, d_inputs, tally = pulled_back(product, Fp8Weight.of(KERNEL), 0 * INPUTS, 0 * UPSTREAM)
     assert not outputs.any() and not d_inputs.any() and np.array_equal(tally, BEFORE)
     for bad in (np.nan, np.inf):
-        assert not np.isfinite(product(jnp.asarray(INPUTS).at[0, 0].set(bad), Fp8Kernel.of(KERNEL))).all()
+        assert not np.isfinite(product(jnp.asarray(INPUTS).at[0, 0].set(bad), Fp8Weight.of(KERNEL))).all()
 
 
 def test_float32_is_not_left_to_a_cards_tf32():
