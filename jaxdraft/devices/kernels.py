@@ -18,7 +18,6 @@ from jaxdraft.devices import gpus
 from jaxdraft.errors import UserError
 from jaxdraft.ops.attention import Attended, Kernel, KeyValues, Ranges, attend, attend_densely
 from jaxdraft.ops.blockwise import Blockwise
-from jaxdraft.ops.fused_tiles import choose_tiles
 
 if TYPE_CHECKING:
     from jaxdraft.ops.fused import Fused
@@ -82,7 +81,7 @@ def plan_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memor
     if choice == "xla" or (choice == "auto" and shared_memory is None):
         return plain
     try:
-        from jaxdraft.ops.fused import Fused  # JAX has deprecated the Triton backend, and may drop it.
+        from jaxdraft.ops.fused import Fused, choose_tiles  # JAX has deprecated Triton, and may drop it.
     except ImportError as error:
         _reject(f"needs Pallas's Triton backend, which this JAX lacks ({error})", forced=choice == "pallas")
         return plain

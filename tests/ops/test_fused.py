@@ -9,7 +9,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxdraft.devices.gpus import GPUS, absent_devices, compiling_for, shared_memory
 from jaxdraft.devices.kernels import HeadShape, plan_kernel
 from jaxdraft.ops.attention import KeyValues, Ranges
-from jaxdraft.ops.fused_tiles import Tile, Tiles, choose_tiles
 from jaxdraft.sharding import device_mesh
 from tests.support.attention_cases import (
     GROUPED,
@@ -23,7 +22,8 @@ from tests.support.attention_cases import (
 )
 from tests.support.gpus import needs_plan_extra
 
-Fused = pytest.importorskip("jaxdraft.ops.fused", exc_type=ImportError).Fused
+fused = pytest.importorskip("jaxdraft.ops.fused", exc_type=ImportError)
+Fused, Tile, Tiles, choose_tiles = fused.Fused, fused.Tile, fused.Tiles, fused.choose_tiles
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 # Three different tiles, and fewer programs than key blocks.
