@@ -72,6 +72,11 @@ def recorded_settings(run: Path) -> dict[str, Any]:
     return {name: value for name, value in _written(folder).items() if name in (*FIXED_SETTINGS, *RECIPE)}
 
 
+def recipe_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    names = [name for name in RECIPE if name in before]
+    return files.differences(*({flag(name): recipe[name] for name in names} for recipe in (before, now)))
+
+
 def _training(run: Path) -> Path:
     return run / TRAINING if (run / TRAINING).is_dir() else run
 

@@ -88,6 +88,11 @@ class OptimizerSettings(ScionSettings):
     )
 
     @property
+    def warmup_ratio(self) -> float:
+        constant = self.scheduler_type == "none" and self.scheduler_warmup_ratio == WARMUP_RATIO
+        return 0 if constant else self.scheduler_warmup_ratio
+
+    @property
     def peak_lr(self) -> float | None:
         """What the schedule scales. It is Muon's own if --lr 0 leaves only the matrices to learn."""
         return self.muon_lr if self.optimizer == "muon" and self.lr == 0 and self.muon_lr else self.lr
