@@ -1,6 +1,4 @@
-"""What a job that measures or computes gives back.
-
-Results go to standard output, and progress and warnings to standard error.
+"""Results go to standard output, and progress and warnings to standard error.
 
 Messages quote users' text, which must neither steer the terminal nor start a line of its own. So every
 control character is shown as an escape, and a message that is meant to span lines is made of `Lines`.
@@ -19,17 +17,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxdraft.credentials import redact
 
-
-class Result(NamedTuple):
-    figures: dict[str, Any]  # what `--json` prints
-    text: str  # the same, for people
-
-
 _SECONDS_BETWEEN_LOG_LINES = 30
 # Controls but the tab, Unicode's line breaks and changes of direction, and surrogates, which UTF-8 lacks.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+class Result(NamedTuple):
+    """What a job that measures or computes gives back."""
+
+    figures: dict[str, Any]  # what `--json` prints
+    text: str  # the same, for people
 
 
 class Advance(Protocol):

@@ -41,6 +41,33 @@ def fetch(model: str | Path, filename: str) -> Path | None:
     return _download(str(model), filename)
 
 
+def read_config(model: str | Path) -> dict[str, Any]:
+    return files.read_json(_require(model, CONFIG))
+
+
+def tensor_names(model: str | Path) -> list[str]:
+    return list(_shard_of_each_tensor(model))
+
+
+def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Reads these tensors in their stored types, and fetches only the shards that hold them."""
+    shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
+    for name in names:
+        if name not in shards:
+            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {CONFIG}.")
+        wanted[shards[name]].append(name)
+    tensors = {}
+    for shard, held in wanted.items():
+        path = _require(model, shard)
+        with _opened(path) as file:
+            for name in held:
+                stored = file.get_slice(name).get_dtype()
+                if stored.startswith(("F4", "F6", "F8")):
+                    raise UserError(f"{path} holds {name} quantized, as {stored}. Use an unquantized copy.")
+                tensors[name] = file.get_tensor(name)
+    return tensors
+
+
 def full_name(model: str | Path) -> str:
     """The name under which a model is recorded, which finds it from any working folder."""
     folder = Path(model).expanduser()
@@ -76,13 +103,6 @@ def locate(recorded: str, holder: Path, known_as: str = "") -> str:
     return recorded if path.is_absolute() else full_name(recorded)
 
 
-def _holds_a_model(folder: Path) -> bool:
-    try:
-        return (folder / CONFIG).is_file()
-    except OSError:  # Such as another user's home, on the host where a drafter was trained.
-        return False
-
-
 def fingerprint(model: str | Path) -> str:
     """A digest of each kind of weight, such as all `q_proj`. It downloads nothing, and may be empty.
 
@@ -93,43 +113,6 @@ def fingerprint(model: str | Path) -> str:
             stats = (path.stat() for path in sorted(folder.glob("*.safetensors*")) if path.exists())
             return _fingerprint(folder, *((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats))
     return ""
-
-
-@functools.cache
-def _fingerprint(folder: Path, *_stamps: object) -> str:
-    rows: dict[str, bytes] = {}
-    kinds, shards = defaultdict(list), defaultdict(list)
-    for name, shard in sorted(_shard_of_each_tensor(folder).items()):
-        if _FINGERPRINTED.fullmatch(name):
-            kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
-            shards[folder / shard].append(name)
-    for path, names in shards.items():
-        with suppress(UserError), _opened(path) as file:
-            rows |= {name: row for name in names if (row := _middle_row(file, name))}
-    return " ".join(
-        f"{zlib.crc32(kind.encode()):08x}:{zlib.crc32(b''.join(rows[name] for name in names)):08x}"
-        for kind, names in kinds.items()
-        if all(name in rows for name in names)
-    )
-
-
-def _folder_at_hand(model: str) -> Path | None:
-    if not is_hub_name(model):
-        return Path(model).expanduser() if Path(model).expanduser().is_dir() else None
-    config = huggingface_hub.try_to_load_from_cache(model, CONFIG)
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _middle_row(file: Any, name: str) -> bytes:
-    """Rounded so that a copy in another float type has the same."""
-    tensor = file.get_slice(name)
-    shape, in_a_layer = tensor.get_shape(), re.search(r"\.\d+\.", name)
-    # Quantizers fold their scales into the layers' norms.
-    if tensor.get_dtype() not in ("F32", "F16", "BF16") or len(shape) not in (2, 2 if in_a_layer else 1):
-        return b""
-    row = tensor[:] if len(shape) == 1 else tensor[shape[0] // 2 : shape[0] // 2 + 1]
-    with np.errstate(over="ignore"):
-        return row.astype(ml_dtypes.bfloat16).astype("<f2").tobytes()
 
 
 def same_weights(one: str, other: str, known_as: str = "", other_known_as: str = "") -> bool | None:
@@ -147,78 +130,11 @@ def same_model(one: str, other: str, known_as: str = "", other_known_as: str = "
         return _short_name(one) == _short_name(other)
 
 
-def _agree(one: str, other: str) -> bool | None:
-    ours, theirs = (dict(part.partition(":")[::2] for part in each.split()) for each in (one, other))
-    common = ours.keys() & theirs.keys()
-    return all(ours[kind] == theirs[kind] for kind in common) if common else None
-
-
 def other_model(recorded: str, given: str) -> str:
     """Words for a message that follow "was made for"."""
     if full_name(given) == recorded:
         return f"other weights than {given} has now"
     return f"{recorded}, and {given} is another model"
-
-
-def _short_name(model: str) -> str:
-    path = Path(model.lower())
-    # The hub's cache keeps a model in models--<owner>--<name>/snapshots/<commit>.
-    return (path.parent.parent if path.parent.name == "snapshots" else path).name.split("--")[-1]
-
-
-def read_config(model: str | Path) -> dict[str, Any]:
-    return files.read_json(_require(model, CONFIG))
-
-
-def tensor_names(model: str | Path) -> list[str]:
-    return list(_shard_of_each_tensor(model))
-
-
-def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Reads these tensors in their stored types, and fetches only the shards that hold them."""
-    shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
-    for name in names:
-        if name not in shards:
-            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {CONFIG}.")
-        wanted[shards[name]].append(name)
-    tensors = {}
-    for shard, held in wanted.items():
-        path = _require(model, shard)
-        with _opened(path) as file:
-            for name in held:
-                stored = file.get_slice(name).get_dtype()
-                if stored.startswith(("F4", "F6", "F8")):
-                    raise UserError(f"{path} holds {name} quantized, as {stored}. Use an unquantized copy.")
-                tensors[name] = file.get_tensor(name)
-    return tensors
-
-
-def _shard_of_each_tensor(model: str | Path) -> dict[str, str]:
-    # transformers, too, prefers the single file where a folder has both.
-    if path := fetch(model, WEIGHTS):
-        with _opened(path) as file:
-            return dict.fromkeys(file.keys(), WEIGHTS)
-    if not (index := fetch(model, _INDEX)):
-        raise UserError(
-            f"{model} has neither {WEIGHTS} nor {_INDEX}{_cache_remark(model)}. "
-            "Weights in another format must be saved as safetensors first."
-        )
-    shards = files.read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise UserError(f"{index} must have a weight_map from tensor names to file names.")
-    return shards
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} cannot be read as safetensors: {error}. If it is cut short or a Git LFS pointer, "
-            "download it again."
-        ) from error
 
 
 def _require(model: str | Path, filename: str) -> Path:
@@ -266,3 +182,87 @@ def _download(model: str, filename: str) -> Path | None:
         ) from error
     except (errors.HTTPError, OSError) as error:
         raise UserError(f"Downloading {filename} of {model} failed: {error}. Try again.") from error
+
+
+def _shard_of_each_tensor(model: str | Path) -> dict[str, str]:
+    # transformers, too, prefers the single file where a folder has both.
+    if path := fetch(model, WEIGHTS):
+        with _opened(path) as file:
+            return dict.fromkeys(file.keys(), WEIGHTS)
+    if not (index := fetch(model, _INDEX)):
+        raise UserError(
+            f"{model} has neither {WEIGHTS} nor {_INDEX}{_cache_remark(model)}. "
+            "Weights in another format must be saved as safetensors first."
+        )
+    shards = files.read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+        raise UserError(f"{index} must have a weight_map from tensor names to file names.")
+    return shards
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} cannot be read as safetensors: {error}. If it is cut short or a Git LFS pointer, "
+            "download it again."
+        ) from error
+
+
+def _holds_a_model(folder: Path) -> bool:
+    try:
+        return (folder / CONFIG).is_file()
+    except OSError:  # Such as another user's home, on the host where a drafter was trained.
+        return False
+
+
+def _folder_at_hand(model: str) -> Path | None:
+    if not is_hub_name(model):
+        return Path(model).expanduser() if Path(model).expanduser().is_dir() else None
+    config = huggingface_hub.try_to_load_from_cache(model, CONFIG)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+@functools.cache
+def _fingerprint(folder: Path, *_stamps: object) -> str:
+    rows: dict[str, bytes] = {}
+    kinds, shards = defaultdict(list), defaultdict(list)
+    for name, shard in sorted(_shard_of_each_tensor(folder).items()):
+        if _FINGERPRINTED.fullmatch(name):
+            kinds[re.sub(r"\.\d+\.", ".", name)].append(name)
+            shards[folder / shard].append(name)
+    for path, names in shards.items():
+        with suppress(UserError), _opened(path) as file:
+            rows |= {name: row for name in names if (row := _middle_row(file, name))}
+    return " ".join(
+        f"{zlib.crc32(kind.encode()):08x}:{zlib.crc32(b''.join(rows[name] for name in names)):08x}"
+        for kind, names in kinds.items()
+        if all(name in rows for name in names)
+    )
+
+
+def _middle_row(file: Any, name: str) -> bytes:
+    """Rounded so that a copy in another float type has the same."""
+    tensor = file.get_slice(name)
+    shape, in_a_layer = tensor.get_shape(), re.search(r"\.\d+\.", name)
+    # Quantizers fold their scales into the layers' norms.
+    if tensor.get_dtype() not in ("F32", "F16", "BF16") or len(shape) not in (2, 2 if in_a_layer else 1):
+        return b""
+    row = tensor[:] if len(shape) == 1 else tensor[shape[0] // 2 : shape[0] // 2 + 1]
+    with np.errstate(over="ignore"):
+        return row.astype(ml_dtypes.bfloat16).astype("<f2").tobytes()
+
+
+def _agree(one: str, other: str) -> bool | None:
+    ours, theirs = (dict(part.partition(":")[::2] for part in each.split()) for each in (one, other))
+    common = ours.keys() & theirs.keys()
+    return all(ours[kind] == theirs[kind] for kind in common) if common else None
+
+
+def _short_name(model: str) -> str:
+    path = Path(model.lower())
+    # The hub's cache keeps a model in models--<owner>--<name>/snapshots/<commit>.
+    return (path.parent.parent if path.parent.name == "snapshots" else path).name.split("--")[-1]
