@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from jaxdraft import console
+from jaxdraft.errors import UserError
 
 Stage = Literal[
     "preparing",
@@ -56,9 +57,9 @@ class _Clock:
     def write(self) -> None:
         with self._guard, suppress(OSError):
             self.switch(self._stage)
-            if self.path and self._unwritten:
+            if (path := self.path) and self._unwritten:
                 line = json.dumps({stage: round(seconds, 3) for stage, seconds in self._unwritten.items()})
-                with self.path.open("a") as file:
+                with path.open("a") as file:
                     file.write(f"\n{line}")  # The line before it may have been cut short.
                 self._unwritten.clear()
 
@@ -67,7 +68,7 @@ _clock: ContextVar[_Clock | None] = ContextVar("clock", default=None)
 
 
 @contextmanager
-def job(folder: Path | None = None) -> Iterator[None]:
+def job() -> Iterator[None]:
     """Counts the stages in this block. A job within another is part of that one."""
     if _clock.get():
         yield
@@ -81,9 +82,10 @@ def job(folder: Path | None = None) -> Iterator[None]:
     token = _clock.set(clock)
     threading.Thread(target=write_now_and_then, daemon=True).start()
     try:
-        if folder:
-            keep_in(folder)
         yield
+    except UserError:
+        clock.path = None  # A command that is refused changes nothing on disk.
+        raise
     finally:
         ended.set()
         _clock.reset(token)
@@ -91,7 +93,7 @@ def job(folder: Path | None = None) -> Iterator[None]:
 
 
 def keep_in(folder: Path) -> None:
-    """Gives the job a place for its record, if it has none, now that the folder is its own."""
+    """Gives the job a folder for its record, if it has none. Call it once the folder is the job's own."""
     if (clock := _clock.get()) and not clock.path:
         clock.path = folder / TIMES
         clock.write()

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from jaxdraft import files
+from jaxdraft import files, timing
 from jaxdraft.config.arguments import parse_command
 from jaxdraft.errors import UserError
 from jaxdraft.pipeline.plan import planned_run, sizes_of
@@ -83,11 +83,11 @@ def test_whatever_is_skipped_rerun_or_killed(rig, tmp_path, seed):
     while True:
         rig.devices, rig.lives = random.choice([1, 2, 8]).item(), random.integers(5, 60)
         by_hand = BY_HAND * random.integers(2)
-        before = on_disk(folder / "rotated")
+        before = on_disk(folder / "rotated", but=timing.TIMES)
         with suppress(Killed):
             if not rig.run(folder / "rotated", *flags, *budget(random.integers(400, 460)), *by_hand):
                 break
-            assert on_disk(folder / "rotated") != before
+            assert on_disk(folder / "rotated", but=timing.TIMES) != before
     assert (folder / "rotated" / "turns").exists() or footprint(*flags).store < 460 * rotations.TOKEN_BYTES
     assert_alike(folder / "rotated", folder / "whole")
 

@@ -47,9 +47,8 @@ def budget(tokens):
     return ["--max-store-gib", tokens * TOKEN_BYTES / 2**30]
 
 
-def on_disk(folder):
-    """But for the record of where the time went."""
-    paths = (path for path in folder.rglob("*") if path.name != "times.jsonl")
+def on_disk(folder, but=None):
+    paths = (path for path in folder.rglob("*") if path.name != but)
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
