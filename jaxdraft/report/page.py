@@ -1,24 +1,20 @@
-"""What the page shows of a run's files. A damaged part is named and left out, and the rest is still shown.
+"""`jaxdraft report`: one self-contained HTML page on a run, finished or not.
 
-Where a whole job's time went, and what is likely to limit it.
-
-`report.html`: one self-contained page on a run, finished or not.
-
-`jaxdraft report`.
+A damaged part of the run's files is named and left out, and the rest is still shown.
 """
 
-import math
+import functools
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jinja2
 import numpy as np
 import yaml
+from pydantic import Field, TypeAdapter
 
 from jaxdraft import console, files, timing
 from jaxdraft.config.commands import ReportSettings
@@ -47,114 +43,66 @@ from jaxdraft.runs.folder import (
 )
 from jaxdraft.runs.logs import METRICS, Record, read_metrics
 
-_OF_A_STEP = ("tokens", "step_seconds", "tokens_per_second", "fill", "data_wait_share", "peak_memory_gib")
-_VALIDATION = "validation_"
-
-
-def sound_metrics(run: Path) -> list[Record]:
-    records = []
-    for record in read_metrics(run):
-        if _is_number(record.get("step")) and record["step"] > 0 and _is_sound(record):
-            records.append(record)
-        else:
-            console.warn(
-                f"{run / METRICS} has a damaged line for step {record.get('step')}, which is left out"
-            )
-    return records
-
-
-def validation_in(record: Record) -> Record | None:
-    """Its acceptance figures, under the names that `eval` gives them."""
-    if f"{_VALIDATION}acceptance_length" not in record:
-        return None
-    return {key.removeprefix(_VALIDATION): value for key, value in record.items()}
-
-
-def sets_in(validation: Record | None) -> dict[str, Record]:
-    """The validation sets that have acceptance figures, by name."""
-    sets = validation.get("sets") if validation else None
-    named = sets.items() if isinstance(sets, dict) else ()
-    return {name: each for name, each in named if isinstance(each, dict) and is_acceptance(each)}
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
-    except (yaml.YAMLError, TypeError, ValueError):
-        console.warn(f"{path} does not hold settings as YAML. The report leaves them out.")
-        return {}
-
-
-def read_optional(path: Path, is_sound: Callable[[Record], bool] = lambda _: True) -> Record:
-    try:
-        if not path.exists():
-            return {}
-        if is_sound(figures := files.read_json(path)):
-            return figures
-        raise DamagedFile(path, "it lacks some of its figures")
-    except DamagedFile as error:
-        console.warn(f"{error} The report leaves it out.")
-        return {}
-
-
-def is_acceptance(figures: Record) -> bool:
-    counts = figures.get("accepted_per_position")
-    groups = [figures.get(key) for key in ("by_context_length", "by_category")]
-    return (
-        _is_estimate(figures)
-        and _are_numbers(counts)
-        and all(isinstance(group, dict) and all(map(_is_estimate, group.values())) for group in groups)
-    )
-
-
-def is_shares(figures: Record) -> bool:
-    return all(map(_is_number, figures.values()))
-
-
-def _is_sound(record: Record) -> bool:
-    # A loss that was not finite is stored as null.
-    if not all(
-        record.get(key) is None or _is_number(record[key]) for key in ("loss", "validation_loss", "lr")
-    ):
-        return False
-    if not record.keys().isdisjoint(_OF_A_STEP):
-        return "loss" in record and _are_numbers([record.get(key) for key in _OF_A_STEP])
-    if validation := validation_in(record):
-        agreement = validation.get("teacher_agreement")
-        return is_acceptance(validation) and "exact" in validation and _is_number(agreement)
-    return f"{_VALIDATION}accepted_per_position" not in record
-
-
-def _is_estimate(figures: Any) -> bool:
-    match figures:
-        case {"acceptance_length": length, "num_drafts": int(drafts), "interval": None | [_, _] as interval}:
-            return drafts > 0 and _are_numbers([length, *(interval or ())])
-    return False
-
-
-def _are_numbers(values: Any) -> bool:
-    return isinstance(values, list) and bool(values) and all(map(_is_number, values))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-WAITING = "waiting for data"
-_MENDS = {
+_WAITING = "waiting for data"
+_ADVICE = {
     "preparing": "This is work for the CPU: reading and tokenizing. Prepared data can serve later runs.",
     "generating": "Try a higher --concurrency, more servers or a lower --max-new-tokens.",
-    "starting the server": "It starts once a turn, so a larger --max-store-gib would shorten it.",
-    "extracting": "Try a higher --concurrency, or more servers. In turns, each epoch extracts again.",
-    "loading": "Each start reads its checkpoint and the target's ends. A longer run or turn hides that.",
+    "starting the server": "It starts once a rotation, so a larger --max-store-gib would shorten it.",
+    "extracting": "Try a higher --concurrency, or more servers. In rotation, each epoch extracts again.",
+    "loading": "Each start reads a checkpoint and the target's head. A longer run or rotation hides that.",
     "compiling": "Compiled programs are kept for the next start, and a longer run hides the rest.",
-    "training": "The devices are busy. More cards, a lower --ttt-keep or --matmul-dtype fp8 may shorten it.",
-    WAITING: "Use a faster disk or --hidden-states-dtype int4; with --online, more servers.",
+    "training": "The devices are busy. More GPUs, a lower --ttt-keep or --matmul-dtype fp8 may shorten it.",
+    _WAITING: "Use a faster disk or --hidden-states-dtype int4; with --online, more servers.",
     "validating": "Validate less often with --checkpoint-steps, or on less with --train-data-ratio.",
     "saving": "Save less often with --checkpoint-steps, or to a faster disk.",
     "exporting": "It does not grow with the data.",
     "evaluating": "Fewer --prompts or a lower --max-new-tokens would shorten it.",
 }
+_OF_A_STEP = ("tokens", "step_seconds", "tokens_per_second", "fill", "data_wait_share", "peak_memory_gib")
+_VALIDATION = "validation_"
+_MOST_POINTS = 300
+_FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
+_CHARTS = {
+    "Loss": ("loss", "validation_loss"),
+    "Validation acceptance length": ("validation_acceptance_length",),
+    "Tokens a second": ("tokens_per_second",),
+    "Row fill": ("fill",),
+    "Share of time waiting for data": ("data_wait_share",),
+    "Learning rate": ("lr",),
+}
+
+_Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_Count = Annotated[int, Field(strict=True, gt=0)]
+_adapter = functools.cache(TypeAdapter)  # A run has a line of metrics for each step.
+
+
+# What the page needs of each kind of record. A record may hold more.
+@dataclass
+class _Estimate:
+    acceptance_length: _Number
+    num_drafts: _Count
+    interval: tuple[_Number, _Number] | None
+
+
+@dataclass
+class _Acceptance(_Estimate):
+    accepted_per_position: Annotated[list[_Number], Field(min_length=1)]
+    by_context_length: dict[str, _Estimate]
+    by_category: dict[str, _Estimate]
+
+
+@dataclass
+class _Validation(_Acceptance):
+    exact: bool
+    teacher_agreement: _Number
+
+
+@dataclass
+class _Line:
+    step: _Count
+    loss: _Number | None = None  # A loss that was not finite is stored as null.
+    validation_loss: _Number | None = None
+    lr: _Number | None = None
 
 
 @dataclass(frozen=True)
@@ -173,7 +121,7 @@ class Times:
             seconds[stage] = spent
             if stage == "training" and (logged := sum(step["step_seconds"] for step in steps)):
                 share = sum(step["step_seconds"] * step["data_wait_share"] for step in steps) / logged
-                seconds |= {stage: spent * (1 - share), WAITING: spent * share}
+                seconds |= {stage: spent * (1 - share), _WAITING: spent * share}
         return cls(seconds) if seconds else None
 
     @property
@@ -185,20 +133,8 @@ class Times:
         return max(self.seconds, key=lambda stage: self.seconds[stage])
 
     @property
-    def mend(self) -> str:
-        return _MENDS[self.limit]
-
-
-_MOST_POINTS = 300
-_FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
-_CHARTS = {
-    "Loss": ("loss", "validation_loss"),
-    "Validation acceptance length": ("validation_acceptance_length",),
-    "Tokens a second": ("tokens_per_second",),
-    "Row fill": ("fill",),
-    "Share of time waiting for data": ("data_wait_share",),
-    "Step size": ("lr",),
-}
+    def advice(self) -> str:
+        return _ADVICE[self.limit]
 
 
 @dataclass(frozen=True)
@@ -211,14 +147,18 @@ class _Chart:
     last_step: int
 
 
+def report(settings: ReportSettings) -> Path:
+    return write_report(training_folder(settings.save_path), settings.save_path)
+
+
 def write_report(run: Path, folder: Path | None = None) -> Path:
     """`folder` is where the page goes, beside the export and its evaluation if there are any."""
     folder = folder or run
-    manifest, records = RUN.read(run), sound_metrics(run)
+    manifest, records = RUN.read(run), _sound_metrics(run)
     steps = [record for record in records if "tokens" in record]
-    validation = next(filter(None, map(validation_in, reversed(records))), None)
-    evaluation, drafter = read_optional(folder / EVALUATION, is_acceptance), (folder / DRAFTER).absolute()
-    exported = read_optional(drafter / CONFIG)
+    validation = next(filter(None, map(_validation_in, reversed(records))), None)
+    evaluation, drafter = _read_json(folder / EVALUATION, _Acceptance), (folder / DRAFTER).absolute()
+    exported = _read_json(drafter / CONFIG)
     format: ExportFormat = "speculators" if is_speculators(exported) else "hf"
     serving = _serving(manifest, run, drafter, exported, evaluation or validation)
     page = _template().render(
@@ -227,22 +167,81 @@ def write_report(run: Path, folder: Path | None = None) -> Path:
         target=serving.host.target.name.removeprefix("./"),
         steps=steps,
         validation=validation,
-        validation_sets=sets_in(validation),
+        validation_sets=_sets_in(validation),
         evaluation=evaluation,
         charts=[chart for title, keys in _CHARTS.items() if (chart := _chart(title, keys, records))],
         times=Times.of(run, steps),
         duration=console.format_seconds,
-        time_shares=read_optional(run / PROFILE / TIME_SHARES, is_shares),
+        time_shares=_read_json(run / PROFILE / TIME_SHARES, dict[str, _Number]),
         commands=[
             *([] if drafter.exists() else [_export_command(run, drafter)]),
             *serving.commands(format).values(),
         ],
         remarks=[FOLDERS, *serving.remarks(format), *serving.warnings(format)],
-        settings=read_settings(run / SETTINGS),
-        versions=read_optional(run / VERSIONS),
+        settings=_read_settings(run / SETTINGS),
+        versions=_read_json(run / VERSIONS),
     )
     files.write_text(folder / REPORT, page)
     return folder / REPORT
+
+
+def _sound_metrics(run: Path) -> list[Record]:
+    records = []
+    for record in read_metrics(run):
+        if _is_sound(record):
+            records.append(record)
+        else:
+            console.warn(f"{run / METRICS} has a damaged line for step {record['step']}, which is left out")
+    return records
+
+
+def _is_sound(record: Record) -> bool:
+    if not _is_a(_Line, record):
+        return False
+    if not record.keys().isdisjoint(_OF_A_STEP):
+        return "loss" in record and _is_a(list[_Number], [record.get(key) for key in _OF_A_STEP])
+    if validation := _validation_in(record):
+        return _is_a(_Validation, validation)
+    return f"{_VALIDATION}accepted_per_position" not in record
+
+
+def _validation_in(record: Record) -> Record | None:
+    """Its acceptance figures, under the names that `eval` gives them."""
+    if f"{_VALIDATION}acceptance_length" not in record:
+        return None
+    return {key.removeprefix(_VALIDATION): value for key, value in record.items()}
+
+
+def _sets_in(validation: Record | None) -> dict[str, Record]:
+    """The validation sets that have acceptance figures, by name."""
+    sets = validation.get("sets") if validation else None
+    named = sets.items() if isinstance(sets, dict) else ()
+    return {name: figures for name, figures in named if _is_a(_Acceptance, figures)}
+
+
+def _read_settings(path: Path) -> Record:
+    try:
+        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
+    except (yaml.YAMLError, TypeError, ValueError):
+        console.warn(f"{path} does not hold settings as YAML. The report leaves them out.")
+        return {}
+
+
+def _read_json(path: Path, kind: Any = dict) -> Record:
+    """Empty if the file is absent or damaged."""
+    try:
+        if not path.exists():
+            return {}
+        if _is_a(kind, figures := files.read_json(path)):
+            return figures
+        raise DamagedFile(path, "it lacks some of its figures")
+    except DamagedFile as error:
+        console.warn(f"{error} The report leaves it out.")
+        return {}
+
+
+def _is_a(kind: Any, value: Any) -> bool:
+    return _adapter(kind).validator.isinstance_python(value)
 
 
 def _template() -> jinja2.Template:
@@ -294,7 +293,3 @@ def _serving(manifest: Record, run: Path, drafter: Path, exported: Record, figur
 def _export_command(run: Path, drafter: Path) -> str:
     checkpoint, folder = (quoted(public_name(str(path.resolve()))) for path in (run, drafter))
     return f"jaxdraft export --checkpoint {checkpoint} --save-path {folder}"
-
-
-def report(settings: ReportSettings) -> Path:
-    return write_report(training_folder(settings.save_path), settings.save_path)

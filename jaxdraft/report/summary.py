@@ -1,7 +1,4 @@
-"""What each of a run's inputs amounts to.
-
-What a planned run amounts to, for `plan` and for the lines before step 1.
-"""
+"""What a planned run and each of its inputs amount to, for `plan` and for the lines before step 1."""
 
 from dataclasses import dataclass
 
@@ -12,6 +9,9 @@ from jaxdraft.config.training import RowSettings
 from jaxdraft.data.dataset import SampleIndex
 from jaxdraft.data.schedule import DataSchedule, Split, usable_samples
 from jaxdraft.storage.inputs import OpenInputs
+
+_LOW_FILL = 0.9
+_IDLE_DEVICES = 0.15
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Share:
 
 
 def shares_of(data: OpenInputs, split: Split, data_schedule: DataSchedule) -> tuple[Share, ...]:
-    """None for a single input that an epoch has once."""
+    """Empty for a single input that an epoch has once."""
     if [each.weight for each in data.inputs] == [1]:
         return ()
     epoch, owners, count = data_schedule.first_epoch, data.owners, len(data.inputs)
@@ -47,16 +47,14 @@ def shares_of(data: OpenInputs, split: Split, data_schedule: DataSchedule) -> tu
     )
 
 
-_LOW_FILL = 0.9
-_IDLE_DEVICES = 0.15
-
-
 @dataclass(frozen=True)
 class Summary:
     samples: int
     validation_samples: int
     unsupervised_samples: int
-    dropped_tokens: int  # of samples and pieces that have no target, or are neither trained nor validated on
+    dropped_tokens: (
+        int  # of samples and segments that have no target, or are neither trained nor validated on
+    )
     split_samples: int
     tokens: int  # this and the next three are for one epoch
     supervised_tokens: int
@@ -64,7 +62,7 @@ class Summary:
     fill: float
     steps_per_epoch: int
     steps: int
-    idle_share: float  # of the devices' rounds, for want of a row
+    idle_share: float  # of the devices' microbatches, for want of a row
     inputs: tuple[Share, ...] = ()
 
     @classmethod
@@ -113,7 +111,7 @@ class Summary:
         if self.split_samples:
             console.warn(
                 f"{self.split_samples:,} samples are longer than a row and are split. All their targets are "
-                "trained on, but the later pieces lose context; a larger --total-seq-len keeps it."
+                "trained on, but the later segments lose context; a larger --total-seq-len keeps it."
             )
         if self.unsupervised_samples:
             console.warn(f"{self.unsupervised_samples:,} samples have no supervised token, and are left out.")

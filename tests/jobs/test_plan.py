@@ -7,8 +7,7 @@ import pytest
 
 from jaxdraft.config.arguments import parse_command
 from jaxdraft.devices.hlo import fp8_share
-from jaxdraft.drafters.eagle3.family import serving
-from jaxdraft.drafters.eagle3.model import new_config
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.models.describe import bundled_target
 from jaxdraft.pipeline import plan
 from jaxdraft.train import memory
@@ -122,8 +121,8 @@ def test_bundled_targets_need_no_network_and_their_heads_serve_on_both_engines(c
     settings = parse_command(["plan", "--config", config])[1]
     target = bundled_target(settings.target)
     assert target.boundaries() == settings.target_layer_ids and target.layer.hidden_size == hidden
-    assert not serving(
-        new_config(settings, target, target.boundaries(), 32000), target, "drafter", 3
+    assert not EAGLE3.serving(
+        EAGLE3.new_config(settings, target, target.boundaries(), 32000), target, "drafter", 3
     ).warnings()
 
 

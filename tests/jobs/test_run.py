@@ -7,7 +7,7 @@ import pytest
 
 from jaxdraft import timing
 from jaxdraft.cli.main import main
-from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.target import load_target
 from jaxdraft.storage.store import Store
@@ -74,7 +74,7 @@ def test_the_report_has_the_stages_of_both_starts(run):
 
 def test_the_training_unroll_drafts_what_step_by_step_decoding_drafts(run):
     config, weights = load_drafter(run["out"] / "drafter")
-    drafter = build_drafter(
+    drafter = EAGLE3.module(
         config, {n: w if n == "draft_ids" else w.astype(np.float32) for n, w in weights.items()}
     )
     store = Store(run["out"] / "features")

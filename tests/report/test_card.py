@@ -6,7 +6,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from jaxdraft.drafters.eagle3.family import serving
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.report.card import Measured, model_card
 from tests.support.heads import TARGET, head
 
@@ -19,7 +19,7 @@ NAMES = [
 
 
 def card(target, prompts="prompts.jsonl"):
-    served = serving(head(), replace(TARGET, name=target), f"/{prompts}", 3)
+    served = EAGLE3.serving(head(), replace(TARGET, name=target), f"/{prompts}", 3)
     return model_card(head(), served, "hf", Measured(2.5, 3, f"Measured on {prompts}."))
 
 

@@ -66,7 +66,7 @@ def test_any_stage_can_be_the_limit_and_so_can_the_waits_in_training(tmp_path, s
     (tmp_path / timing.TIMES).write_text(json.dumps({"training": 100} | {stage: 200}))
     steps = [{"step_seconds": 3, "data_wait_share": 1.0}, {"step_seconds": 1, "data_wait_share": 0.0}]
     times = Times.of(tmp_path, steps)
-    assert times.seconds["waiting for data"] == 3 * times.seconds["training"] and times.mend
+    assert times.seconds["waiting for data"] == 3 * times.seconds["training"] and times.advice
     assert times.limit == ("waiting for data" if stage == "training" else stage)
 
 
@@ -83,6 +83,8 @@ def test_a_category_and_a_files_name_are_text(run):
         ("config.yaml", "seed:", "\x00:", "total_seq_len"),
         ("metrics.jsonl", '"fill": 0.97', '"film": 0.97', "<b>2</b>steps"),
         ("metrics.jsonl", '"tokens": 80', '"tokens": "80"', "<b>2</b>steps"),
+        ("metrics.jsonl", '"tokens": 80', '"tokens": true', "<b>2</b>steps"),
+        ("metrics.jsonl", '"tokens": 80', '"tokens": NaN', "<b>2</b>steps"),
         ("metrics.jsonl", '"validation_num_drafts": 3', '"validation_num_drafts": 0', "on validation"),
         ("evaluation.json", "by_category", "by_categorx", "Real decoding"),
         ("profile/" + page.TIME_SHARES, "0.25", "null", "anchors: mlp"),
