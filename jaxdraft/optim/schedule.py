@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft.config.training import DEFAULT_LR, SCION_TRAVEL, WARMUP_RATIO, OptimizerSettings
+from jaxdraft.config.training import DEFAULT_LR, SCION_TRAVEL, OptimizerSettings
 
 _TRAPEZOID_DECAY_SHARE = 0.28
 
@@ -30,8 +30,7 @@ def schedule(
     horizon = settings.scheduler_total_steps or steps
     warmup = settings.scheduler_warmup_steps
     if warmup is None:
-        constant = settings.scheduler_type == "none" and settings.scheduler_warmup_ratio == WARMUP_RATIO
-        warmup = 0 if constant else int(settings.scheduler_warmup_ratio * horizon)
+        warmup = int(settings.warmup_ratio * horizon)
     done = np.arange(steps)
     elapsed = done if tokens is None else (np.cumsum(tokens) - tokens) / tokens.sum() * steps
     progress = np.clip((elapsed - warmup) / max(horizon - warmup, 1), 0, 1)
