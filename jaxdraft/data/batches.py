@@ -8,24 +8,20 @@ Blocks also stay far below the 1 GiB from which JAX copies without pinned memory
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxdraft.data.dataset import (
-    AUX,
-    LAST,
-    CodedExample,
-    CodedSet,
-    Example,
+    FeatureDataset,
     FeatureInfo,
-    FeatureSet,
     Part,
     Sample,
     Skips,
+    Spans,
     require_known_ids,
 )
 from jaxdraft.data.packing import RowPlan
@@ -80,7 +76,7 @@ def row_bytes(length: int, info: FeatureInfo) -> int:
 class RowReader:
     """Segment s of a row is its planned piece s - 1. A bad sample's segment is left out."""
 
-    features: FeatureSet
+    features: FeatureDataset
     plan: RowPlan
     vocab_size: int
     skips: Skips
@@ -97,7 +93,7 @@ class RowReader:
         self,
         number: int,
         marks: Marks[np.ndarray],
-        read: Callable[[Sequence[tuple[int, int, int]]], Iterable[S | BadSample]],
+        read: Callable[[Spans], Iterable[S | BadSample]],
     ) -> Iterator[tuple[slice, S]]:
         """Fills in `marks`, and yields each segment's place in the row with what `read` gave, unshifted."""
         if number == NO_ROW:
@@ -188,7 +184,7 @@ class Collator:
 
     def pack(self, number: int, length: int) -> HostBatch[np.ndarray]:
         features = self.reader.features
-        read: Any = cast(CodedSet, features).read_coded if features.info.coding else features.read
+        read = features.read_coded if features.info.coding else partial(FeatureDataset.read_coded, features)
         marks = Marks.empty(length)
         aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
         for place, example in self.reader.segments(number, marks, read):
@@ -197,7 +193,7 @@ class Collator:
             aux.expect(0, len(mask))
             # The row's mask is the example's from some token on: the first has no place, an overlap no mask.
             last.expect(int(example.loss_mask.sum()) - count, count)
-            for part in _parts(example):
+            for part in example.parts:
                 kinds[part.kind].add(part)
         return HostBatch(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
 
@@ -212,13 +208,6 @@ class Collator:
         counts = (_whole_blocks(length, info.codec.layout(shape)[0][0]) for shape in shapes)
         layouts = (info.codec.layout((count, *shape)) for count, shape in zip(counts, shapes, strict=True))
         return [tuple(make(*array) for array in layout) for layout in layouts]
-
-
-def _parts(example: Example | CodedExample) -> Iterable[Part]:
-    if isinstance(example, CodedExample):
-        return example.parts
-    supervised = example.last_state.compress(example.loss_mask, axis=0)
-    return Part(AUX, (example.aux_states,)), Part(LAST, (supervised,))
 
 
 def _block_count(count: int, shape: tuple[int, ...]) -> int:

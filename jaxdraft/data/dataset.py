@@ -1,16 +1,19 @@
-"""The records in which samples and their features travel, wherever they came from.
+"""`Dataset` and `FeatureDataset`, the records that they give, and the count of their bad samples.
 
-Keeping count of the samples that had to be left out.
+A `BadSample` is raised by a call about one sample. A call about many gives it in that sample's position.
 """
 
+import hashlib
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, UInt64
 
 from jaxdraft import console
 from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec
@@ -20,6 +23,11 @@ from jaxdraft.errors import BadSample, UserError
 SHARED_BLOCK = 8
 # The kinds of rows: auxiliary states, one a token, and last states, one a supervised token.
 AUX, LAST = KINDS = 0, 1
+_LISTED_SKIPS = 20
+
+Spans = Sequence[tuple[int, int, int]]  # (sample, start, stop)
+Counts = Int[np.ndarray, "ids"]
+Keys = UInt64[np.ndarray, "samples"]
 
 
 @dataclass(frozen=True)
@@ -116,6 +124,12 @@ class SampleIndex:
     def supervised_tokens(self) -> int:
         return int(np.diff(self.spans[:, 1:]).sum())
 
+    def select(self, numbers: Int[np.ndarray, "chosen"]) -> "SampleIndex":
+        """`numbers` ascend."""
+        spans = self.spans[np.isin(self.spans[:, 0], numbers)]
+        spans[:, 0] = numbers.searchsorted(spans[:, 0])
+        return SampleIndex(self.lengths[numbers], spans)
+
 
 @dataclass(frozen=True)
 class FeatureInfo:
@@ -127,7 +141,7 @@ class FeatureInfo:
     hidden_size: int
     last_state_normed: bool  # whether the target's final norm is already applied
     dtype: np.dtype  # of the states that `read` returns
-    coding: Codec | None = None  # of the parts that `read_coded` gives, if the features are a `CodedSet`
+    coding: Codec | None = None  # of a store, whose `read_coded` gives the states as they lie in it
     target_fingerprint: str = field(default="", compare=False)
     control: str | None = field(default=None, compare=False)  # the record of the probe prompt's states
 
@@ -143,43 +157,100 @@ class FeatureInfo:
         return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None)
 
 
-class SampleSet(Protocol):
-    """Numbered samples: prepared data, or the tokens of a feature set."""
+class Dataset(ABC):
+    """Numbered samples. A subclass gives `index` and `sample`, and overrides what it can do faster."""
 
-    @property
-    def index(self) -> SampleIndex: ...
+    index: SampleIndex
+    has_tokens = True  # False if only the lengths and masks mean anything
 
+    def __len__(self) -> int:
+        return len(self.index.lengths)
+
+    @abstractmethod
     def sample(self, number: int) -> Sample: ...
 
     def place(self, number: int) -> str:
         """Where a user finds this sample, for messages."""
+        return f"sample {number}"
 
+    def samples(self, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
+        """Those that can be read, with their numbers, in the order that is quickest."""
+        return readable_samples(self, numbers)
 
-def readable_samples(samples: SampleSet, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
-    for number in numbers:
-        with suppress(BadSample):  # Whoever reads its features reports it.
-            yield number, samples.sample(number)
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when any sample does."""
+        digests = (digest(sample) for _, sample in self.samples(range(len(self))))
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
+    def token_counts(self) -> Counts:
+        """How often each id is supervised, up to the largest id in the data. Empty if that is not known."""
+        return np.zeros(0, np.int64)
 
-class FeatureSet(SampleSet, Protocol):
-    """Samples with hidden states: a store, another trainer's dump, or a live target."""
+    def known_keys(self) -> Keys | None:
+        """The start of each sample's `digest`, if no sample has to be read for it."""
+        return None
 
     @property
-    def info(self) -> FeatureInfo: ...
-
-    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterable[Example | BadSample]:
-        """Gives an `Example`, or the reason that there is none, for each (sample, start, stop).
-
-        A call asks for one row's stretches, so a live target can batch them. Several threads call at once.
-        """
+    def features(self) -> "FeatureDataset | None":
+        """The dataset itself, if it has hidden states."""
+        return None
 
 
-class CodedSet(FeatureSet, Protocol):
-    def read_coded(self, stretches: Sequence[tuple[int, int, int]]) -> Iterable[CodedExample]:
-        """Like `read`, with the states neither joined nor decoded."""
+class FeatureDataset(Dataset):
+    """Samples with hidden states: a store, another trainer's dump, or a live target."""
+
+    info: FeatureInfo
+    is_partial = False  # whether the samples that have states may change during a run
+    live_probe: str | None = None  # the probe prompt's states, from a target that makes the features now
+
+    @abstractmethod
+    def read(self, spans: Spans, /) -> Iterable[Example | BadSample]:
+        """A call asks for one row's spans, so a live target can batch them. Several threads call at once."""
+
+    def read_coded(self, spans: Spans) -> Iterator[CodedExample | BadSample]:
+        """Like `read`, with the states in parts, as `info.codec` lays them out."""
+        for example in self.read(spans):
+            if isinstance(example, BadSample):
+                yield example
+                continue
+            supervised = example.last_state.compress(example.loss_mask, axis=0)
+            parts = Part(AUX, (example.aux_states,)), Part(LAST, (supervised,))
+            yield CodedExample(example.token_ids, example.loss_mask, iter(parts))
+
+    def at_hand(self, numbers: Int[np.ndarray, "asked"]) -> Bool[np.ndarray, "asked"]:
+        """Whether each sample needs no more extraction."""
+        return np.ones(len(numbers), bool)
+
+    def parts_to_check(self) -> Sequence["FeatureDataset"]:
+        """What to compare with the target: one for each input of a mix, and otherwise at most one."""
+        return [self]
+
+    @property
+    def coding_error(self) -> float:
+        """The largest `Codec.error` of any sample."""
+        return self.info.codec.error
+
+    @property
+    def features(self) -> "FeatureDataset":
+        return self
 
 
-_LISTED = 20
+SampleSet = Dataset
+FeatureSet = FeatureDataset
+
+
+def readable_samples(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
+    """In the order of `numbers`, which are taken one at a time."""
+    for number in numbers:
+        with suppress(BadSample):  # Whoever reads its features reports it.
+            yield number, dataset.sample(number)
+
+
+def digest(sample: Sample) -> bytes:
+    """Equal for samples with the same tokens and mask."""
+    content = np.asarray(sample.token_ids, "<i4").tobytes() + np.asarray(sample.loss_mask, bool).tobytes()
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 class Skips:
@@ -204,9 +275,9 @@ class Skips:
             if key in self.reasons:
                 return
             self.reasons[key], self._places[key] = str(reason), place
-            if len(self) <= _LISTED:
+            if len(self) <= _LISTED_SKIPS:
                 console.warn(f"skipped {place}: {reason}")
-            elif len(self) == _LISTED + 1:
+            elif len(self) == _LISTED_SKIPS + 1:
                 console.warn("further skipped samples are counted, not shown")
 
     @contextmanager

@@ -5,33 +5,19 @@ Whether two sets of hidden states are the same, told from their projections on a
 
 import base64
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.data.dataset import Example, Sample
-
-Counts = Int[np.ndarray, "ids"]
+from jaxdraft.data.dataset import Counts as Counts
+from jaxdraft.data.dataset import Dataset, Example, Sample
 
 _LARGEST_VOCABULARY = 1 << 22
 
 
-@runtime_checkable
-class Counted(Protocol):
-    """Samples that need not be read one by one to be counted."""
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when any sample does."""
-
-    def token_counts(self) -> Counts:
-        """Up to the largest id in the data, supervised or not. Empty if they are not known."""
-
-    def samples(self, numbers: Iterable[int]) -> Iterable[tuple[int, Sample]]:
-        """Those that can be read, with their numbers, in the order that is quickest."""
+Counted = Dataset
 
 
 class Tally:

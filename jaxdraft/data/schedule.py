@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxdraft.config.training import RowSettings, ScheduleSettings, Stage
 from jaxdraft.data.batches import NO_ROW
-from jaxdraft.data.dataset import SampleIndex
+from jaxdraft.data.dataset import FeatureDataset, SampleIndex
 from jaxdraft.data.packing import (
     RowPlan,
     Segments,
@@ -107,6 +107,12 @@ class DataSchedule:
     def steps(self) -> list[PlannedStep]:
         numbers, sizes = itertools.count(self.start.step + 1), self.learning_rates.tolist()
         return list(map(PlannedStep, numbers, self.step_rows(), sizes, self.step_ends.tolist()))
+
+    def steps_at_hand(self, features: FeatureDataset) -> int:
+        """How many of the next steps need no more extraction."""
+        lacking = self.rows.sums(~features.at_hand(self.rows.pieces.sample))
+        rows = np.flatnonzero(np.append(lacking[self.start.row :], 1))[0] + self.start.row
+        return int(self.step_ends.searchsorted(rows, side="right"))
 
     def step_rows(self) -> list[Int[np.ndarray, "rows"]]:
         """Each remaining step's rows, those with the most anchors first, so that a round's are alike."""

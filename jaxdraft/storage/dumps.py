@@ -4,7 +4,7 @@ import hashlib
 import marshal
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,17 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.data.dataset import Example, FeatureInfo, Sample, SampleIndex, Skips, readable_samples
-from jaxdraft.data.fingerprint import Counts, Tally, counts_of
+from jaxdraft.data.dataset import (
+    Counts,
+    Example,
+    FeatureDataset,
+    FeatureInfo,
+    Sample,
+    SampleIndex,
+    Skips,
+    Spans,
+)
+from jaxdraft.data.fingerprint import Tally, counts_of
 from jaxdraft.errors import BadSample, DamagedFile, UserError
 from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.layouts import Layout, Record, find_layout
@@ -49,8 +58,8 @@ class _Listing(NamedTuple):
     token_counts: np.ndarray  # as `Tally.table` gives them
 
 
-class Dump:
-    """A `FeatureSet`. Samples with bad tokens or shapes go to `skips` here; bad values show in `read`."""
+class Dump(FeatureDataset):
+    """Samples with bad tokens or shapes go to `skips` here; bad values show in `read`."""
 
     def __init__(self, path: Path, skips: Skips) -> None:
         self._layout = layout = find_layout(path)
@@ -73,9 +82,6 @@ class Dump:
     def token_counts(self) -> Counts:
         return counts_of(self._counts)
 
-    def samples(self, numbers: Iterable[int]) -> Iterable[tuple[int, Sample]]:
-        return readable_samples(self, numbers)
-
     def place(self, number: int) -> str:
         return str(self._layout.paths[self._kept[number]])
 
@@ -83,8 +89,8 @@ class Dump:
         record = self._record(number)
         return Sample(record.token_ids, record.loss_mask)
 
-    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[Example | BadSample]:
-        for number, start, stop in stretches:
+    def read(self, spans: Spans) -> Iterator[Example | BadSample]:
+        for number, start, stop in spans:
             try:
                 yield self._example(self._record(number), slice(start, stop))
             except BadSample as error:
@@ -139,13 +145,10 @@ def _scan(layout: Layout, skips: Skips) -> _Listing:
     for number, form in forms.items():
         if form != usual:
             skips.add(str(layout.paths[number]), _odd_one_out(form, usual))
-    fits = np.array([form == usual for form in forms.values()])
-    spans = index.spans[fits[index.spans[:, 0]]]
-    spans[:, 0] = (np.cumsum(fits) - 1)[spans[:, 0]]
+    fitting = np.flatnonzero([form == usual for form in forms.values()])
+    kept, index = np.array(list(forms))[fitting], index.select(fitting)
     state_bytes = np.array([2 if dtypes == {BFLOAT16} else 4])
-    return _Listing(
-        np.array(list(forms))[fits], index.lengths[fits], spans, state_bytes, tallies[usual].table()
-    )
+    return _Listing(kept, index.lengths, index.spans, state_bytes, tallies[usual].table())
 
 
 def _odd_one_out(form: _Form, usual: _Form) -> str:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from jaxdraft.data.dataset import Sample, SampleIndex
-from jaxdraft.data.fingerprint import Counts, Tally, counts_of
+from jaxdraft.data.dataset import Counts, Sample, SampleIndex, digest
+from jaxdraft.data.fingerprint import Tally, counts_of
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.prefixes import Link, PrefixIndex
-from jaxdraft.storage.shards import digest
 from jaxdraft.storage.tensor_files import (
     StoredArray,
     open_checked,

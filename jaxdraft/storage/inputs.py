@@ -1,42 +1,36 @@
-"""Tells what a path holds, and opens features, whoever wrote them.
-
-Opens all that a run trains and validates on as one set of samples, and refuses what cannot be mixed.
-
-Tells samples by their content, wherever they are kept and however they are numbered.
-"""
+"""Opens all that a run trains and validates on as one dataset, and refuses what cannot be mixed."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt64
+from jaxtyping import Bool, Float, Int
 
 from jaxdraft import console, hub
 from jaxdraft.config.training import MixSettings
 from jaxdraft.data.dataset import (
     AUX,
     CodedExample,
-    CodedSet,
+    Dataset,
     Example,
+    FeatureDataset,
     FeatureInfo,
-    FeatureSet,
-    Sample,
-    SampleIndex,
-    SampleSet,
+    Keys,
     Skips,
+    Spans,
+    digest,
 )
-from jaxdraft.data.fingerprint import Counted, Counts, difference, probe_as_text, probe_from_text
+from jaxdraft.data.fingerprint import difference, probe_as_text, probe_from_text
 from jaxdraft.data.packing import supervised_samples
-from jaxdraft.data.views import Joined, Mix
+from jaxdraft.data.views import Concat, ConcatFeatures, FeatureView
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.dumps import Dump
 from jaxdraft.storage.layouts import holds_dump
-from jaxdraft.storage.prepared import PREPARED, Prepared, open_prepared, read_manifest
-from jaxdraft.storage.shards import digest
+from jaxdraft.storage.prepared import PREPARED, Prepared, open_prepared
 from jaxdraft.storage.store import Store, holds_store
 
 
@@ -48,7 +42,7 @@ def kind_of(path: Path | str) -> Literal["prepared", "features", "text"]:
     return "prepared" if PREPARED.holds(path) else "features" if holds_dump(path) else "text"
 
 
-def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureSet:
+def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureDataset:
     """`boundaries` picks among the recorded ones, or names the states of a dump that records none."""
     path = Path(path)
     if not path.exists():
@@ -60,7 +54,7 @@ def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: S
             f"{path} holds no features. Give a folder that `jaxdraft extract` wrote, or a dump: with "
             "data_<i>.pt or data_<i>.ckpt files, or with state.json and hidden_states/."
         )
-    features: FeatureSet = Store(path) if holds_store(path) else Dump(path, skips)
+    features: FeatureDataset = Store(path) if holds_store(path) else Dump(path, skips)
     return features if boundaries is None else _with_boundaries(features, tuple(boundaries), path)
 
 
@@ -71,7 +65,7 @@ def no_states(path: Path) -> UserError:
     )
 
 
-def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) -> FeatureSet:
+def _with_boundaries(features: FeatureDataset, wanted: tuple[int, ...], path: Path) -> FeatureDataset:
     recorded, count = features.info.boundaries, features.info.num_boundaries
     if wanted == recorded:
         return features
@@ -84,7 +78,7 @@ def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) 
                 f"{path} has {count} auxiliary states a token, and --target-layer-ids names {len(wanted)}: "
                 f"{list(wanted)}. Name each one, in the order of the dump, and leave out the last state."
             )
-        return _Selection(features, info, slice(None))
+        return _SelectBoundaries(features, info, slice(None))
     if not set(wanted) <= set(recorded):
         raise UserError(
             f"{path} holds the boundaries {list(recorded)}, and {list(wanted)} are wanted. "
@@ -92,53 +86,30 @@ def _with_boundaries(features: FeatureSet, wanted: tuple[int, ...], path: Path) 
         )
     columns = [recorded.index(boundary) for boundary in wanted]
     probe = info.control and probe_as_text(probe_from_text(info.control, count)[:, [*columns, -1]])
-    return _Selection(features, replace(info, control=probe), columns)
+    return _SelectBoundaries(features, replace(info, control=probe), columns)
 
 
-def stored_digests(samples: SampleSet) -> np.ndarray | None:
-    """Each sample's, if a store's index has them."""
-    whole = samples.features if isinstance(samples, _Selection) else samples
-    return whole.digests() if isinstance(whole, Store) else None
+class _SelectBoundaries(FeatureView):
+    """Features with some of their auxiliary states, under the names in `info`."""
 
+    tokens: FeatureDataset
 
-@dataclass(frozen=True)
-class _Selection:
-    """A feature set with some of its auxiliary states, under the names in `info`."""
+    def __init__(self, features: FeatureDataset, info: FeatureInfo, columns: slice | list[int]) -> None:
+        super().__init__(features, info)
+        self._columns = columns
 
-    features: FeatureSet
-    info: FeatureInfo
-    columns: slice | list[int]
-
-    @property
-    def index(self) -> SampleIndex:
-        return self.features.index
-
-    @property
-    def fingerprint(self) -> str:
-        return cast(Counted, self.features).fingerprint
-
-    def token_counts(self) -> Counts:
-        return cast(Counted, self.features).token_counts()
-
-    def sample(self, number: int) -> Sample:
-        return self.features.sample(number)
-
-    def samples(self, numbers: Iterable[int]) -> Iterable[tuple[int, Sample]]:
-        return cast(Counted, self.features).samples(numbers)
-
-    def place(self, number: int) -> str:
-        return self.features.place(number)
-
-    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[Example | BadSample]:
-        for example in self.features.read(stretches):
+    def read(self, spans: Spans) -> Iterator[Example | BadSample]:
+        for example in self.tokens.read(spans):
             if isinstance(example, Example):
-                example = replace(example, aux_states=example.aux_states[:, self.columns])
+                example = replace(example, aux_states=example.aux_states[:, self._columns])
             yield example
 
-    def read_coded(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[CodedExample]:
-        for example in cast(CodedSet, self.features).read_coded(stretches):
-            parts = (p.select(slice(None), self.columns) if p.kind == AUX else p for p in example.parts)
-            yield replace(example, parts=parts)
+    def read_coded(self, spans: Spans) -> Iterator[CodedExample | BadSample]:
+        for example in self.tokens.read_coded(spans):
+            if isinstance(example, CodedExample):
+                parts = (p.select(slice(None), self._columns) if p.kind == AUX else p for p in example.parts)
+                example = replace(example, parts=parts)
+            yield example
 
 
 @dataclass(frozen=True)
@@ -162,15 +133,24 @@ class OpenInputs:
     """Samples are numbered through all inputs, in their order."""
 
     inputs: tuple[Input, ...]
-    parts: tuple[SampleSet, ...]
-    samples: SampleSet
-    features: FeatureSet | None  # the same samples, unless an input is prepared data
+    parts: tuple[Dataset, ...]
+    samples: Dataset
+    features: FeatureDataset | None  # the same samples, unless an input is prepared data
     info: FeatureInfo
+    prepared: Mapping[Input, Prepared] = field(default_factory=dict)  # the inputs that have no states
+
+    def with_parts(self, parts: Sequence[Dataset]) -> "OpenInputs":
+        """With these datasets for the inputs."""
+        stored = [part.features for part in parts if part.features is not None]
+        if len(stored) < len(parts):
+            return replace(self, parts=tuple(parts), samples=Concat.of(parts), features=None)
+        features = ConcatFeatures(stored, self.info) if len(parts) > 1 else stored[0]
+        return replace(self, parts=tuple(parts), samples=features, features=features)
 
     @property
     def owners(self) -> Int[np.ndarray, "samples"]:
         """The number of each sample's input."""
-        return np.repeat(np.arange(len(self.parts)), [len(part.index.lengths) for part in self.parts])
+        return np.repeat(np.arange(len(self.parts)), [len(part) for part in self.parts])
 
     @property
     def weights(self) -> Float[np.ndarray, "inputs"]:
@@ -189,31 +169,25 @@ def open_inputs(
     skips: Skips,
 ) -> OpenInputs:
     """`new_info` describes the features that prepared data will get at the given boundaries."""
-    parts = tuple(_open(each, boundaries, skips) for each in inputs)
-    stored = [cast(FeatureSet, part) for part in parts if not isinstance(part, Prepared)]
-    boundaries = boundaries or next((part.info.boundaries for part in stored), None)
+    prepared = {each: open_prepared(each.path) for each in inputs if kind_of(each.path) == "prepared"}
+    stored = {each: _open_stored(each, boundaries, skips) for each in inputs if each not in prepared}
+    boundaries = boundaries or next((part.info.boundaries for part in stored.values()), None)
+    parts = [prepared[each] if each in prepared else stored[each] for each in inputs]
     infos = [
-        replace(new_info(boundaries), target=part.target, target_fingerprint=part.target_fingerprint)
-        if isinstance(part, Prepared)
-        else cast(FeatureSet, part).info
-        for part in parts
+        prepared[each].feature_info(new_info(boundaries)) if each in prepared else stored[each].info
+        for each in inputs
     ]
     if len(parts) > 1:
         require_mixable([each.name for each in inputs], infos)
-        _require_one_tokenizer(inputs, parts)
+        _require_one_tokenizer(prepared)
         for each, part in zip(inputs, parts, strict=True):
             if not len(supervised_samples(part.index)):
                 raise UserError(f"{each.name} has no supervised token. `jaxdraft inspect` shows the masks.")
-    if len(stored) < len(parts):
-        samples = Joined(parts) if len(parts) > 1 else parts[0]
-        return OpenInputs(tuple(inputs), parts, samples, None, new_info(boundaries))
-    features = Mix(stored, _common_info(inputs, infos)) if len(parts) > 1 else stored[0]
-    return OpenInputs(tuple(inputs), parts, features, features, features.info)
+    info = new_info(boundaries) if prepared else _common_info(inputs, infos)
+    return OpenInputs(tuple(inputs), (), Concat(()), None, info, prepared).with_parts(parts)
 
 
-def _open(given: Input, boundaries: tuple[int, ...] | None, skips: Skips) -> SampleSet:
-    if kind_of(given.path) == "prepared":
-        return open_prepared(given.path)
+def _open_stored(given: Input, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureDataset:
     own = Skips(skips.max_share)  # A dump holds its bad samples against its own size.
     features = open_features(given.path, boundaries, own)
     skips.reasons |= own.reasons
@@ -259,13 +233,11 @@ def _difference(first: FeatureInfo, second: FeatureInfo) -> str | None:
     return None
 
 
-def _require_one_tokenizer(inputs: Sequence[Input], parts: Sequence[SampleSet]) -> None:
-    """Only data that was prepared from text records its tokenizer."""
+def _require_one_tokenizer(prepared: Mapping[Input, Prepared]) -> None:
     names: dict[str, str] = {}
-    for each, part in zip(inputs, parts, strict=True):
-        manifest = read_manifest(part.folder) if isinstance(part, Prepared) else {}
-        if digest := manifest.get("tokenizer_vocabulary_digest"):
-            names.setdefault(digest, each.name)
+    for each, part in prepared.items():
+        if part.tokenizer_digest:
+            names.setdefault(part.tokenizer_digest, each.name)
     if len(names) > 1:
         one, other, *_ = names.values()
         raise UserError(
@@ -284,21 +256,20 @@ def _common_info(inputs: Sequence[Input], infos: Sequence[FeatureInfo]) -> Featu
     return replace(common, target=next((info.target for info in infos if info.target), None))
 
 
-Keys = UInt64[np.ndarray, "samples"]
 UNREADABLE = 0
 
 
-def sample_keys(samples: SampleSet) -> Keys:
+def sample_keys(samples: Dataset) -> Keys:
     """Equal for samples with the same tokens and mask."""
-    if (digests := stored_digests(samples)) is not None:
-        return digests.view(">u8")[:, 0].astype(np.uint64)
-    counted, total = cast(Counted, samples), len(samples.index.lengths)
-    kept = DiskCache("keys", fingerprint := counted.fingerprint, fingerprint, "the list of the samples")
+    if (keys := samples.known_keys()) is not None:
+        return keys
+    total = len(samples)
+    kept = DiskCache("keys", samples.fingerprint, samples.fingerprint, "the list of the samples")
     if tables := kept.read():
         return tables["keys"].view(np.uint64)
     keys = np.full(total, UNREADABLE, np.uint64)
     with console.progress("Listing the samples", total) as advance:
-        for number, sample in counted.samples(range(total)):
+        for number, sample in samples.samples(range(total)):
             keys[number] = int.from_bytes(digest(sample)[:8])
             advance()
     if UNREADABLE not in keys:

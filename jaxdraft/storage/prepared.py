@@ -8,8 +8,8 @@ import itertools
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from jaxdraft import files, hub
-from jaxdraft.data.dataset import Sample, SampleIndex, readable_samples
+from jaxdraft.data.dataset import Counts, Dataset, FeatureInfo, Sample, SampleIndex
+from jaxdraft.data.views import Concat
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.tensor_files import open_tensors, shard_path
 
@@ -78,8 +79,8 @@ def damaged(path: Path, reason: str) -> DamagedFile:
     return DamagedFile(path, f"{reason}. Run the `jaxdraft prepare` that made it again, which mends it")
 
 
-@dataclass(frozen=True)
-class Shard:
+@dataclass(eq=False)
+class Shard(Dataset):
     """Knows where its samples lie, by their slot. Holds no file open, and checks ids as they are read."""
 
     path: Path
@@ -88,23 +89,29 @@ class Shard:
     offset: int  # of the token ids in the file
     checksums: Int[np.ndarray, "samples"] | None  # Version 1 has none.
 
-    def __len__(self) -> int:
-        return len(self.index.lengths)
-
-    def sample(self, slot: int) -> Sample:
-        ids = self._token_ids(slot, slot + 1)
+    def sample(self, number: int) -> Sample:
+        ids = self._token_ids(number, number + 1)
         mask = np.zeros(len(ids), bool)
-        first, stop = self.index.spans[:, 0].searchsorted((slot, slot + 1))
+        first, stop = self.index.spans[:, 0].searchsorted((number, number + 1))
         for _, begin, end in self.index.spans[first:stop].tolist():
             mask[begin:end] = True
         return Sample(ids, mask)
+
+    def place(self, number: int) -> str:
+        places = open_shard(self.path)[1]["places"]
+        place = places[number]
+        return f"{place}, sample {number - places.index(place) + 1}" if places.count(place) > 1 else place
+
+    def token_counts(self) -> Counts:
+        whole = self.whole()
+        return np.bincount(whole.token_ids[whole.loss_mask], minlength=whole.token_ids.max(initial=-1) + 1)
 
     def whole(self) -> Sample:
         """All its samples, end to end."""
         slots, spans = self.index.spans[:, 0], self.index.spans[:, 1:]
         edges = (spans + self.starts[slots, None]).ravel()
-        stretches = np.diff(edges, prepend=0, append=self.starts[-1])
-        mask = np.repeat(np.arange(len(stretches)) % 2 == 1, stretches)
+        lengths = np.diff(edges, prepend=0, append=self.starts[-1])
+        mask = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
         return Sample(self._token_ids(0, len(self)), mask)
 
     def _token_ids(self, first: int, stop: int) -> Int[np.ndarray, "tokens"]:
@@ -199,7 +206,7 @@ def own_shard(path: Path, manifest: dict[str, Any]) -> Shard:
     return shard
 
 
-class Prepared:
+class Prepared(Concat):
     """A finished folder. Only the index is kept in memory."""
 
     def __init__(self, folder: Path) -> None:
@@ -209,20 +216,15 @@ class Prepared:
         self.folder = folder
         self.target_fingerprint: str = manifest.get(hub.FINGERPRINT, "")
         self.target: str = hub.locate(manifest["target"], folder, self.target_fingerprint)
+        self.tokenizer_digest: str | None = manifest.get("tokenizer_vocabulary_digest")  # if made from text
         self._shards = [
             own_shard(shard_path(folder, number), manifest) for number in range(manifest["shards"])
         ]
-        indexes = [shard.index for shard in self._shards]
-        self._firsts = np.cumsum([0] + [len(shard) for shard in self._shards])
-        spans = [index.spans + np.array([self._firsts[n], 0, 0]) for n, index in enumerate(indexes)]
-        self.index = SampleIndex(np.concatenate([index.lengths for index in indexes]), np.concatenate(spans))
+        super().__init__(self._shards)
         if self.index.lengths.sum() != manifest["counts"]["tokens"]:
             raise damaged(folder / files.MANIFEST, "it does not fit the shards")
 
-    def __len__(self) -> int:
-        return len(self.index.lengths)
-
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Tells this data from any other, without reading its samples one by one."""
         content = hashlib.sha256()
@@ -233,36 +235,9 @@ class Prepared:
                 content.update(tensors[name][:].tobytes())
         return content.hexdigest()
 
-    def samples(self, numbers: Iterable[int]) -> Iterable[tuple[int, Sample]]:
-        return readable_samples(self, numbers)
-
-    def sample(self, number: int) -> Sample:
-        shard, slot = self._find(number)
-        return shard.sample(slot)
-
-    def place(self, number: int) -> str:
-        shard, slot = self._find(number)
-        places = open_shard(shard.path)[1]["places"]
-        place = places[slot]
-        return f"{place}, sample {slot - places.index(place) + 1}" if places.count(place) > 1 else place
-
-    def token_counts(self) -> Int[np.ndarray, "ids"]:
-        """How often each id is supervised, up to the largest id in the data, supervised or not."""
-        counts = np.zeros(0, np.int64)
-        for shard in self._shards:
-            joined = shard.whole()
-            if (size := int(joined.token_ids.max(initial=-1)) + 1) > len(counts):
-                counts, earlier = np.zeros(size, np.int64), counts
-                counts[: len(earlier)] = earlier
-            np.add.at(counts, joined.token_ids[joined.loss_mask], 1)
-        return counts
-
-    def _find(self, number: int) -> tuple[Shard, int]:
-        """The shard, and the sample's slot in it."""
-        if not 0 <= number < len(self):
-            raise IndexError(f"{self.folder} has no sample {number}")
-        shard = int(self._firsts.searchsorted(number, side="right")) - 1
-        return self._shards[shard], int(number - self._firsts[shard])
+    def feature_info(self, new: FeatureInfo) -> FeatureInfo:
+        """Of features like the `new` ones, from the target that this data was prepared for."""
+        return replace(new, target=self.target, target_fingerprint=self.target_fingerprint)
 
 
 def open_prepared(folder: Path | str) -> Prepared:

@@ -7,7 +7,6 @@ One shard of the feature store: samples, end to end, less the states that they b
 Reading a stretch of a stored sample, whose beginning may lie with other samples.
 """
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from jaxtyping import Float
 
 from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec, blocks
 from jaxdraft.data.dataset import AUX, LAST, CodedExample, Example, FeatureInfo, Part, Sample
+from jaxdraft.data.dataset import digest as digest
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.backlog import Chunk
 from jaxdraft.storage.prefixes import Place
@@ -85,11 +85,6 @@ _BORROWED = "borrowed"  # a table that only shards with a borrower have
 _KINDS = "aux_states", "last_state"
 _SCALED_INT8 = (*FIELDS, SCALES)
 _KNOWN_FIELDS = _SCALED_INT8, *(codec.fields for codec in CODECS.values())
-
-
-def digest(sample: Sample) -> bytes:
-    content = np.asarray(sample.token_ids, "<i4").tobytes() + np.asarray(sample.loss_mask, bool).tobytes()
-    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 def own_last_states(example: Example, dtype: np.dtype) -> tuple[int, Float[np.ndarray, "supervised hidden"]]:

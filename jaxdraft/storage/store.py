@@ -13,7 +13,7 @@ import os
 import shlex
 import shutil
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -27,20 +27,24 @@ from jaxdraft.config.commands import Storage
 from jaxdraft.data.codecs import CODECS, state_bytes
 from jaxdraft.data.dataset import (
     CodedExample,
+    Counts,
+    Dataset,
     Example,
+    FeatureDataset,
     FeatureInfo,
+    Keys,
     Part,
     Sample,
-    SampleSet,
+    Spans,
+    digest,
     readable_samples,
 )
-from jaxdraft.data.fingerprint import Counts
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import shards
 from jaxdraft.storage.backlog import MOST_THREADS
 from jaxdraft.storage.index import INDEX, read_index
 from jaxdraft.storage.prefixes import Place, PrefixIndex
-from jaxdraft.storage.shards import Shard, StoredSample, digest, origin_in
+from jaxdraft.storage.shards import Shard, StoredSample, origin_in
 from jaxdraft.storage.tensor_files import open_checked, shard_numbers, shard_path
 
 STORE = files.Format("feature store", version=3)
@@ -174,8 +178,8 @@ def require_space(folder: Path, size: int) -> None:
         )
 
 
-class Store:
-    """A complete store, as a `FeatureSet`. All that it reads is checked, unless it is of version 1."""
+class Store(FeatureDataset):
+    """A complete store. All that it reads is checked, unless it is of version 1."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._opened = folder, False  # What opening finds, the writer finds without a mark.
@@ -204,17 +208,17 @@ class Store:
         if found != (self.info.codec.layout((1, named, self.info.hidden_size)), named):
             raise UserError(f"{folder / files.MANIFEST} is damaged: the shards do not fit it. Restore it.")
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         content = hashlib.sha256((self._folder / INDEX).read_bytes())
         if self._manifest["version"] == 1:  # Its index says nothing of the token ids.
             content.update(f"{self._folder.resolve()} {(self._folder / INDEX).stat().st_ctime_ns}".encode())
         return content.hexdigest()
 
-    def digests(self) -> np.ndarray | None:
-        """Each sample's 16 bytes, which an index of version 1 lacks."""
+    def known_keys(self) -> Keys | None:
         with self._reading():
-            return self._index.digest_table()
+            digests = self._index.digest_table()
+        return None if digests is None else digests.view(">u8")[:, 0].astype(np.uint64)
 
     def token_counts(self) -> Counts:
         with self._reading():
@@ -236,11 +240,11 @@ class Store:
             with self._reading():
                 yield from zip(found, self._shard(shard).samples(slots), strict=True)
 
-    def read(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[Example]:
-        return self._read(StoredSample.read, stretches)
+    def read(self, spans: Spans) -> Iterator[Example]:
+        return self._read(StoredSample.read, spans)
 
-    def read_coded(self, stretches: Sequence[tuple[int, int, int]]) -> Iterator[CodedExample]:
-        for example in self._read(StoredSample.read_coded, stretches):
+    def read_coded(self, spans: Spans) -> Iterator[CodedExample]:
+        for example in self._read(StoredSample.read_coded, spans):
             yield replace(example, parts=self._watched(example.parts))
 
     def _watched(self, parts: Iterator[Part]) -> Iterator[Part]:
@@ -253,8 +257,8 @@ class Store:
             raise DamagedFile(path, "it is not the shard that this store was finished with")
         return shard
 
-    def _read(self, read: Callable[..., Any], stretches: Sequence[tuple[int, int, int]]) -> Iterator[Any]:
-        for number, start, stop in stretches:
+    def _read(self, read: Callable[..., Any], spans: Spans) -> Iterator[Any]:
+        for number, start, stop in spans:
             shard, slot = self._places[number].tolist()
             holders = functools.partial(self._index.holders, number)
             with self._reading():
@@ -312,7 +316,7 @@ class Size(NamedTuple):
 
 def size_in_store(
     info: FeatureInfo,
-    samples: SampleSet,
+    samples: Dataset,
     storage: Storage,
     own_last: bool = True,
     numbers: Iterable[int] | None = None,
@@ -323,7 +327,7 @@ def size_in_store(
 
 def running_sizes(
     info: FeatureInfo,
-    samples: SampleSet,
+    samples: Dataset,
     storage: Storage,
     own_last: bool = True,
     numbers: Iterable[int] | None = None,

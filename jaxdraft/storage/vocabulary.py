@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxdraft.data.dataset import Sample, SampleSet, readable_samples, require_known_ids, stray_id
-from jaxdraft.data.fingerprint import Counted
+from jaxdraft.data.dataset import Dataset, Sample, require_known_ids, stray_id
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import torch_files
 from jaxdraft.storage.cache import DiskCache
@@ -23,7 +22,7 @@ _SAMPLES_AT_ONCE = 64
 
 
 def count_draft_ids(
-    samples: SampleSet,
+    samples: Dataset,
     numbers: Iterable[int],
     vocab_size: int,
     draft_vocab_size: int,
@@ -41,9 +40,7 @@ def count_draft_ids(
     return _most_frequent(counts, draft_vocab_size)
 
 
-def _kept_count(samples: SampleSet, chosen: np.ndarray, vocab_size: int) -> Int[np.ndarray, "vocab"]:
-    if not isinstance(samples, Counted):
-        return _count(samples, chosen, vocab_size)[0]
+def _kept_count(samples: Dataset, chosen: np.ndarray, vocab_size: int) -> Int[np.ndarray, "vocab"]:
     name = f"{samples.fingerprint} {vocab_size} {hashlib.sha256(chosen.data).hexdigest()}"
     kept = DiskCache("vocabularies", name, name, "the count of the tokens")
     if (tables := kept.read()) is None:
@@ -53,7 +50,7 @@ def _kept_count(samples: SampleSet, chosen: np.ndarray, vocab_size: int) -> Int[
 
 
 def _count_from_total(
-    samples: SampleSet, total: np.ndarray, chosen: np.ndarray, vocab_size: int
+    samples: Dataset, total: np.ndarray, chosen: np.ndarray, vocab_size: int
 ) -> Int[np.ndarray, "vocab"]:
     """Reads only the samples that are left out, if they are fewer. `_count` names a stray id."""
     times = np.bincount(chosen, minlength=len(samples.index.lengths))
@@ -65,12 +62,12 @@ def _count_from_total(
     return _count(samples, chosen, vocab_size)[0]
 
 
-def _count(samples: SampleSet, numbers: np.ndarray, vocab_size: int) -> tuple[Int[np.ndarray, "vocab"], int]:
+def _count(samples: Dataset, numbers: np.ndarray, vocab_size: int) -> tuple[Int[np.ndarray, "vocab"], int]:
     """The counts, and how many of the samples could be read."""
     counts, read = np.zeros(vocab_size, np.int64), 0
-    each = samples.samples if isinstance(samples, Counted) else partial(readable_samples, samples)
+    readable = samples.samples(numbers.tolist())
     # A dump's sample would keep its file in memory.
-    found = ((n, Sample(np.array(s.token_ids), np.array(s.loss_mask))) for n, s in each(numbers.tolist()))
+    found = ((n, Sample(np.array(s.token_ids), np.array(s.loss_mask))) for n, s in readable)
     while batch := list(itertools.islice(found, _SAMPLES_AT_ONCE)):
         token_ids = np.concatenate([sample.token_ids for _, sample in batch], dtype=np.int64)
         if stray_id(token_ids, vocab_size) is not None:

@@ -15,12 +15,12 @@ import numpy as np
 
 from jaxdraft import console, files, hub
 from jaxdraft.data.codecs import CODECS
-from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample
+from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample, digest
 from jaxdraft.errors import BadSample, DamagedFile, UserError
 from jaxdraft.storage.backlog import Backlog
 from jaxdraft.storage.index import Index, read_index, write_index
 from jaxdraft.storage.prefixes import Place, PrefixIndex
-from jaxdraft.storage.shards import OWN_ROWS, Entry, Shard, StoredSample, digest, own_last_states, write_shard
+from jaxdraft.storage.shards import OWN_ROWS, Entry, Shard, StoredSample, own_last_states, write_shard
 from jaxdraft.storage.store import DAMAGE_MARK, STORE, Storage, claim, read_info, store_bytes
 from jaxdraft.storage.tensor_files import shard_numbers, shard_path
 

@@ -1,6 +1,5 @@
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,12 +16,13 @@ from jaxdraft.storage.vocabulary import (
     stored_draft_ids,
 )
 from tests.support.features_kit import make_examples, opened, stored, torch_save
+from tests.support.parity import InMemory
 from tests.support.paths import DATA
 
 
 def counted(rows, draft_vocab_size, vocab_size=160, numbers=None):
     samples = [Sample(np.array(ids), np.array(mask, bool)) for ids, mask in rows]
-    source = SimpleNamespace(sample=samples.__getitem__, place=lambda number: f"sample {number}")
+    source = InMemory(samples)
     return count_draft_ids(source, numbers or range(len(rows)), vocab_size, draft_vocab_size).tolist()
 
 

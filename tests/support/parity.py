@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from jaxdraft.data.batches import RowReader
-from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex, Skips
+from jaxdraft.data.dataset import Example, FeatureDataset, FeatureInfo, SampleIndex, Skips
 from jaxdraft.data.packing import cut_segments, pack, supervised_samples
 from jaxdraft.drafters.eagle3.model import build_drafter
 from jaxdraft.storage.writer import StoreWriter
@@ -55,7 +55,7 @@ def write_store(folder, samples, storage="float32"):
 
 
 @dataclass
-class InMemory:
+class InMemory(FeatureDataset):
     examples: list
     info: FeatureInfo = INFO
 
@@ -65,9 +65,6 @@ class InMemory:
 
     def sample(self, number):
         return self.examples[number]
-
-    def place(self, number):
-        return f"sample {number}"
 
     def read(self, stretches):
         return [Example(*(part[a:b] for part in vars(self.examples[i]).values())) for i, a, b in stretches]
