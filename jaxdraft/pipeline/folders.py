@@ -1,9 +1,8 @@
-"""Which folders of `jaxdraft run` belong to which input.
+"""The folders of `jaxdraft run`: which belong to which input, and which hold earlier runs.
 
 The first input has prepared/ and features/, the next prepared-2/ and features-2/, and so on. The folders say
 what they were made from, so an input keeps its own when others are added or their order changes.
-
-`jaxdraft run` with one more input: the finished run is set aside, and a new one goes on from it.
+When an input is added to a finished run, that run is set aside, and a new one continues from it.
 """
 
 import dataclasses
@@ -11,7 +10,7 @@ import itertools
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,20 +36,18 @@ from jaxdraft.text.corpus import Corpus
 from jaxdraft.text.folder import earlier_manifest
 
 PREPARED, FEATURES = "prepared", "features"
+_RESULTS = (DRAFTER, EVALUATION, REPORT)
 
 
 @dataclass(frozen=True)
-class Place:
-    run: Path
-    number: int
+class InputFolders:
+    prepared: Path
+    features: Path
 
-    @property
-    def prepared(self) -> Path:
-        return self.run / f"{PREPARED}{self._ending}"
-
-    @property
-    def features(self) -> Path:
-        return self.run / f"{FEATURES}{self._ending}"
+    @classmethod
+    def numbered(cls, run: Path, number: int) -> "InputFolders":
+        ending = f"-{number}" if number > 1 else ""
+        return cls(run / f"{PREPARED}{ending}", run / f"{FEATURES}{ending}")
 
     @cached_property
     def origin(self) -> dict[str, Any]:
@@ -59,57 +56,69 @@ class Place:
 
     @cached_property
     def store(self) -> dict[str, Any]:
-        with suppress(UserError):  # `extract` mends a damaged manifest.
+        with suppress(UserError):  # `extract` repairs a damaged manifest.
             return STORE.read(self.features)
         return {}
 
     def extracts(self, prepared: Path) -> bool:
-        return str(prepared.resolve()) in shlex.split(self.store.get("command") or "")
+        """A store that does not record its source names it in the command that repairs it."""
+        source, command = self.store.get("source"), self.store.get("command") or ""
+        return str(prepared.resolve()) in ([source] if source else shlex.split(command))
 
     @property
     def is_free(self) -> bool:
         """Without prepared data beside it, a store may be that of prepared data from elsewhere."""
         return not self.origin and (self.prepared.exists() or not self.store or self.extracts(self.prepared))
 
-    @property
-    def _ending(self) -> str:
-        return f"-{self.number}" if self.number > 1 else ""
-
 
 @dataclass(frozen=True)
 class Text:
+    """An input that is to be prepared and extracted."""
+
     name: str
     corpus: Corpus
     settings: PrepareSettings
 
-    def content(self, places: Sequence[Place]) -> str:
+    def content(self, known: Sequence[InputFolders]) -> str:
         """A file that a folder knows by its stamp is not read."""
         stamp = self.corpus.stamp()
-        known = (place.origin["input_digest"] for place in places if place.origin.get("input_stamp") == stamp)
-        return next(known, None) or self.corpus.digest()
+        digests = (each.origin["input_digest"] for each in known if each.origin.get("input_stamp") == stamp)
+        return next(digests, None) or self.corpus.digest()
+
+    def content_in(self, folders: InputFolders) -> str | None:
+        return folders.origin.get("input_digest")
+
+    def is_named_in(self, folders: InputFolders) -> bool:
+        return folders.origin.get("data_path") == self.name
 
 
 @dataclass(frozen=True)
 class Ready:
-    """Data that was prepared elsewhere, and needs only a store."""
+    """An input that was prepared elsewhere, and needs only a store."""
 
     name: str
     folder: Path
 
-    def content(self, places: Sequence[Place]) -> str:
+    def content(self, known: Sequence[InputFolders]) -> str:
         return open_prepared(self.folder).fingerprint
+
+    def content_in(self, folders: InputFolders) -> str | None:
+        return extracted_from(folders.features)
+
+    def is_named_in(self, folders: InputFolders) -> bool:
+        return folders.extracts(self.folder)
 
 
 def find_places(
     run: Path, inputs: Sequence[Text | Ready], base: Path | None, store: dict[str, Any], alone: bool
-) -> list[Place]:
+) -> list[InputFolders]:
     """What the pipeline `base` has made of an input is linked to, if its `store` has these entries.
 
-    An input that is `alone` has the first place, whose folders refuse any other data.
+    An input that is `alone` has the first folders, which refuse any other data.
     """
-    own, theirs = _places_in(run), _places_in(base) if base else []
+    own, theirs = _folders_in(run), _folders_in(base) if base else []
     if alone and len(own) < 2 and not theirs:
-        return [Place(run, 1) for _ in inputs]
+        return [InputFolders.numbered(run, 1) for _ in inputs]
     contents = [each.content([*own, *theirs]) for each in inputs]
     for number, content in enumerate(contents):
         if (earlier := contents.index(content)) < number:
@@ -118,65 +127,19 @@ def find_places(
     found = [_holding(own, each, content) for each, content in zip(inputs, contents, strict=True)]
     for number, each in enumerate(inputs):
         # An input that has changed meets its old folder, which refuses it and says why.
-        found[number] = found[number] or next((p for p in own if p not in found and _named(p, each)), None)
-    free = (place for n in itertools.count(1) if (place := Place(run, n)) not in found and place.is_free)
+        named = (folders for folders in own if folders not in found and each.is_named_in(folders))
+        found[number] = found[number] or next(named, None)
+    numbered = (InputFolders.numbered(run, number) for number in itertools.count(1))
+    free = (folders for folders in numbered if folders not in found and folders.is_free)
     for number, each in enumerate(inputs):
         if found[number] is None:
-            found[number] = place = next(free)
-            if lent := _holding(theirs, each, contents[number]):
-                _borrow(place, lent, each, store)
-    return [place for place in found if place]
+            found[number] = folders = next(free)
+            if existing := _holding(theirs, each, contents[number]):
+                _reuse(existing, folders, each, store)
+    return [folders for folders in found if folders]
 
 
-def _places_in(run: Path) -> list[Place]:
-    numbers = set()
-    for path in run.glob("*"):
-        if named := re.fullmatch(rf"(?:{PREPARED}|{FEATURES})(?:-([1-9]\d*))?", path.name):
-            if not path.exists():
-                raise UserError(
-                    f"{path} is a link to {path.readlink()}, which is gone. Restore that, or delete the link "
-                    "to have the data made again."
-                )
-            numbers.add(int(named[1] or 1))
-    return [Place(run, number) for number in sorted(numbers)]
-
-
-def _holding(places: Sequence[Place], each: Text | Ready, content: str) -> Place | None:
-    if isinstance(each, Text):
-        return next((place for place in places if place.origin.get("input_digest") == content), None)
-    return next((place for place in places if extracted_from(place.features) == content), None)
-
-
-def _named(place: Place, each: Text | Ready) -> bool:
-    return (
-        place.origin.get("data_path") == each.name if isinstance(each, Text) else place.extracts(each.folder)
-    )
-
-
-def _borrow(place: Place, lent: Place, each: Text | Ready, store: dict[str, Any]) -> None:
-    if isinstance(each, Text):
-        wanted = origin.input_origin(each.settings, each.corpus, lent.origin["input_digest"])
-        if changes := origin.changes(lent.origin, wanted):
-            console.warn(
-                f"{each.name} is prepared again, as {lent.prepared} has other settings: "
-                f"{'; '.join(changes)}. A sample whose tokens change counts as a new one."
-            )
-            return
-        _link(place.prepared, lent.prepared)
-    if lent.store and not files.differences(lent.store, store):
-        _link(place.features, lent.features)
-
-
-def _link(link: Path, folder: Path) -> None:
-    if not link.exists():
-        link.symlink_to(os.path.relpath(folder.resolve(), link.parent.resolve()))
-        console.note(f"{link} is a link to {folder}.")
-
-
-_RESULTS = (DRAFTER, EVALUATION, REPORT)
-
-
-def continue_run(settings: TrainSettings, data: Callable[[], OpenInputs]) -> TrainSettings:
+def continue_run(settings: TrainSettings, data: OpenInputs) -> TrainSettings:
     """The settings to train with. Earlier runs are beside `save_path`, as training-1, training-2 and so on.
 
     Each rename leaves a state from which this works again, with the new inputs or with the old.
@@ -184,8 +147,8 @@ def continue_run(settings: TrainSettings, data: Callable[[], OpenInputs]) -> Tra
     training, folder = settings.save_path, settings.save_path.parent
     repair_manifest(training)
     if not RUN.holds(training) and not checkpoints_of(training) and (last := _last(folder, TRAINING)):
-        # Going on has not begun, so the user is still free to take the new input out again.
-        if identity.added_inputs(RUN.read(_numbered(training, last)), data()):
+        # The new run has not begun, so the user is still free to take the new input out again.
+        if identity.added_inputs(RUN.read(_numbered(training, last)), data):
             for name in _RESULTS:
                 _move(folder / name, _numbered(folder / name, last))
         else:
@@ -193,8 +156,13 @@ def continue_run(settings: TrainSettings, data: Callable[[], OpenInputs]) -> Tra
                 _move(_numbered(folder / name, last), folder / name)
             _numbered(training, last).rename(training)
     several = len(settings.data_path) > 1
-    if several and RUN.holds(training) and (new := identity.added_inputs(RUN.read(training), data())):
-        _require_ready(settings, new)
+    if several and RUN.holds(training) and (new := identity.added_inputs(RUN.read(training), data)):
+        if not (training / BUDGET).exists():
+            raise UserError(
+                f"{training} has not finished, so it cannot go on with {', '.join(new)} yet. Finish it with "
+                "the inputs that it began with, and then add the new ones, whose features are kept."
+            )
+        check_fixed_settings(settings, training)
         number = max(_last(folder, TRAINING), _last(folder, DRAFTER)) + 1
         for name in (TRAINING, *_RESULTS):
             _move(folder / name, _numbered(folder / name, number))
@@ -214,33 +182,58 @@ def continue_run(settings: TrainSettings, data: Callable[[], OpenInputs]) -> Tra
     )
 
 
-def _require_ready(settings: TrainSettings, new: list[str]) -> None:
-    training = settings.save_path
-    if not (training / BUDGET).exists():
-        raise UserError(
-            f"{training} has not finished, so it cannot go on with {', '.join(new)} yet. Finish it with the "
-            "inputs that it began with, and then add the new ones, whose features are kept."
-        )
-    check_fixed_settings(settings, training)
-
-
 def check_fixed_settings(settings: RecipeSettings, training: Path, but: tuple[str, ...] = ()) -> None:
     """Refuses those that the run in this folder cannot change, whether it resumes or takes a new input."""
     if not RUN.holds(training):
         return
     manifest = RUN.read(training)
     recorded, config = manifest["settings"], config_in_manifest(manifest)
-    plain = (
-        family_of(config).resolve_defaults(settings, config).plain()
-    )  # A run records them as its family sets them.
+    # A run records its settings as its family resolves them.
+    plain = family_of(config).resolve_defaults(settings, config).plain()
     names = [name for name in FIXED_SETTINGS if name in recorded and name not in but]
-    if changes := files.differences(
-        *({flag(name): each[name] for name in names} for each in (recorded, plain))
-    ):
+    before, now = ({flag(name): each[name] for name in names} for each in (recorded, plain))
+    if changes := files.differences(before, now):
         raise UserError(
             f"{training} was started with other settings: {'; '.join(changes)}. Restore them to go on, or "
             "choose another --save-path, with --continue-from if it has finished."
         )
+
+
+def _folders_in(run: Path) -> list[InputFolders]:
+    numbers = set()
+    for path in run.glob("*"):
+        if named := re.fullmatch(rf"(?:{PREPARED}|{FEATURES})(?:-([1-9]\d*))?", path.name):
+            if not path.exists():
+                raise UserError(
+                    f"{path} is a link to {path.readlink()}, which is gone. Restore that, or delete the link "
+                    "to have the data made again."
+                )
+            numbers.add(int(named[1] or 1))
+    return [InputFolders.numbered(run, number) for number in sorted(numbers)]
+
+
+def _holding(known: Sequence[InputFolders], each: Text | Ready, content: str) -> InputFolders | None:
+    return next((folders for folders in known if each.content_in(folders) == content), None)
+
+
+def _reuse(existing: InputFolders, own: InputFolders, each: Text | Ready, store: dict[str, Any]) -> None:
+    if isinstance(each, Text):
+        wanted = origin.input_origin(each.settings, each.corpus, existing.origin["input_digest"])
+        if changes := origin.changes(existing.origin, wanted):
+            console.warn(
+                f"{each.name} is prepared again, as {existing.prepared} has other settings: "
+                f"{'; '.join(changes)}. A sample whose tokens change counts as a new one."
+            )
+            return
+        _link(own.prepared, existing.prepared)
+    if existing.store and not files.differences(existing.store, store):
+        _link(own.features, existing.features)
+
+
+def _link(link: Path, folder: Path) -> None:
+    if not link.exists():
+        link.symlink_to(os.path.relpath(folder.resolve(), link.parent.resolve()))
+        console.note(f"{link} is a link to {folder}.")
 
 
 def _last(folder: Path, name: str) -> int:

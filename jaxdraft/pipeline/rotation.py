@@ -29,7 +29,7 @@ from jaxdraft.pipeline.cache import FeatureCache, require_same_states, stores_in
 from jaxdraft.pipeline.folders import continue_run
 from jaxdraft.pipeline.sizes import Sizes, may_cut_validation, samples_by_step
 from jaxdraft.pipeline.stages import Staging
-from jaxdraft.pipeline.worker import call_in_worker, pickled
+from jaxdraft.pipeline.worker import call_in_worker
 from jaxdraft.runs.checkpoint import Unusable
 from jaxdraft.runs.folder import ROTATIONS, RUN, TRAINING
 from jaxdraft.runs.history import checkpoints_of, repair_manifest
@@ -92,10 +92,8 @@ def rotate(
 ) -> TrainSettings | None:
     """Returns the settings of the finished training. Otherwise `show` has said what to do next."""
     settings = staging.settings
-    rotations = _Rotations(staging, data, continue_run(staging.training(False), lambda: data), greedy)
+    rotations = _Rotations(staging, data, continue_run(staging.training(False), data), greedy)
     by_hand = bool(settings.vllm_endpoint and not settings.server_command)
-    if settings.server_command:
-        pickled(rotations.advance)
     while True:
         moved, finished = (
             call_in_worker(rotations.advance) if settings.server_command else rotations.advance()

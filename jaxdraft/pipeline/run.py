@@ -47,7 +47,7 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
             if settings.stop_after in ("prepare", "extract"):
                 return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
             data = staging.numbered(stored) if stored else staging.opened(stored)
-            training = continue_run(staging.training(stored), lambda: data)
+            training = continue_run(staging.training(stored), data)
             train(training, greedy, data)
         if settings.stop_after == "train":
             return training.save_path

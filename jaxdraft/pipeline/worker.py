@@ -1,4 +1,4 @@
-"""Calls a function in a process of its own. JAX gives a card's memory back only when its process ends."""
+"""Calls a function in a subprocess. JAX gives a GPU's memory back only when its process ends."""
 
 import os
 import pickle
@@ -18,7 +18,15 @@ Returned = TypeVar("Returned")
 
 def call_in_worker(function: Callable[..., Returned], *arguments: Any) -> Returned:
     """The process gets this one's signals, and ends at once if this one is killed."""
-    call, (answers, answering) = pickled(function, *arguments), os.pipe()
+    try:
+        # Twice, so that the worker has read all of it, and can notice a kill, before its slow imports.
+        call = pickle.dumps(pickle.dumps((function, arguments)))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"With --server-command, training has its own process, so loss_fn and optimizer must be things "
+            f"that pickle can send: {error}"
+        ) from None
+    answers, answering = os.pipe()
     start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import answer; answer({answering})"
     with (
         os.fdopen(answers, "rb") as answer,
@@ -37,24 +45,14 @@ def call_in_worker(function: Callable[..., Returned], *arguments: Any) -> Return
     if status:
         cause = f"was ended by {signal.Signals(-status).name}" if status < 0 else "failed, as it says above"
         raise UserError(f"The training process {cause}. The same command resumes from the last checkpoint.")
-    returned, error, lines = pickle.loads(content)
-    if error:
-        raise error(console.Lines(*lines))
+    returned, kind, lines = pickle.loads(content)
+    if kind:
+        raise kind(console.Lines(*lines))
     return returned
 
 
-def pickled(function: Callable[..., Any], *arguments: Any) -> bytes:
-    try:
-        return pickle.dumps(pickle.dumps((function, arguments)))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"With --server-command, training has its own process, so loss_fn and optimizer must be things "
-            f"that pickle can send: {error}"
-        ) from None
-
-
 def answer(descriptor: int) -> None:
-    """The other process's side."""
+    """The worker's side."""
     os.set_inheritable(descriptor, False)
     call = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_caller, daemon=True).start()
