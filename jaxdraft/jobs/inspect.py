@@ -1,9 +1,5 @@
-"""`jaxdraft inspect`: any input as the trainer sees it.
+"""`jaxdraft inspect`: any input as the trainer sees it, with its supervised text marked."""
 
-Prints samples with their supervised text marked.
-"""
-
-import itertools
 import json
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -16,8 +12,8 @@ from rich.text import Text
 
 from jaxdraft import console
 from jaxdraft.config.commands import InspectSettings
-from jaxdraft.data.dataset import Sample, SampleSet, Skips
-from jaxdraft.errors import BadSample, UserError
+from jaxdraft.data.dataset import Dataset, Sample, Skips
+from jaxdraft.errors import UserError
 from jaxdraft.storage.inputs import kind_of, open_features
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.text.chat import Chat, load_tokenizer, open_chat
@@ -43,6 +39,19 @@ def inspect(settings: InspectSettings) -> tuple[Samples, Any]:
     return samples, None if settings.json else _tokenizer(settings, recorded)
 
 
+def show(settings: InspectSettings) -> None:
+    samples, tokenizer = inspect(settings)
+    output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for place, sample in samples:
+        if settings.json:
+            ids, mask = sample.token_ids.tolist(), sample.loss_mask.astype(int).tolist()
+            print(json.dumps({"token_ids": ids, "loss_mask": mask}))
+        else:
+            sizes = f"{len(sample.token_ids):,} tokens, {int(sample.loss_mask.sum()):,} ⟦supervised⟧"
+            output.print(f"{console.printable(place)}: {sizes}", style="bold")
+            output.print(_marked(sample, tokenizer), end="\n\n")
+
+
 def _tokenizer(settings: InspectSettings, recorded: str | None) -> Any:
     """Token ids can be shown without one."""
     if target := settings.target or recorded:
@@ -53,8 +62,8 @@ def _tokenizer(settings: InspectSettings, recorded: str | None) -> Any:
     return None
 
 
-def _stored(samples: SampleSet, settings: InspectSettings, skips: Skips) -> Samples:
-    total = len(samples.index.lengths)
+def _stored(samples: Dataset, settings: InspectSettings, skips: Skips) -> Samples:
+    total = len(samples)
     unreadable = len(skips)
     for number in range(total)[: settings.max_samples]:
         with skips.catching(place := samples.place(number)):
@@ -69,17 +78,10 @@ def _conversations(settings: InspectSettings, skips: Skips) -> Samples:
             raise UserError(f"{settings.data_path} holds text, which needs a tokenizer. Give --target.")
         return open_chat(settings.target, settings)
 
-    total = 0
     corpus = open_corpus(settings.data_path, settings.subset, settings.split)
-    for place, entry in itertools.islice(corpus, settings.max_samples):
-        total += 1
+    for place, entry in corpus.usable(skips, settings.max_samples):
         with skips.catching(place):
-            if isinstance(entry, BadSample):
-                raise entry
             yield from _samples_of(place, entry, chat)
-    if not total:
-        raise UserError(f"{settings.data_path} holds no conversations.")
-    skips.report(total)
 
 
 def _samples_of(place: str, entry: Conversation | Sample, chat: Callable[[], Chat]) -> Samples:
@@ -95,19 +97,6 @@ def _samples_of(place: str, entry: Conversation | Sample, chat: Callable[[], Cha
             " (`prepare` has the target go on from its end)" if unanswered and sample is samples[-1] else ""
         )
         yield place + ordinal + remark, sample
-
-
-def show(settings: InspectSettings) -> None:
-    samples, tokenizer = inspect(settings)
-    output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for place, sample in samples:
-        if settings.json:
-            ids, mask = sample.token_ids.tolist(), sample.loss_mask.astype(int).tolist()
-            print(json.dumps({"token_ids": ids, "loss_mask": mask}))
-        else:
-            sizes = f"{len(sample.token_ids):,} tokens, {int(sample.loss_mask.sum()):,} ⟦supervised⟧"
-            output.print(f"{console.printable(place)}: {sizes}", style="bold")
-            output.print(_marked(sample, tokenizer), end="\n\n")
 
 
 def _marked(sample: Sample, tokenizer: Any) -> Text:

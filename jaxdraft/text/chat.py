@@ -14,8 +14,8 @@ from typing import Any
 from jaxdraft import console, files, hub
 from jaxdraft.config.commands import ConversationSettings
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.text.messages import Turn
 from jaxdraft.text.reasoning import ReasoningFormat
-from jaxdraft.text.records import Turn
 from jaxdraft.text.template import (
     ANSWER,
     MARK,

@@ -1,17 +1,16 @@
-"""The project's own prompts, for a demonstration that needs no file from the user.
-
-Finds the files behind a `--data-path`, and reads their conversations in order.
-"""
+"""Finds the files behind a `--data-path`, and reads their conversations in order."""
 
 import fnmatch
 import hashlib
 import itertools
+import json
 import re
+import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,59 +19,23 @@ import yaml
 from huggingface_hub import errors
 
 from jaxdraft import console
-from jaxdraft.data.dataset import Sample
+from jaxdraft.data.dataset import Sample, Skips
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.files import natural_order
-from jaxdraft.text.fields import Batches
+from jaxdraft.text.fields import MAIN_FIELDS
 from jaxdraft.text.files import Records, read_records
-from jaxdraft.text.messages import describe
 from jaxdraft.text.records import Conversation, parse_record
-
-TRAINING = "demo-prompts"
-HELD_OUT = "demo-prompts-held-out"
-FILE = Path(__file__).with_name("demo.yaml")
-
-_TRIES_A_TEMPLATE = 120
-_SLOT = re.compile(r"\{(?:(\d+)-(\d+)|([a-z_]+)(\d?))\}")
-
-
-def demo_records(name: str) -> list[dict[str, str]]:
-    """Distinct prompts in a fixed order. It takes the templates in turn, so the first N cover all alike."""
-    book = yaml.safe_load(FILE.read_text(encoding="utf-8"))
-    microbatches = []
-    for category, templates in book["held_out" if name == HELD_OUT else "templates"].items():
-        for template in templates:
-            filled = (_fill(template, book["topics"], attempt) for attempt in range(_TRIES_A_TEMPLATE))
-            microbatches.append([{"prompt": text, "category": category} for text in dict.fromkeys(filled)])
-    return [
-        record
-        for one_of_each in itertools.zip_longest(*microbatches)
-        for record in sorted(filter(None, one_of_each), key=lambda record: _draw(record["prompt"]))
-    ]
-
-
-def _fill(template: str, topics: dict[str, list[str]], attempt: int) -> str:
-    def choose(slot: re.Match[str]) -> str:
-        low, high, topic, ordinal = slot.groups()
-        if not topic:
-            return str(int(low) + _draw(template, attempt, slot.start()) % (int(high) - int(low) + 1))
-        choices = topics[topic]
-        first = _draw(template, attempt, topic)
-        stride = 1 + _draw(template, attempt) % (len(choices) // 3)  # Three strides never come full circle.
-        return choices[(first + stride * (int(ordinal or 1) - 1)) % len(choices)]
-
-    return _SLOT.sub(choose, template)
-
-
-def _draw(*seed: object) -> int:
-    """A random number that, unlike those of `random`, is the same in every version of Python."""
-    return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8])
-
 
 Entry = tuple[str, Conversation | Sample | BadSample]
 """A place, and what is there."""
 
-_CARD = "README.md"
+TRAINING = "demo-prompts"
+HELD_OUT = "demo-prompts-held-out"
+_DEMO_FILE = Path(__file__).with_name("demo.yaml")
+
+_TRIES_A_TEMPLATE = 120
+_SLOT = re.compile(r"\{(?:(\d+)-(\d+)|([a-z_]+)(\d?))\}")
+_README = "README.md"
 _ENDINGS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 _NOT_DATA = re.compile(
     r"(dataset_(infos?|dict)|state|manifest)\.json|skipped\.jsonl|(readme|licen[sc]e|notice|requirements)\b.*"
@@ -80,6 +43,8 @@ _NOT_DATA = re.compile(
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5}).*")
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "eval": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+_REQUEST, _RESULT = {"body", "params"}, {"response", "result", "error"}  # the fields of a batch's two sides
+_LISTED = 30  # unread fields in a warning
 
 
 @dataclass(frozen=True)
@@ -105,9 +70,22 @@ class Corpus:
         finally:
             self.name_unread(counts, total)
 
+    def usable(self, skips: Skips, limit: int | None = None) -> Iterator[tuple[str, Conversation | Sample]]:
+        """Of the first `limit` records. The others go to `skips`, whose share is checked at the end."""
+        total = 0
+        for place, entry in itertools.islice(self, limit):
+            total += 1
+            if isinstance(entry, BadSample):
+                skips.add(place, entry)
+            else:
+                yield place, entry
+        if not total:
+            raise UserError(f"{self.name} holds no conversations.")
+        skips.report(total)
+
     def records(self) -> Records:
         """Not parsed yet. A batch's requests have their results."""
-        with Batches(lambda: (record for _, record in self._records())) as batches:
+        with _Batches(lambda: (record for _, record in self._records())) as batches:
             for place, record in self._records():
                 try:
                     if not batches.is_joined_elsewhere(record):
@@ -116,8 +94,12 @@ class Corpus:
                     yield place, reason
 
     def name_unread(self, counts: Counter[str], total: int) -> None:
-        if counts:
-            self._say(f"{self.name}: {describe(counts, total)}", topic="unread fields")
+        named = [f"`{name}` in {count:,}" for name, count in counts.most_common(_LISTED)]
+        if len(counts) > _LISTED:
+            named.append(f"{len(counts) - _LISTED:,} more fields")
+        if named:
+            listed = f"{', '.join(named)}, of {total:,} record{'s' * (total > 1)}"
+            self._say(f"{self.name}: these fields are not read: {listed}", topic="unread fields")
 
     def stamp(self) -> str:
         """Quick to take. While it stays the same, so does the digest."""
@@ -177,7 +159,7 @@ def open_corpus(data_path: str | Path, subset: str | None = None, split: str | N
     if is_demo or path.is_file():
         if subset or split:
             raise UserError(f"{name} is a single file, so --subset and --split have nothing to choose from.")
-        return Corpus(name, {name: lambda: FILE if is_demo else path})
+        return Corpus(name, {name: lambda: _DEMO_FILE if is_demo else path})
     if path.is_dir():
         return _choose(name, _listing(path), path.joinpath, subset, split)
     if path.exists():
@@ -210,6 +192,92 @@ def join_corpora(parts: Sequence[Corpus]) -> Corpus:
             raise UserError(f"{twice[0]} would be read twice, as two --data-path hold it. Leave one out.")
         files |= part.files
     return Corpus(" + ".join(part.name for part in parts), files, parts=tuple(parts))
+
+
+def demo_records(name: str) -> list[dict[str, str]]:
+    """The project's own prompts, in a fixed order. The templates alternate, so any first N cover all."""
+    book = yaml.safe_load(_DEMO_FILE.read_text(encoding="utf-8"))
+    by_template = []
+    for category, templates in book["held_out" if name == HELD_OUT else "templates"].items():
+        for template in templates:
+            filled = (_fill(template, book["topics"], attempt) for attempt in range(_TRIES_A_TEMPLATE))
+            by_template.append([{"prompt": text, "category": category} for text in dict.fromkeys(filled)])
+    return [
+        record
+        for one_of_each in itertools.zip_longest(*by_template)
+        for record in sorted(filter(None, one_of_each), key=lambda record: _draw(record["prompt"]))
+    ]
+
+
+def _fill(template: str, topics: dict[str, list[str]], attempt: int) -> str:
+    def choose(slot: re.Match[str]) -> str:
+        low, high, topic, ordinal = slot.groups()
+        if not topic:
+            return str(int(low) + _draw(template, attempt, slot.start()) % (int(high) - int(low) + 1))
+        choices = topics[topic]
+        first = _draw(template, attempt, topic)
+        stride = 1 + _draw(template, attempt) % (len(choices) // 3)  # Three strides never come full circle.
+        return choices[(first + stride * (int(ordinal or 1) - 1)) % len(choices)]
+
+    return _SLOT.sub(choose, template)
+
+
+def _draw(*seed: object) -> int:
+    """A random number that, unlike those of `random`, is the same in every version of Python."""
+    return int.from_bytes(hashlib.sha256(repr(seed).encode()).digest()[:8])
+
+
+class _Batches(ExitStack):
+    """Joins a batch's requests to its results, which are in other files and in any order.
+
+    `records` goes through the whole corpus. It is called only once a record of a batch turns up.
+    """
+
+    def __init__(self, records: Callable[[], Iterable[Any]]) -> None:
+        super().__init__()
+        self._records = records
+
+    def is_joined_elsewhere(self, record: Any) -> bool:
+        """Whether this is a result, and its request is there to take it."""
+        return _side(record) == "result" and bool(self._find(record, "request"))
+
+    def joined(self, record: Any) -> Any:
+        """A request with its result, if there is one. Any other record as it is."""
+        if _side(record) != "request" or not (results := self._find(record, "result")):
+            return record
+        if len(results) > 1 or len(self._find(record, "request")) > 1:
+            raise BadSample("its custom_id is not unique, so its result is unknown; give one batch at a time")
+        return record | json.loads(results[0])
+
+    def _find(self, record: dict[str, Any], side: str) -> list[str]:
+        query = "SELECT result FROM sides WHERE id = ? AND side = ? LIMIT 2"
+        return [result for (result,) in self._table.execute(query, (ascii(record["custom_id"]), side))]
+
+    @cached_property
+    def _table(self) -> sqlite3.Connection:
+        table = sqlite3.connect("")  # A temporary file, so memory does not grow with the batch.
+        self.callback(table.close)
+        table.execute("CREATE TABLE sides (id, side, result)")
+        for record in self._records():
+            if side := _side(record):
+                result = json.dumps({key: record[key] for key in _RESULT & record.keys()}, default=str)
+                table.execute(
+                    "INSERT INTO sides VALUES (?, ?, ?)", (ascii(record["custom_id"]), side, result)
+                )
+        table.execute("CREATE INDEX by_id ON sides (id, side)")
+        return table
+
+
+def _side(record: Any) -> str | None:
+    if not (isinstance(record, dict) and isinstance(record.get("custom_id"), str | int)):
+        return None
+    present = {key for key, value in record.items() if value}
+    match bool(present & (_REQUEST | MAIN_FIELDS)), bool(present & _RESULT):
+        case True, False:
+            return "request"
+        case False, True:
+            return "result"
+    return None
 
 
 def _is_demo(name: str) -> bool:
@@ -279,7 +347,7 @@ def _choose(
         raise UserError(f"{name} holds no file that ends in {', '.join(_ENDINGS)}, gzipped or not.")
     if passed := [file for file in others if file not in data and not file.lower().endswith(".md")]:
         console.warn(f"{name}: {len(passed):,} files with other endings are not read, such as {passed[0]}")
-    if declared := _declared_subsets(fetch(_CARD) if _CARD in listed else None):
+    if declared := _declared_subsets(fetch(_README) if _README in listed else None):
         usual = next(iter(declared)) if len(declared) == 1 else "default"
         subset = subset or next((key for key, entry in declared.items() if entry.get("default")), usual)
         splits = _declared_splits(_pick(name, "subset", declared, subset), data)
@@ -289,7 +357,7 @@ def _choose(
             data = _pick(name, "subset", {f: _matching(f"{f}/*", data) for f in sorted(folders)}, subset)
         splits = _named_splits(data)
     if not splits:
-        raise UserError(f"{name} has none of the files that its {_CARD} lists.")
+        raise UserError(f"{name} has none of the files that its {_README} lists.")
     training = [key for key in splits if "train" in key]
     split = split or (training[0] if len(training) == 1 else "train")
     chosen = _pick(name, "split", splits, split)
@@ -350,10 +418,9 @@ def _named_splits(files: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for file in files:
         words = [_SPLITS[word] for word in re.split(r"[^a-z]+", file.lower()) if word in _SPLITS]
-        if words and (sharded := re.fullmatch(r"(\w+_\w+)-\d{5}-of-\d{5}.*", PurePosixPath(file).name)):
-            words = (
-                [sharded[1]] if _SPLITS.keys() & set(sharded[1].split("_")) else words
-            )  # such as train_sft
+        sharded = re.fullmatch(r"(\w+_\w+)-\d{5}-of-\d{5}.*", PurePosixPath(file).name)
+        if words and sharded and _SPLITS.keys() & set(sharded[1].split("_")):
+            words = [sharded[1]]  # such as train_sft
         splits.setdefault(words[-1] if words else "train", []).append(file)
     return splits
 

@@ -1,7 +1,4 @@
-"""Streams the records of JSON text, however it is laid out.
-
-Streams the records of one file. Its content tells its format and encoding; its name only breaks ties.
-"""
+"""Streams the records of one file. Its content tells its format and encoding; its name only breaks ties."""
 
 import csv
 import gzip
@@ -19,31 +16,148 @@ import chardet
 
 from jaxdraft import console
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.text.fields import (
-    FIELDS,
-    MAIN_FIELDS,
-    MAX_NESTING,
-    MAX_RECORD,
-    bounded_lines,
-    check_expansion,
-    field_name,
-    too_long,
-)
-from jaxdraft.text.messages import worth_naming
+from jaxdraft.text.fields import FIELDS, MAIN_FIELDS, MAX_NESTING, TOO_DEEP, field_name, worth_naming
 
 Records = Iterator[tuple[str, Any]]
 """Each record's place in its file, and its value or a `BadSample`."""
 
 Warn = Callable[[str], None]
 
-_CHUNK = 2**16
+# With these limits, a wrong input is refused before it takes all memory.
+MAX_RECORD = 2**24  # characters
+_MAX_EXPANSION = 500  # unpacked bytes for each packed one, beyond the first _FREE_BYTES
+_FREE_BYTES = 2**21
+
 _JSON_START = re.compile(r'\s*(\[\s*)*(\{\s*(["\'}]|$)|\[\s*("|\]\s*$|$))')
 _SPACE = re.compile(r"[\s\ufeff]*")
 _REMARKS = ("```", "//", "#")  # They start lines that people put around JSON.
 _DECODER = json.JSONDecoder(strict=False)
+_HEAD = 2**16  # what is read at once, and looked at to tell the format
+_TITLE_LINES = 10
+_ROWS_TRIED = 20
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_UNICODE = ["utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))]
+_ENCODINGS = [
+    *_UNICODE,
+    *(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))),
+    "gb18030",
+    "big5",
+    "koi8-r",
+]
+# chardet gives this much to the wrong code page for a Western text with an accent or two.
+_WEAK_CONFIDENCE = 0.078
 
 
-def json_reader(first_lines: list[str], suffix: str) -> Callable[[IO[str], str, Warn], Records] | None:
+def read_records(path: Path, name: str, warn: Warn = console.warn) -> Records:
+    """`name` is the file as the user knows it."""
+    with io.BufferedReader(io.FileIO(path), _HEAD) as file:
+        start = file.peek(8)[:8]
+        if start.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from _columnar(path, name, start)
+        elif start.startswith(b"\x1f\x8b"):
+            yield from _textual(io.BufferedReader(_Unpacked(file, name), _HEAD), name, warn)
+        else:
+            yield from _textual(file, name, warn)
+
+
+class _Unpacked(io.RawIOBase):
+    def __init__(self, packed: IO[bytes], name: str) -> None:
+        # Small reads keep `packed.tell()` close to what has really been unpacked.
+        source: Any = SimpleNamespace(read=lambda size: packed.read(min(size, 2**13)))
+        self._packed, self._name, self._gzip = packed, name, gzip.GzipFile(fileobj=source, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._gzip.readinto(buffer)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{self._name} is cut short or damaged: {error}. Copy it again.") from None
+        _check_expansion(self._name, self._gzip.tell(), self._packed.tell())
+        return count
+
+
+def _columnar(path: Path, name: str, start: bytes) -> Records:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        with pa.OSFile(str(path)) as file:
+            if start.startswith(b"PAR1"):
+                table = pa.parquet.ParquetFile(file, buffer_size=_HEAD, pre_buffer=False)
+                groups = map(table.metadata.row_group, range(table.num_row_groups))
+                _check_expansion(name, sum(group.total_byte_size for group in groups), file.size())
+                batches = table.iter_batches(32, use_threads=False)
+            elif start.startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(file)
+            for batch in batches:
+                for offset in range(len(batch)):
+                    number += 1
+                    if (record := batch.slice(offset, 1)).nbytes > MAX_RECORD:
+                        raise _too_long(name, f"row {number}")
+                    yield f"row {number}", _without_nulls(record.to_pylist()[0])
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{name} is cut short or damaged: {error}. Copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column's objects share one set of members, and those that an object lacks are filled in as null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _textual(file: "io.BufferedReader[Any]", name: str, warn: Warn) -> Records:
+    start = file.peek(_HEAD)[:_HEAD]
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if (encoding := _encoding(start, suffix)) is None:
+        raise UserError(f"{name} is an archive or a binary file. Unpack it, or save it as JSON Lines or CSV.")
+    head = start.decode(encoding, "replace")
+    if not encoding.lower().startswith("utf") and (shown := re.search(r".{0,10}[^\x00-\x7f].{0,20}", head)):
+        warn(
+            f"{name} is not UTF-8; reading it as {encoding}, which gives {shown[0].strip()!r}. "
+            "If that is wrong, save it as UTF-8"
+        )
+    if head.startswith("version https://git-lfs"):
+        raise UserError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    lines = [line for line in re.split(r"\r\n?|\n", head) if line.strip()]
+    text = io.TextIOWrapper(file, encoding, "surrogateescape")
+    try:
+        if read_json := _json_reader(lines, suffix):
+            yield from read_json(text, name, warn)
+        elif header := _find_header(lines, suffix):
+            yield from _table(text, name, warn, *header)
+        elif lines and suffix in (*_JSON, *_TABLES, ".parquet"):
+            raise UserError(
+                f"{name} is not JSON, Parquet, or a table with a column such as prompt or messages: it "
+                f"starts with {lines[0][:60]!r}. If it holds a prompt a line, give it the ending .txt."
+            )
+        else:
+            stripped = (
+                (number, line.strip().lstrip("\ufeff")) for number, line in _bounded_lines(text, name)
+            )
+            yield from ((f"line {number}", line) for number, line in stripped if line)
+    except UnicodeError as error:
+        raise UserError(f"{name} is cut short, or is not {encoding} throughout: {error}.") from None
+
+
+def _encoding(start: bytes, suffix: str) -> str | None:
+    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    if not found["encoding"] or found["encoding"].lower().startswith("utf"):
+        return found["encoding"]
+    # chardet rules out UTF-8 at one stray byte, which should spoil only its own record.
+    beyond_ascii = re.findall(r"[^\x00-\x7f]", start.decode("utf-8", "replace"))
+    if suffix in _JSON or 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
+        return "utf-8-sig"
+    return found["encoding"] if found["confidence"] > _WEAK_CONFIDENCE else "Windows-1252"
+
+
+def _json_reader(first_lines: list[str], suffix: str) -> Callable[[IO[str], str, Warn], Records] | None:
     """The reader for a file that starts with these lines, or None if it is not JSON."""
     body = [line for line in first_lines if not line.lstrip().startswith(_REMARKS)]
     if body and _are_json_lines(body, suffix):
@@ -65,7 +179,7 @@ def _parsed(line: str) -> Any:
     try:
         return _DECODER.decode(line.strip().lstrip("\ufeff").removesuffix(","))
     except RecursionError:
-        return BadSample(f"it is nested more than {MAX_NESTING} deep")
+        return BadSample(TOO_DEEP)
     except json.JSONDecodeError as error:
         return BadSample(f"it is not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})")
     except ValueError:
@@ -73,7 +187,7 @@ def _parsed(line: str) -> Any:
 
 
 def _json_lines(text: IO[str], name: str, warn: Warn) -> Records:
-    for number, line in bounded_lines(text, name):
+    for number, line in _bounded_lines(text, name):
         if line.strip() and not line.lstrip().startswith(_REMARKS):
             yield f"line {number}", _parsed(line)
 
@@ -148,143 +262,21 @@ class _Window:
             except json.JSONDecodeError as error:
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
                 if unfinished and len(self._text) - self.position > MAX_RECORD:
-                    raise too_long(self._name, f"line {self.line()}") from None
+                    raise _too_long(self._name, f"line {self.line()}") from None
                 if unfinished and self._extend():
                     continue
                 self.position = error.pos
                 fault = error.msg.removesuffix(" at")
             except ValueError:
                 fault = "a number is too long"
-            raise UserError(f"{self._name}, line {self.line()} is not valid JSON: {fault}. Mend it there.")
+            raise UserError(f"{self._name}, line {self.line()} is not valid JSON: {fault}. Fix it there.")
 
     def _extend(self) -> bool:
         held = len(self._text) - self.position
-        if more := self._file.read(max(_CHUNK, min(held, MAX_RECORD + 1 - held))):
+        if more := self._file.read(max(_HEAD, min(held, MAX_RECORD + 1 - held))):
             self.line()
             self._text, self.position, self._counted = self._text[self.position :] + more, 0, 0
         return bool(more)
-
-
-_HEAD = 2**16
-_TITLE_LINES = 10
-_ROWS_TRIED = 20
-_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
-_UNICODE = ["utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be"))]
-_ENCODINGS = [
-    *_UNICODE,
-    *(f"cp{n}" for n in (874, 932, 949, *range(1250, 1258))),
-    "gb18030",
-    "big5",
-    "koi8-r",
-]
-_CHANCE = 0.078  # chardet gives this much to the wrong code page for a Western text with an accent or two.
-
-
-def read_records(path: Path, name: str, warn: Warn = console.warn) -> Records:
-    """`name` is the file as the user knows it."""
-    with io.BufferedReader(io.FileIO(path), _HEAD) as file:
-        start = file.peek(8)[:8]
-        if start.startswith((b"PAR1\x15", b"ARROW1", b"\xff\xff\xff\xff")):
-            yield from _columnar(path, name, start)
-        elif start.startswith(b"\x1f\x8b"):
-            yield from _textual(io.BufferedReader(_Unpacked(file, name), _HEAD), name, warn)
-        else:
-            yield from _textual(file, name, warn)
-
-
-class _Unpacked(io.RawIOBase):
-    def __init__(self, packed: IO[bytes], name: str) -> None:
-        # Small reads keep `packed.tell()` close to what has really been unpacked.
-        source: Any = SimpleNamespace(read=lambda size: packed.read(min(size, 2**13)))
-        self._packed, self._name, self._gzip = packed, name, gzip.GzipFile(fileobj=source, mode="rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            count = self._gzip.readinto(buffer)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{self._name} is cut short or damaged: {error}. Copy it again.") from None
-        check_expansion(self._name, self._gzip.tell(), self._packed.tell())
-        return count
-
-
-def _columnar(path: Path, name: str, start: bytes) -> Records:
-    import pyarrow as pa
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        with pa.OSFile(str(path)) as file:
-            if start.startswith(b"PAR1"):
-                table = pa.parquet.ParquetFile(file, buffer_size=_HEAD, pre_buffer=False)
-                groups = map(table.metadata.row_group, range(table.num_row_groups))
-                check_expansion(name, sum(group.total_byte_size for group in groups), file.size())
-                batches = table.iter_batches(32, use_threads=False)
-            elif start.startswith(b"ARROW1"):
-                reader = pa.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                for offset in range(len(batch)):
-                    number += 1
-                    if (record := batch.slice(offset, 1)).nbytes > MAX_RECORD:
-                        raise too_long(name, f"row {number}")
-                    yield f"row {number}", _without_nulls(record.to_pylist()[0])
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"{name} is cut short or damaged: {error}. Copy it again.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """A column's objects share one set of members, and those that an object lacks are filled in as null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _textual(file: "io.BufferedReader[Any]", name: str, warn: Warn) -> Records:
-    start = file.peek(_HEAD)[:_HEAD]
-    suffix = Path(name.lower().removesuffix(".gz")).suffix
-    if (encoding := _encoding(start, suffix)) is None:
-        raise UserError(f"{name} is an archive or a binary file. Unpack it, or save it as JSON Lines or CSV.")
-    head = start.decode(encoding, "replace")
-    if not encoding.lower().startswith("utf") and (shown := re.search(r".{0,10}[^\x00-\x7f].{0,20}", head)):
-        warn(
-            f"{name} is not UTF-8; reading it as {encoding}, which gives {shown[0].strip()!r}. "
-            "If that is wrong, save it as UTF-8"
-        )
-    if head.startswith("version https://git-lfs"):
-        raise UserError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    lines = [line for line in re.split(r"\r\n?|\n", head) if line.strip()]
-    text = io.TextIOWrapper(file, encoding, "surrogateescape")
-    try:
-        if read_json := json_reader(lines, suffix):
-            yield from read_json(text, name, warn)
-        elif header := _find_header(lines, suffix):
-            yield from _table(text, name, warn, *header)
-        elif lines and suffix in (*_JSON, *_TABLES, ".parquet"):
-            raise UserError(
-                f"{name} is not JSON, Parquet, or a table with a column such as prompt or messages: it "
-                f"starts with {lines[0][:60]!r}. If it holds a prompt a line, give it the ending .txt."
-            )
-        else:
-            stripped = ((number, line.strip().lstrip("\ufeff")) for number, line in bounded_lines(text, name))
-            yield from ((f"line {number}", line) for number, line in stripped if line)
-    except UnicodeError as error:
-        raise UserError(f"{name} is cut short, or is not {encoding} throughout: {error}.") from None
-
-
-def _encoding(start: bytes, suffix: str) -> str | None:
-    found = chardet.detect(start, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    if not found["encoding"] or found["encoding"].lower().startswith("utf"):
-        return found["encoding"]
-    # chardet rules out UTF-8 at one stray byte, which should spoil only its own record.
-    beyond_ascii = re.findall(r"[^\x00-\x7f]", start.decode("utf-8", "replace"))
-    if suffix in _JSON or 2 * beyond_ascii.count("\ufffd") <= len(beyond_ascii):
-        return "utf-8-sig"
-    return found["encoding"] if found["confidence"] > _CHANCE else "Windows-1252"
 
 
 def _find_header(lines: list[str], suffix: str) -> tuple[int, str] | None:
@@ -319,7 +311,7 @@ def _rows(lines: list[str], separator: str) -> Iterator[list[str]]:
 
 
 def _table(text: IO[str], name: str, warn: Warn, skipped: int, separator: str) -> Records:
-    lines = bounded_lines(text, name)
+    lines = _bounded_lines(text, name)
     offset, first = next(itertools.islice((pair for pair in lines if pair[1].strip()), skipped, None))
     written = next(_rows([first], separator))
     header = [field_name(cell) for cell in written]
@@ -338,7 +330,7 @@ def _table(text: IO[str], name: str, warn: Warn, skipped: int, separator: str) -
             cells = next(reader, None)
         except csv.Error as error:
             if "field limit" in str(error):
-                raise too_long(name, place) from None
+                raise _too_long(name, place) from None
             raise UserError(
                 f"{name}, {place}: the quotes do not match ({error}). Double each quote inside a quoted cell."
             ) from None
@@ -352,3 +344,25 @@ def _table(text: IO[str], name: str, warn: Warn, skipped: int, separator: str) -
             yield place, BadSample(f"it has {len(cells)} cells, and the header has {len(header)}")
         else:
             yield place, {column: cell for column, cell in zip(header, cells, strict=False) if cell.strip()}
+
+
+def _check_expansion(name: str, unpacked: int, packed: int) -> None:
+    if unpacked > max(_FREE_BYTES, _MAX_EXPANSION * packed):
+        raise UserError(
+            f"{name} unpacks to more than {_MAX_EXPANSION} times its size, which is the limit. "
+            "If it really holds conversations, save it uncompressed."
+        )
+
+
+def _too_long(name: str, place: str) -> UserError:
+    return UserError(
+        f"{name}, {place}: a record is longer than {MAX_RECORD:,} characters, which is the limit. "
+        "Write one conversation a line, as JSON Lines."
+    )
+
+
+def _bounded_lines(text: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 2), ""), 1):
+        if len(line) > MAX_RECORD + 1:
+            raise _too_long(name, f"line {number}")
+        yield number, line

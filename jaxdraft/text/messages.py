@@ -1,12 +1,7 @@
-"""From messages, in any of the common spellings, to turns.
-
-Which of the fields that nobody read a user would miss: those with text, turns, a weight or a setting.
-"""
+"""From messages, in any of the common spellings, to turns."""
 
 import json
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, SupportsIndex
 
@@ -14,16 +9,15 @@ from jaxdraft.errors import BadSample
 from jaxdraft.text.fields import (
     CONTENT,
     ENDINGS,
-    FIELDS,
     REASONING,
     RESHAPE,
-    TOKENS,
     Fields,
     as_text,
-    check_turns,
     field_name,
     unpacked,
 )
+
+MAX_TURNS = 2**13  # with the tool calls
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -70,16 +64,6 @@ UNWRITTEN = Turn("assistant")
 """Stands where a reply is missing. An empty reply is equal to it, but another object."""
 
 
-def is_message(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    return any(field_name(key) in ("role", "from", "speaker") for key in value) or _is_item(value)
-
-
-def is_messages(value: Any) -> bool:
-    return isinstance(items := unpacked(value), list) and bool(items) and is_message(items[0])
-
-
 def read_messages(messages: list[Any], record: Fields) -> list[Turn]:
     check_turns(len(messages))
     groups: list[list[Turn]] = []  # Each makes one turn.
@@ -99,6 +83,16 @@ def read_messages(messages: list[Any], record: Fields) -> list[Turn]:
         groups += [[turn] for turn in others]
         unanswered = item == "reasoning"
     return list(map(joined, groups))
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return any(field_name(key) in ("role", "from", "speaker") for key in value) or _is_item(value)
+
+
+def is_messages(value: Any) -> bool:
+    return isinstance(items := unpacked(value), list) and bool(items) and is_message(items[0])
 
 
 def joined(turns: Sequence[Turn]) -> Turn:
@@ -130,6 +124,11 @@ def take_finished(fields: Fields) -> bool:
     reasons = [fields.pop(name) for name in ENDINGS if name in fields]
     named = (reason.get("type") if isinstance(reason, dict) else reason for reason in reasons)
     return all(reason.lower() in _NORMAL_ENDINGS for reason in named if isinstance(reason, str))
+
+
+def check_turns(count: int) -> None:
+    if count > MAX_TURNS:
+        raise BadSample(f"it has more than {MAX_TURNS:,} turns and tool calls, which is the limit; split it")
 
 
 def _is_item(message: dict[str, Any]) -> bool:
@@ -246,59 +245,3 @@ def _calls(value: Any) -> list[Call]:
         arguments = unpacked(inner.take("arguments", "parameters", "input", "args") or {})
         calls.append(Call(inner["name"], arguments, as_text(outer.get("id")) or None))
     return calls
-
-
-_LISTED = 30
-
-_TEXTS = FIELDS - {"user", "turns", "category"} | {*CONTENT, *REASONING}
-_TEXTS |= {"rejected", "choices", "target", "targets", "reference", "summary", "documents"}
-# These change what is supervised, or what the model was given, whatever their value.
-_SETTINGS = {*TOKENS, *REASONING, "labels", "position_ids", "seq_lengths", "error"}
-_SETTINGS |= {"kto_tag", "train", "training", "trainable", "loss", "masked"}
-_SETTINGS |= {"reasoning_effort", "enable_thinking", "chat_template", "chat_template_kwargs", "channel"}
-_SETTINGS |= {"continue_final_message", "prefix", "partial", "previous_response_id", "tools", "functions"}
-_SETTINGS |= {"tool_calls", "function_call", "attachments"}
-_MEDIA = re.compile(r"(.*_)?(image|img|video|audio|pixel)s?(_.*)?")
-# Under a name such as `response_a`, even one word is text.
-_TEXT_NAME = re.compile(
-    r"(.*_)?(prompt|instruction|question|response|answer|output|completion|generation|solution|text|content"
-    r"|message|thought|reasoning|rationale|explanation|chosen|rejected)s?(_\w|_?\d+)?"
-)
-_WEIGHT = re.compile(r"(.*_)?(weight|mask)s?")
-_METADATA = re.compile(
-    r"(.*_)?(id|uuid|model|source|dataset|origin|url|path|name|author|licen[cs]e|lang|language|category|domain"
-    r"|topic|subject|tags?|type|split|version|date|time|timestamp|at|agent|country|state|user|stop"
-    r"|meta|metadata|info|headers?|usage|logprobs|moderation)"
-)
-_PROSE = re.compile(r"[^\W\d]{2}\W*\s\w|\w\s\W*[^\W\d]{2}|\w[.?!]$|[^\x00-\x7f]")
-
-
-def worth_naming(fields: Iterable[tuple[str, Any]], turns: Sequence[Turn] = ()) -> Iterator[str]:
-    """Leaves out a field that only repeats the turns."""
-    read = {text.strip() for turn in turns for text in (turn.content, turn.reasoning)} | {""}
-    for written, value in fields:
-        name = field_name(written)
-        is_setting = name in _SETTINGS or _WEIGHT.fullmatch(name) or (name == "label" and value is False)
-        if isinstance(value, str) and value.strip() in read:
-            continue
-        is_medium = _MEDIA.fullmatch(name) and isinstance(value, str | list | dict)
-        if is_setting or is_medium or _has_text(name, value, read):
-            yield written
-
-
-def _has_text(name: str, value: Any, read: set[str], in_metadata: bool = False) -> bool:
-    """Within metadata, only a name such as `content` or `system` makes text."""
-    in_metadata = in_metadata or bool(_METADATA.fullmatch(name))
-    if isinstance(value, dict):
-        return any(_has_text(field_name(key), item, read, in_metadata) for key, item in value.items())
-    if isinstance(value, list):
-        return any(_has_text(name, item, read, in_metadata) for item in value if not isinstance(item, int))
-    if not isinstance(value, str) or value.strip() in read:
-        return False
-    return name in _TEXTS or (not in_metadata and bool(_TEXT_NAME.fullmatch(name) or _PROSE.search(value)))
-
-
-def describe(counts: Counter[str], total: int) -> str:
-    named = [f"`{name}` in {count:,}" for name, count in counts.most_common(_LISTED)]
-    more = [f"{len(counts) - _LISTED:,} more fields"] if len(counts) > _LISTED else []
-    return f"these fields are not read: {', '.join(named + more)}, of {total:,} record{'s' * (total > 1)}"

@@ -1,4 +1,4 @@
-"""From one record, in any of the common spellings, to a conversation or a ready sample."""
+"""From one record, be it a chat, an API's log or token ids, to a conversation or a ready sample."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,8 @@ import numpy as np
 from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import BadSample
 from jaxdraft.text.fields import (
+    ENDINGS,
+    MAIN_FIELDS,
     MASKS,
     MESSAGES,
     PREFERRED,
@@ -18,30 +20,35 @@ from jaxdraft.text.fields import (
     SYSTEM,
     TOKENS,
     Fields,
-    Log,
     as_text,
     check_plain,
-    check_turns,
-    read_log,
+    field_name,
     unpacked,
+    worth_naming,
 )
 from jaxdraft.text.messages import (
     UNWRITTEN,
-    Call,
     Turn,
+    check_turns,
     is_message,
     is_messages,
     joined,
     read_messages,
     take_finished,
     take_reasoning,
-    worth_naming,
 )
-
-__all__ = ["LOG_THE_IDS", "UNWRITTEN", "Call", "Conversation", "Turn", "parse_record"]
 
 LOG_THE_IDS = "log the ids of both with vLLM's return_token_ids, or give the turns as `messages`"
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+
+# The fields in which a log or a batch file wraps an API's request and response.
+_REQUESTS = ("request", "request_body", "body", "params", "model_input")
+_RESPONSES = ("response", "response_body", "resp", "result", "model_output", "output", "completion")
+_OWN = ("choices", "usage", "prompt_token_ids")
+_NEVER_REQUESTS = MAIN_FIELDS - {*_REQUESTS, "input"} | {*_RESPONSES, "rejected"}
+_STREAMED = "its response is a stream of chunks; log the whole response"
+# Anthropic counts what was cached apart from the rest.
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 @dataclass(frozen=True)
@@ -56,13 +63,24 @@ class Conversation:
     served_length: int = field(default=0, compare=False)
 
 
+@dataclass
+class _Log:
+    """What a record tells of an exchange with a server. For a chat, that is nothing."""
+
+    is_request: bool = False  # whether the record calls its turns that
+    messages: list[Any] | None = None  # of an API's response; a failed request has an empty list
+    prompt_length: int = 0
+    prompt_ids: Any = None
+    reply_ids: Any = None
+
+
 def parse_record(record: Any, unread: set[str] | None = None) -> Conversation | Sample:
     """Raises `BadSample` rather than leave any turn out. Adds to `unread` the fields that a user may miss."""
     check_plain(record)
     if isinstance(record, str | list):
         record = {"prompt" if isinstance(record, str) else "messages": record}
     fields = Fields(record)
-    log = read_log(fields)
+    log = _read_log(fields)
     fields.refuse_media()
     prompt, served = fields.get("prompt"), _served(log)
     parsed: Conversation | Sample
@@ -84,8 +102,104 @@ def parse_record(record: Any, unread: set[str] | None = None) -> Conversation | 
     else:
         parsed = served or _tokenized(fields, log)
     if unread is not None:
-        unread.update(worth_naming(fields.left(), parsed.turns if isinstance(parsed, Conversation) else ()))
+        read = parsed.turns if isinstance(parsed, Conversation) else ()
+        texts = (text for turn in read for text in (turn.content, turn.reasoning))
+        unread.update(worth_naming(fields.left(), texts))
     return parsed
+
+
+def _read_log(fields: Fields) -> _Log:
+    """Puts the request's fields among the record's own, and takes out the response."""
+    log = _Log(_unwrap_request(fields))
+    # A response's fields may lie among the request's.
+    own = {name: unpacked(fields[name]) for name in _OWN if name in fields}
+    _note_tokens(own, log)
+    for name in ("choices", *_RESPONSES):
+        if name in fields:
+            log.messages = _response_messages(
+                own if name == "choices" else unpacked(fields[name]), fields, log
+            )
+            if log.messages is not None:
+                del fields[name]
+                break
+    return log
+
+
+def _unwrap_request(fields: Fields) -> bool:
+    is_request = False
+    while name := next((name for name in _wrappers(fields) if _is_request(name, fields)), None):
+        fields.absorb(unpacked(fields.pop(name)))
+        is_request |= name in _REQUESTS
+    if isinstance(extra := unpacked(fields.get("extra_body")), dict):
+        del fields["extra_body"]
+        fields.absorb(extra)
+    if "model" in fields and "input" in fields:
+        fields.take("user")  # To the Responses API, it is who asked.
+    return is_request
+
+
+def _wrappers(fields: Fields) -> list[str]:
+    """The fields that may hold the request. Beside a request, `user` is who asked."""
+    main = MAIN_FIELDS.intersection(fields) - {"user"}
+    return [] if len(main) > 1 else [name for name in main or fields if name not in _NEVER_REQUESTS]
+
+
+def _is_request(name: str, fields: Fields) -> bool:
+    inner = unpacked(fields[name])
+    # Any other field, such as a prompt, may well be JSON text with an `input` of its own.
+    marks = {"messages", "input", "prompt", "body"} if name in _REQUESTS else {"messages"}
+    return isinstance(inner, dict) and not marks.isdisjoint(map(field_name, inner))
+
+
+def _response_messages(response: Any, fields: Fields, log: _Log) -> list[Any] | None:
+    """None if this is no API's response. The shapes are strict, since a reply's own text may be JSON."""
+    match response:
+        case {"choices": [{"message": dict(message)} as choice, *others]}:
+            messages = [{"role": "assistant"} | message]
+            _note_choice(choice, others, fields, log)
+        case {"choices": [{"text": str(text), "finish_reason": _} as choice, *others]}:
+            messages = [{"role": "assistant", "content": text}]
+            _note_choice(choice, others, fields, log)
+        case {"type": "message", "role": "assistant"}:
+            messages = [response]
+        case {"message": {"role": "assistant"} as message, "done": True}:  # Ollama's
+            messages, fields["finish_reason"] = [message], response.get("done_reason")
+        case {"object": "response", "output": [_, *_] as items}:
+            messages, fields["finish_reason"] = items, response.get("status")
+        case {"type": "succeeded", "message": inner} | {"status_code": 200, "body": inner}:
+            return _response_messages(unpacked(inner), fields, log)
+        case {"error": {"message": _}} | {"type": "errored" | "canceled" | "expired"} | {"object": "error"}:
+            messages, fields["error"] = [], response
+        case {"status_code": int(), "body": _}:
+            messages, fields["error"] = [], response
+        case {"body": dict(inner)}:
+            return _response_messages(inner, fields, log)
+        case {"choices": [{"delta": dict()}, *_]} | [{"choices": [{"delta": dict()}, *_]}, *_]:
+            raise BadSample(_STREAMED)
+        case str() if response.startswith(('data: {"id"', "event: message_start", "event: response.")):
+            raise BadSample(_STREAMED)
+        case _:
+            return None
+    _note_tokens(response, log)
+    return messages
+
+
+def _note_choice(choice: dict[str, Any], others: list[Any], fields: Fields, log: _Log) -> None:
+    fields.update({name: choice[name] for name in ENDINGS if choice.get(name)})
+    if choice.get("finish_reason", "") is None:
+        fields["finish_reason"] = "unknown"  # A stream that broke off has none.
+    fields.part({"choices after the first": others})
+    log.reply_ids = choice.get("token_ids")
+    _note_tokens(choice, log)
+
+
+def _note_tokens(response: dict[str, Any], log: _Log) -> None:
+    log.prompt_ids = response.get("prompt_token_ids") or log.prompt_ids
+    if isinstance(log.prompt_ids, list):
+        log.prompt_length = len(log.prompt_ids)
+    elif isinstance(usage := response.get("usage"), dict):
+        counts = map(usage.get, ("prompt_tokens",) if "prompt_tokens" in usage else _INPUT_COUNTS)
+        log.prompt_length = sum(count for count in counts if type(count) is int)
 
 
 def _completed(turns: list[Turn], fields: Fields) -> tuple[Turn, ...]:
@@ -105,7 +219,7 @@ def _completed(turns: list[Turn], fields: Fields) -> tuple[Turn, ...]:
     return tuple(turns)
 
 
-def _turns(fields: Fields, log: Log) -> list[Turn]:
+def _turns(fields: Fields, log: _Log) -> list[Turn]:
     listed, prompt = fields.first(*MESSAGES), fields.first(*PROMPTS)
     # A field that is no list may be something else, such as a `turns` column that counts them.
     if listed and (isinstance(unpacked(fields[listed]), list) or not prompt):
@@ -155,7 +269,7 @@ def _prompt(name: str, fields: Fields) -> list[Turn]:
     return _side(name, prompt, "user", fields)
 
 
-def _with_reply(turns: list[Turn], fields: Fields, log: Log, names: tuple[str, ...]) -> list[Turn]:
+def _with_reply(turns: list[Turn], fields: Fields, log: _Log, names: tuple[str, ...]) -> list[Turn]:
     """A reply may come with a copy of what led to it."""
     answered = not turns or turns[-1].role == "assistant"
     if log.messages is not None:
@@ -246,15 +360,14 @@ def _declaration(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": kept}
 
 
-def _template_options(fields: Fields, log: Log) -> dict[str, Any]:
+def _template_options(fields: Fields, log: _Log) -> dict[str, Any]:
     options = unpacked(fields.take("chat_template_kwargs") or {})
     if not isinstance(options, dict):
         raise BadSample("`chat_template_kwargs` must be a JSON object")
     options = {name: value for name, value in options.items() if value is not None}
     effort = fields.take("reasoning_effort")
-    if (log.is_request or "model" in fields) and isinstance(
-        asked := unpacked(fields.get("reasoning")), dict
-    ):  # The Responses API's
+    asked = unpacked(fields.get("reasoning")) if log.is_request or "model" in fields else None
+    if isinstance(asked, dict):  # The Responses API's
         effort = fields.part(asked).take("effort") or effort
         del fields["reasoning"]
     # As in vLLM.
@@ -267,14 +380,14 @@ def _is_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(type(item) is int or _is_ids(item) for item in prompt)
 
 
-def _served(log: Log) -> Sample | None:
+def _served(log: _Log) -> Sample | None:
     if not (log.prompt_ids and log.reply_ids):
         return None
     prompt, reply = _integers(log.prompt_ids, "prompt_token_ids"), _integers(log.reply_ids, "token_ids")
     return _sample(np.concatenate([prompt, reply]), np.repeat([0, 1], [len(prompt), len(reply)]))
 
 
-def _tokenized(fields: Fields, log: Log) -> Sample:
+def _tokenized(fields: Fields, log: _Log) -> Sample:
     if not fields.first(*TOKENS):
         raise _no_conversation(fields, log)
     ids = _integers(fields.take(*TOKENS), "input_ids")
@@ -310,7 +423,7 @@ def _integers(value: Any, name: str) -> np.ndarray:
     raise BadSample(f"`{name}` must be a list of whole numbers")
 
 
-def _no_conversation(fields: Fields, log: Log) -> BadSample:
+def _no_conversation(fields: Fields, log: _Log) -> BadSample:
     found = ", ".join(list(fields)[:8]) or "nothing"
     if "text" in fields:
         return BadSample(

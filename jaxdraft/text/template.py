@@ -1,9 +1,4 @@
-"""A chat template as a function from turns to text, and the made-up turns on which it is tried.
-
-How the target ends a reply, as its chat template shows it.
-
-Tool calls and their results, in the form that a chat template can show.
-"""
+"""A chat template as a function from turns to text, and what trying it on made-up turns shows."""
 
 import contextlib
 import inspect
@@ -16,7 +11,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from jaxdraft.errors import BadSample
-from jaxdraft.text.records import Call, Turn
+from jaxdraft.text.messages import Call, Turn
 
 Tools = Sequence[dict[str, Any]]
 
@@ -25,6 +20,10 @@ QUESTION, ANSWER = Turn("user", "Hello"), Turn("assistant", MARK)
 CALL = Call("jaxdraft_probe", {"key": ARGUMENT}, "call00000")
 CALLING = Turn("assistant", calls=(CALL,))
 RESULT = Turn("tool", OTHER_MARK, call_id=CALL.id)
+_TOOL = {
+    "type": "function",
+    "function": {"name": OTHER_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
 
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|◁[^◁▷\s]+▷")
 
@@ -118,42 +117,6 @@ class Template:
             raise BadSample(f"the chat template fails: {str(error).rstrip('.')}") from None
 
 
-@cache
-def reserved_names() -> frozenset[str]:
-    """What transformers would take as an order to itself, not as a variable for the template."""
-    from transformers import PreTrainedTokenizerBase
-
-    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    return frozenset({*arguments, "messages", "conversations"} - {"documents", "kwargs"})
-
-
-def json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _shared_length(one: str, other: str) -> int:
-    """Of the start that two texts share, short of any tag in which they part."""
-    length = min(len(one), len(other))
-    length = next((n for n in range(length) if one[n] != other[n]), length)
-    return next((tag.start() for tag in TAG.finditer(other) if tag.start() < length < tag.end()), length)
-
-
-def _message(turn: Turn, arguments_as: type | None = None) -> dict[str, Any]:
-    """The turn as OpenAI's API spells it."""
-    calls = []
-    for call in turn.calls:
-        as_text = arguments_as is str and not isinstance(call.arguments, str)
-        function = {"name": call.name, "arguments": json_text(call.arguments) if as_text else call.arguments}
-        calls.append({"type": "function", "function": function} | ({"id": call.id} if call.id else {}))
-    optional = {"tool_calls": calls, "tool_call_id": turn.call_id}
-    # A generation prompt never has a name, so a reply with one would not follow it.
-    optional["name"] = None if turn.role == "assistant" else turn.name
-    optional |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
-    return {"role": turn.role, "content": turn.content} | {
-        key: value for key, value in optional.items() if value
-    }
-
-
 class Endings:
     """Most templates close each turn. In the others, the target ends its turn by starting the next."""
 
@@ -184,27 +147,6 @@ class Endings:
     def unwrapped(self, text: str) -> str:
         """What the target wrote before its end token, without what the template would add again."""
         return text.removesuffix(self._wrapping.strip())
-
-
-def _start_of_results(template: Template) -> str:
-    call, answered = template.probe(CALLING), template.probe(CALLING, RESULT)
-    between = (
-        answered.removeprefix(call).partition(OTHER_MARK)[0] if call and answered.startswith(call) else ""
-    )
-    tag = TAG.match(between)
-    return _first_special(template.tokenizer, between) or (tag[0] if tag else "")
-
-
-def _first_special(tokenizer: Any, text: str) -> str:
-    added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
-    found = [token for token in added if token.strip() and token in text]
-    return min(found, key=lambda token: (text.index(token), -len(token)), default="")
-
-
-_TOOL = {
-    "type": "function",
-    "function": {"name": OTHER_MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
-}
 
 
 class CallFormat:
@@ -244,7 +186,7 @@ class CallFormat:
     def _as_text(self, turn: Turn) -> Turn:
         kind = "parallel tool calls" if self._shows_calls else "tool calls"
         self._say(f"{kind} that the chat template cannot show become JSON text in the reply")
-        calls = [json_text({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
+        calls = [_json_text({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
         return replace(turn, content="\n".join(filter(None, [turn.content, *calls])), calls=())
 
     def _with_one_preamble(self, turn: Turn) -> Turn:
@@ -263,8 +205,8 @@ class CallFormat:
                 calls = (replace(call, id=new) for call, (_, new) in zip(turn.calls, unanswered, strict=True))
                 turn = replace(turn, calls=tuple(calls))
             elif turn.role == "tool" and unanswered:
-                place = next((n for n, (old, _) in enumerate(unanswered) if old == turn.call_id), 0)
-                turn = replace(turn, call_id=unanswered.pop(place)[1])
+                position = next((n for n, (old, _) in enumerate(unanswered) if old == turn.call_id), 0)
+                turn = replace(turn, call_id=unanswered.pop(position)[1])
             yield turn
 
     def _id(self, call: Call, number: int) -> str:
@@ -273,3 +215,54 @@ class CallFormat:
         else:
             fitting, made = ".+" if self._takes_any_id else "[A-Za-z0-9]{9}", f"call{number:05d}"
         return call.id if call.id and re.fullmatch(fitting, call.id) else made
+
+
+@cache
+def reserved_names() -> frozenset[str]:
+    """What transformers would take as an order to itself, not as a variable for the template."""
+    from transformers import PreTrainedTokenizerBase
+
+    arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return frozenset({*arguments, "messages", "conversations"} - {"documents", "kwargs"})
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _shared_length(one: str, other: str) -> int:
+    """Of the start that two texts share, short of any tag in which they part."""
+    length = min(len(one), len(other))
+    length = next((n for n in range(length) if one[n] != other[n]), length)
+    return next((tag.start() for tag in TAG.finditer(other) if tag.start() < length < tag.end()), length)
+
+
+def _message(turn: Turn, arguments_as: type | None = None) -> dict[str, Any]:
+    """The turn as OpenAI's API spells it."""
+    calls = []
+    for call in turn.calls:
+        as_text = arguments_as is str and not isinstance(call.arguments, str)
+        function = {"name": call.name, "arguments": _json_text(call.arguments) if as_text else call.arguments}
+        calls.append({"type": "function", "function": function} | ({"id": call.id} if call.id else {}))
+    optional = {"tool_calls": calls, "tool_call_id": turn.call_id}
+    # A generation prompt never has a name, so a reply with one would not follow it.
+    optional["name"] = None if turn.role == "assistant" else turn.name
+    optional |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), turn.reasoning)
+    return {"role": turn.role, "content": turn.content} | {
+        key: value for key, value in optional.items() if value
+    }
+
+
+def _start_of_results(template: Template) -> str:
+    call, answered = template.probe(CALLING), template.probe(CALLING, RESULT)
+    between = (
+        answered.removeprefix(call).partition(OTHER_MARK)[0] if call and answered.startswith(call) else ""
+    )
+    tag = TAG.match(between)
+    return _first_special(template.tokenizer, between) or (tag[0] if tag else "")
+
+
+def _first_special(tokenizer: Any, text: str) -> str:
+    added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
+    found = [token for token in added if token.strip() and token in text]
+    return min(found, key=lambda token: (text.index(token), -len(token)), default="")

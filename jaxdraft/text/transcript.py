@@ -1,9 +1,4 @@
-"""Holds our tokens against what a log says that its server saw.
-
-From a conversation to samples: each reply supervised once, in the context that the target saw.
-
-The prompts on which a drafter is evaluated.
-"""
+"""From a conversation to samples: each reply supervised once, in the context that the target saw."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,45 +10,25 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxdraft.data.dataset import Example, Sample, Skips
-from jaxdraft.errors import BadSample, UserError
+from jaxdraft.errors import BadSample
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.fields import FEWER_REPLIES, MAX_RENDERED, MAX_REPEATED, TURN_COST
-from jaxdraft.text.records import LOG_THE_IDS, UNWRITTEN, Conversation, Turn
+from jaxdraft.text.messages import UNWRITTEN, Turn
+from jaxdraft.text.records import LOG_THE_IDS, Conversation
 
+# Each reply's prompt is rendered from all turns before it, so a chat's cost grows with its square.
+_MAX_RENDERED = 2**29  # a chat's characters, times its supervised replies
+_TURN_COST = 1000  # A turn or a tool takes a template as long as so many characters.
+MAX_REPEATED = 2**23  # tokens in a chat's samples before its last
+_FEWER_REPLIES = 'split it, or give some of its replies "weight": 0'
 _COMPARED = 40  # characters of a logged reply that must be in the text of its ids
 
 
-def served_ids(chat: Chat, conversation: Conversation, regenerate: bool) -> Sample | None:
-    """The log's ids of the last reply and its prompt, unless they are another tokenizer's."""
-    if not (served := conversation.served):
-        return None
-    reply = conversation.turns[-1]
-    words = "".join((reply.calls[0].name if reply.calls else reply.content or reply.reasoning).split())
-    is_known = served.token_ids.max() < len(chat.tokenizer)
-    text = chat.tokenizer.decode(served.token_ids[served.loss_mask].tolist()) if is_known else ""
-    if is_known and words[:_COMPARED] in "".join(text.split()):
-        return served
-    if regenerate:
-        return None
-    mend = "if another model wrote it, give --regenerate"
-    if not is_known or len(words) >= _COMPARED:
-        raise BadSample(f"with the target's tokenizer, its token ids do not give its reply; {mend}")
-    # A short text may stand in for one that was removed from the log.
-    chat.say(f"a log's token ids are taken, though they do not give its short reply; {mend}")
-    return served
-
-
-def has_another_length(chat: Chat, conversation: Conversation, length: int) -> bool:
-    """Whether the log counts other than these tokens in the prompt."""
-    if differs := conversation.served_length not in (0, length):
-        chat.say(
-            f"a prompt has {length:,} tokens here, and {conversation.served_length:,} by its log's `usage`. "
-            "Unless another model served it, give the server's --chat-template and --chat-template-kwargs, "
-            "or log the ids with vLLM's return_token_ids",
-            topic="usage",
-        )
-    return differs
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: Int[np.ndarray, "tokens"]
+    category: str | None
+    place: str
 
 
 class Transcript:
@@ -96,7 +71,7 @@ class Transcript:
                 pass
             elif not (self._history and turn.supervised) or (is_void and not is_last):
                 self.counts["replies_kept_as_context"] += 1
-            elif is_last and (served := served_ids(self._chat, self._conversation, self._regenerate)):
+            elif is_last and (served := _served_ids(self._chat, self._conversation, self._regenerate)):
                 self._add_served(served, turn)
                 if self._regenerate:
                     return list(self._ids)
@@ -164,9 +139,15 @@ class Transcript:
     def _check_last_prompt(self) -> None:
         if self._chat.is_rendered(self._conversation.bare_prompt):
             raise BadSample(f"its prompt has been through the chat template already; {LOG_THE_IDS}")
-        is_only = not (self.samples or any(self._mask))
-        if is_only and has_another_length(self._chat, self._conversation, len(self._ids)):
+        is_only, logged = not (self.samples or any(self._mask)), self._conversation.served_length
+        if is_only and logged not in (0, len(self._ids)):
             self.counts["prompts_of_another_length"] += 1
+            self._chat.say(
+                f"a prompt has {len(self._ids):,} tokens here, and {logged:,} by its log's `usage`. Unless "
+                "another model served it, give the server's --chat-template and --chat-template-kwargs, "
+                "or log the ids with vLLM's return_token_ids",
+                topic="usage",
+            )
 
     def _add_prompt(self, prompt: str) -> str:
         """Returns as much of the prompt's end as decides how the reply is tokenized."""
@@ -180,7 +161,7 @@ class Transcript:
         if sum(len(sample.token_ids) for sample in self.samples) > MAX_REPEATED:
             raise BadSample(
                 f"the chat template rewrites earlier turns, and their copies pass the limit of "
-                f"{MAX_REPEATED:,} tokens; {FEWER_REPLIES}"
+                f"{MAX_REPEATED:,} tokens; {_FEWER_REPLIES}"
             )
         self._extend(prompt, self._chat.encode_prompt(prompt), supervised=False)
         return prompt
@@ -206,42 +187,50 @@ class Transcript:
         self._mask += [supervised] * len(ids)
 
 
+def read_prompts(
+    path: str | Path, chat: Chat, skips: Skips, subset: str | None = None, split: str | None = None
+) -> Iterator[Prompt]:
+    """What precedes the first reply of each conversation. A drafter is evaluated on these."""
+    for place, entry in open_corpus(path, subset, split).usable(skips):
+        with skips.catching(place):
+            if isinstance(entry, Conversation):
+                ids = Transcript(chat, entry, regenerate=True).advance()
+                yield Prompt(np.array(ids, np.int32), entry.category, place)
+            elif entry.loss_mask[0]:
+                raise BadSample("it starts with a reply")
+            else:
+                yield Prompt(entry.token_ids[: entry.loss_mask.argmax()], None, place)
+
+
+def _served_ids(chat: Chat, conversation: Conversation, regenerate: bool) -> Sample | None:
+    """The log's ids of the last reply and its prompt, unless they are another tokenizer's."""
+    if not (served := conversation.served):
+        return None
+    reply = conversation.turns[-1]
+    words = "".join((reply.calls[0].name if reply.calls else reply.content or reply.reasoning).split())
+    is_known = served.token_ids.max() < len(chat.tokenizer)
+    text = chat.tokenizer.decode(served.token_ids[served.loss_mask].tolist()) if is_known else ""
+    if is_known and words[:_COMPARED] in "".join(text.split()):
+        return served
+    if regenerate:
+        return None
+    remedy = "if another model wrote it, give --regenerate"
+    if not is_known or len(words) >= _COMPARED:
+        raise BadSample(f"with the target's tokenizer, its token ids do not give its reply; {remedy}")
+    # A short text may stand in for one that was removed from the log.
+    chat.say(f"a log's token ids are taken, though they do not give its short reply; {remedy}")
+    return served
+
+
 def _check_size(conversation: Conversation) -> None:
     turns, tools = conversation.turns, conversation.tools
     replies = sum(turn.role == "assistant" and turn.supervised for turn in turns)
-    size = sum(TURN_COST + len(turn.content) + len(turn.reasoning) + len(str(turn.calls)) for turn in turns)
-    size += TURN_COST * len(tools) + len(str(tools))
-    if replies > 1 and replies * size > MAX_RENDERED:
-        raise BadSample(f"it is too long to render again for each of {replies:,} replies; {FEWER_REPLIES}")
+    size = sum(_TURN_COST + len(turn.content) + len(turn.reasoning) + len(str(turn.calls)) for turn in turns)
+    size += _TURN_COST * len(tools) + len(str(tools))
+    if replies > 1 and replies * size > _MAX_RENDERED:
+        raise BadSample(f"it is too long to render again for each of {replies:,} replies; {_FEWER_REPLIES}")
 
 
 def _is_empty(turn: Turn) -> bool:
     recorded_reply = turn.role == "assistant" and turn is not UNWRITTEN
     return recorded_reply and not (turn.content.strip() or turn.reasoning or turn.calls)
-
-
-@dataclass(frozen=True)
-class Prompt:
-    token_ids: Int[np.ndarray, "tokens"]
-    category: str | None
-    place: str
-
-
-def read_prompts(
-    path: str | Path, chat: Chat, skips: Skips, subset: str | None = None, split: str | None = None
-) -> Iterator[Prompt]:
-    """What precedes the first reply of each conversation."""
-    total = 0
-    for place, entry in open_corpus(path, subset, split):
-        total += 1
-        with skips.catching(place):
-            if isinstance(entry, Conversation):
-                ids = Transcript(chat, entry, regenerate=True).advance()
-                yield Prompt(np.array(ids, np.int32), entry.category, place)
-            elif isinstance(entry, Sample) and not entry.loss_mask[0]:
-                yield Prompt(entry.token_ids[: entry.loss_mask.argmax()], None, place)
-            else:
-                skips.add(place, entry if isinstance(entry, BadSample) else "it starts with a reply")
-    if not total:
-        raise UserError(f"{path} holds no prompts.")
-    skips.report(total)

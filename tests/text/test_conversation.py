@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from jaxdraft.errors import BadSample
 from jaxdraft.text.fields import FIELDS
-from jaxdraft.text.records import UNWRITTEN, Call, Conversation, Turn, parse_record
+from jaxdraft.text.messages import UNWRITTEN, Call, Turn
+from jaxdraft.text.records import Conversation, parse_record
 from tests.support.chats import dialogue
 
 Q, A = Turn("user", "Q"), Turn("assistant", "A")

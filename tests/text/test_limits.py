@@ -6,7 +6,7 @@ from jaxdraft.errors import BadSample
 from jaxdraft.text import chat as chat_module
 from jaxdraft.text import transcript
 from jaxdraft.text.chat import Chat
-from jaxdraft.text.fields import MAX_TURNS
+from jaxdraft.text.messages import MAX_TURNS
 from jaxdraft.text.records import parse_record
 from jaxdraft.text.template import Template
 from tests.support.chats import chat_for, dialogue, make_tokenizer, samples_of, supervised

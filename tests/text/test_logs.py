@@ -6,7 +6,8 @@ import pytest
 
 from jaxdraft.errors import BadSample
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.records import UNWRITTEN, Call, Conversation, Turn, parse_record
+from jaxdraft.text.messages import UNWRITTEN, Call, Turn
+from jaxdraft.text.records import Conversation, parse_record
 from tests.support.chats import dialogue, write_lines
 
 Q, A = Turn("user", "Q"), Turn("assistant", "A")

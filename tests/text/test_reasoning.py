@@ -3,7 +3,8 @@
 import pytest
 
 from jaxdraft.errors import BadSample
-from jaxdraft.text.records import Conversation, Turn, parse_record
+from jaxdraft.text.messages import Turn
+from jaxdraft.text.records import Conversation, parse_record
 from jaxdraft.text.transcript import Transcript
 from tests.support.chats import chat_for, contexts, dialogue, samples_of, served_prompt, supervised
 

@@ -7,8 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.text.fields import MAX_RECORD
-from jaxdraft.text.files import read_records
+from jaxdraft.text.files import MAX_RECORD, read_records
 
 RECORDS = [
     {"prompt": "Hello, you", "response": 'A "café".\nYes; really.'},

@@ -10,7 +10,8 @@ from jaxdraft.data.dataset import Skips
 from jaxdraft.errors import BadSample
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.records import Call, Turn, parse_record
+from jaxdraft.text.messages import Call, Turn
+from jaxdraft.text.records import parse_record
 from jaxdraft.text.transcript import Transcript, read_prompts
 from tests.support.chats import (
     chat_for,

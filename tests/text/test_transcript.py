@@ -11,7 +11,8 @@ from jaxdraft.data.dataset import Example
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.text.chat import Chat, load_tokenizer
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.records import Conversation, Turn, parse_record
+from jaxdraft.text.messages import Turn
+from jaxdraft.text.records import Conversation, parse_record
 from jaxdraft.text.transcript import Transcript
 from tests.support.chats import (
     TEMPLATES,

@@ -7,7 +7,8 @@ import pytest
 
 from jaxdraft.errors import BadSample
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.records import Turn, parse_record
+from jaxdraft.text.messages import Turn
+from jaxdraft.text.records import parse_record
 from tests.support.chats import dialogue, write_lines
 
 EXCHANGE = dialogue("Q", "A")

@@ -16,7 +16,8 @@ import pytest
 from jaxdraft.errors import BadSample
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.corpus import open_corpus
-from jaxdraft.text.records import Call, Conversation, Turn, parse_record
+from jaxdraft.text.messages import Call, Turn
+from jaxdraft.text.records import Conversation, parse_record
 from jaxdraft.text.transcript import Transcript
 from tests.support.chats import TEMPLATES, make_tokenizer, replies, served_prompt
 from tests.support.manners import EOS, OWN, REAL, REAL_TEMPLATES, Reply
