@@ -1,5 +1,7 @@
 """A JAX/Flax trainer for drafters. These names are its Python API; its submodules are internal."""
 
+import os
+
 from jaxdraft.api import (
     evaluate_drafter,
     export_drafter,
@@ -13,7 +15,12 @@ from jaxdraft.api import (
     train_drafter,
     write_report,
 )
+from jaxdraft.devices.cuda_plugin import defer_cuda_plugin
 from jaxdraft.errors import UserError
+
+# Every command, function and worker process passes here before it loads JAX or transformers.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would advise installing PyTorch.
+defer_cuda_plugin()
 
 __all__ = [
     "UserError",

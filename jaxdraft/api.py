@@ -1,23 +1,16 @@
-"""The commands as Python functions, and two building blocks for JAX programs.
+"""The table of commands, their Python functions, and two building blocks for JAX programs.
 
 Each command's function takes its flags as keywords, with underscores, over an optional `config`: a YAML file
 or the name of a bundled one. Bad input raises `UserError`. JAX loads at the first call.
 """
 
+import pkgutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxdraft.config.arguments import from_keywords
-from jaxdraft.config.commands import (
-    EvalSettings,
-    ExportSettings,
-    ExtractSettings,
-    PlanSettings,
-    PrepareSettings,
-    ReportSettings,
-    RunSettings,
-)
-from jaxdraft.config.training import BstSettings, RowsSettings, TrainSettings
+from jaxdraft.config import commands, parse, training
+from jaxdraft.config.fields import S, Settings
 
 if TYPE_CHECKING:
     import grain
@@ -26,69 +19,79 @@ if TYPE_CHECKING:
 Config = str | Path | None
 
 
+@dataclass(frozen=True)
+class Command:
+    settings: type[Settings]
+    job: str  # MODULE:FUNCTION. It is imported only when it runs, which keeps `--help` quick.
+    on_cpu: bool = False  # The command line keeps it off the GPUs, which may be absent or busy with the run.
+
+    def run(self, settings: Settings, *arguments: Any) -> Any:
+        return pkgutil.resolve_name(self.job)(settings, *arguments)
+
+
+COMMANDS = {
+    "run": Command(commands.RunSettings, "jaxdraft.pipeline.run:run"),
+    "prepare": Command(commands.PrepareSettings, "jaxdraft.jobs.prepare:prepare"),
+    "extract": Command(commands.ExtractSettings, "jaxdraft.jobs.extract:extract"),
+    "inspect": Command(commands.InspectSettings, "jaxdraft.jobs.inspect:show"),
+    "plan": Command(commands.PlanSettings, "jaxdraft.pipeline.plan:plan", on_cpu=True),
+    "train": Command(training.TrainSettings, "jaxdraft.jobs.train:train"),
+    "bst": Command(training.BstSettings, "jaxdraft.train.bst:bst"),
+    "export": Command(commands.ExportSettings, "jaxdraft.jobs.export:export", on_cpu=True),
+    "eval": Command(commands.EvalSettings, "jaxdraft.jobs.evaluate:evaluate"),
+    "report": Command(commands.ReportSettings, "jaxdraft.report.page:report"),
+    "gpu-check": Command(commands.GpuCheckSettings, "jaxdraft.gpu_check.check:gpu_check"),
+}
+ALL_SETTINGS = [command.settings for command in COMMANDS.values()]
+
+
 def run_pipeline(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft run`. Returns the drafter's folder, or with `stop_after` that of the last stage."""
-    from jaxdraft.pipeline.run import run
-
-    return run(from_keywords(RunSettings, config, settings))
+    return _call("run", config, settings)
 
 
 def prepare_data(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft prepare`. Returns the folder of the prepared data."""
-    from jaxdraft.jobs.prepare import prepare
-
-    prepare(checked := from_keywords(PrepareSettings, config, settings))
+    checked = from_keywords(commands.PrepareSettings, config, settings)
+    COMMANDS["prepare"].run(checked)
     return checked.save_path
 
 
 def extract_features(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft extract`. Returns the folder of the feature store."""
-    from jaxdraft.jobs.extract import extract
-
-    extract(checked := from_keywords(ExtractSettings, config, settings))
+    checked = from_keywords(commands.ExtractSettings, config, settings)
+    COMMANDS["extract"].run(checked)
     return checked.save_path
 
 
 def plan_training(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft plan`. Returns what `--json` prints."""
-    from jaxdraft.pipeline.plan import plan
-
-    return plan(from_keywords(PlanSettings, config, settings)).figures
+    return _call("plan", config, settings).figures
 
 
 def scale_batch(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft bst`. Returns what `--json` prints."""
-    from jaxdraft.train.bst import bst
-
-    return bst(from_keywords(BstSettings, config, settings)).figures
+    return _call("bst", config, settings).figures
 
 
 def train_drafter(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft train`. Returns the run's folder. `loss_fn` may be a function, and `optimizer` Optax's."""
-    from jaxdraft.jobs.train import train
-
-    return train(from_keywords(TrainSettings, config, settings))
+    return _call("train", config, settings)
 
 
 def export_drafter(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft export`. Returns the drafter's folder."""
-    from jaxdraft.jobs.export import export
-
-    return export(from_keywords(ExportSettings, config, settings))
+    return _call("export", config, settings)
 
 
 def evaluate_drafter(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft eval`. Returns what `--json` prints."""
-    from jaxdraft.jobs.evaluate import evaluate
-
-    return evaluate(from_keywords(EvalSettings, config, settings)).figures
+    return _call("eval", config, settings).figures
 
 
 def write_report(config: Config = None, **settings: Any) -> Path:
     """`jaxdraft report`. Returns the path of report.html."""
-    from jaxdraft.report.page import report
-
-    return report(from_keywords(ReportSettings, config, settings))
+    return _call("report", config, settings)
 
 
 def load_drafter(
@@ -104,6 +107,15 @@ def open_rows(data_path: str | Path, total_seq_len: int = 8192, **settings: Any)
     """One epoch of packed rows from a feature store or a dump, each a dictionary of NumPy arrays."""
     from jaxdraft.jobs.train import rows
 
-    return rows(
-        from_keywords(RowsSettings, None, settings | {"data_path": data_path, "total_seq_len": total_seq_len})
-    )
+    given = settings | {"data_path": data_path, "total_seq_len": total_seq_len}
+    return rows(from_keywords(training.RowsSettings, None, given))
+
+
+def from_keywords(kind: type[S], config: Config, keywords: dict[str, Any]) -> S:
+    programs = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
+    values = parse.read_keywords(kind, config, keywords, ALL_SETTINGS)
+    return parse.build_settings(kind, values, programs.get(kind, "This function"))
+
+
+def _call(name: str, config: Config, keywords: dict[str, Any]) -> Any:
+    return COMMANDS[name].run(from_keywords(COMMANDS[name].settings, config, keywords))

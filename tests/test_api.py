@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxdraft
-from jaxdraft.config.arguments import from_keywords
+from jaxdraft.api import from_keywords
 from jaxdraft.config.commands import RunSettings
 from jaxdraft.models.layers import weights_of
 from tests.support import parity, tiny, training

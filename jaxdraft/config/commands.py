@@ -1,23 +1,8 @@
-"""Settings of the commands that read conversations.
-
-Settings of the command that stores features.
-
-Settings of the command that writes a drafter for an engine.
-
-Settings of a job whose features do not fit on the disk at once, or whose server shares its cards.
-
-Settings of the command that measures a drafter.
-
-Settings of the command that plans a job.
-
-Settings of the command that runs every stage, and of the one that reports on a run.
-
-Settings of the command that checks a host's cards.
-"""
+"""The settings of each command but `train` and `bst`, and the groups that only these take."""
 
 import json
 import typing
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -28,7 +13,6 @@ from jaxdraft.config.target import (
     BoundarySettings,
     GenerationSettings,
     InputSettings,
-    OutputSettings,
     ResultSettings,
     ServerSettings,
     TargetSettings,
@@ -36,9 +20,18 @@ from jaxdraft.config.target import (
 from jaxdraft.config.training import RecipeSettings, StepSettings, require_distinct
 from jaxdraft.errors import UserError
 
+DRAFT_TOKEN_COST = 0.1
+_DTYPE_HELP = "The type of the exported weights."
+_STEP_HELP = "Which checkpoint of a run: last, best or a step's number."
 
-@dataclass(frozen=True, kw_only=True)
-class ConversationSettings(InputSettings):
+Storage = Literal["bfloat16", "float32", "int8", "int4"]
+Part = Literal[
+    "machine", "kernels", "step", "profile", "run", "options", "blocks", "async_dispatch", "pytorch"
+]
+PARTS: tuple[Part, ...] = typing.get_args(Part)
+
+
+class ConversationSettings(InputSettings, title="Reading conversations"):
     subset: str | None = setting(None, help="The subset of a data set that has several.")
     split: str | None = setting(None, help="The split of a data set or a folder. Default: train.")
     chat_template: Path | None = setting(None, help="A Jinja file to use in place of the target's template.")
@@ -62,16 +55,19 @@ class ConversationSettings(InputSettings):
         return options
 
 
-@dataclass(frozen=True, kw_only=True)
-class PrepareSettings(
-    ServerSettings, GenerationSettings, ConversationSettings, OutputSettings, TargetSettings
-):
-    """Turn conversations into token ids and loss masks."""
+class PrepareSettings(ConversationSettings, TargetSettings, GenerationSettings, ServerSettings):
+    """Turn conversations into token ids and loss masks.
 
+    jaxdraft prepare --target Qwen/Qwen3-8B --data-path chats.jsonl
+        --save-path prepared
+    """
+
+    usual = "split max_samples regenerate max_new_tokens temperature chat_template_kwargs vllm_endpoint"
     data_path: tuple[str, ...] = setting(
         help="Conversations or bare prompts: files, folders or data sets' names, read in this order.",
         adds=True,
     )
+    save_path: Path = setting(help="The folder for the prepared data.")
     max_samples: int | None = setting(None, help="Read only the first so many conversations.", minimum=1)
     regenerate: bool = setting(False, help="Have the target rewrite every reply, not only missing ones.")
     missing_replies: Literal["write", "drop"] = setting(
@@ -83,20 +79,19 @@ class PrepareSettings(
         require_distinct(self.data_path)
 
 
-@dataclass(frozen=True, kw_only=True)
-class InspectSettings(ResultSettings, ConversationSettings):
-    """Show any input as the trainer sees it, with the supervised text marked."""
+class InspectSettings(ConversationSettings, ResultSettings):
+    """Show any input as the trainer sees it, with the supervised text marked.
 
+    jaxdraft inspect --target Qwen/Qwen3-8B --data-path chats.jsonl
+    """
+
+    usual = "target max_samples split chat_template chat_template_kwargs json"
     data_path: str = setting(help="Conversations, prepared data or features.")
     target: str | None = setting(None, help=TARGET_HELP, aliases=TARGET_ALIASES)
     max_samples: int | None = setting(None, help="Show only the first so many samples.", minimum=1)
 
 
-Storage = Literal["bfloat16", "float32", "int8", "int4"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class StorageSettings(Settings):
+class StorageSettings(BoundarySettings, title="Hidden states"):
     hidden_states_dtype: Storage = setting(
         "bfloat16",
         help="The type that hidden states are stored in. int8 takes about half of bfloat16's bytes, and int4 "
@@ -104,23 +99,22 @@ class StorageSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExtractSettings(
-    StorageSettings, ServerSettings, BoundarySettings, InputSettings, OutputSettings, TargetSettings
-):
-    """Store the target's hidden states for prepared data."""
+class ExtractSettings(InputSettings, TargetSettings, StorageSettings, ServerSettings):
+    """Store the target's hidden states for prepared data.
 
+    jaxdraft extract --target Qwen/Qwen3-8B --data-path prepared
+        --save-path features
+    """
+
+    usual = "vllm_endpoint concurrency target_layer_ids hidden_states_dtype"
     data_path: str = setting(help="The folder that `jaxdraft prepare` wrote.")
+    save_path: Path = setting(help="The folder for the feature store.")
     replace_samples: bool = setting(
         False, help="Let a store that was made from other data drop the samples that this data lacks."
     )
 
 
-_DTYPE_HELP = "The type of the exported weights."
-
-
-@dataclass(frozen=True, kw_only=True)
-class FormatSettings(Settings):
+class FormatSettings(Settings, title="Exporting"):
     format: Literal["hf", "speculators"] = setting(
         "hf", help="hf is read by vLLM and SGLang; speculators by vLLM and speculators."
     )
@@ -131,14 +125,18 @@ class FormatSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportSettings(FormatSettings, OutputSettings):
-    """Write a checkpoint as a PyTorch drafter: config.json and model.safetensors."""
+class ExportSettings(FormatSettings):
+    """Write a checkpoint as a PyTorch drafter: config.json and model.safetensors.
 
+    jaxdraft export --checkpoint run --save-path drafter
+    """
+
+    usual = "step format export_dtype target torch_module"
     checkpoint: str = setting(
         help="A training run's folder, or a drafter to convert: a folder or a hub name."
     )
-    step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
+    save_path: Path = setting(help="The folder for the exported drafter.")
+    step: str = setting("last", help=_STEP_HELP)
     # Only this command has the alias: in the others, --dtype is the type to compute in.
     export_dtype: Literal["bfloat16", "float16", "float32"] = setting(
         "bfloat16", help=_DTYPE_HELP, aliases=("dtype",)
@@ -150,14 +148,13 @@ class ExportSettings(FormatSettings, OutputSettings):
     )
     target_layer_ids: tuple[int, ...] | None = setting(
         None,
-        help="The boundaries that a drafter was trained on, where its config leaves them open: "
+        help="The hidden states that a drafter was trained on, where its config leaves them open: "
         "i is the state after i layers.",
         minimum=0,
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class RotationSettings(Settings):
+class RotationSettings(Settings, title="Rotation and a managed server"):
     max_store_gib: float | None = setting(
         None,
         help="The most disk for features. If they need more, the run rotates: it extracts what fits, "
@@ -185,11 +182,31 @@ class RotationSettings(Settings):
             )
 
 
-DRAFT_TOKEN_COST = 0.1
+class EvalSettings(
+    ConversationSettings, ResultSettings, StepSettings, BoundarySettings, GenerationSettings, ServerSettings
+):
+    """Measure a drafter's acceptance length, by speculative decoding or from stored features.
 
+    jaxdraft eval --target Qwen/Qwen3-8B --drafter drafter --prompts test.jsonl
+    """
 
-@dataclass(frozen=True, kw_only=True)
-class ComparisonSettings(Settings):
+    usual = """drafter prompts data_path baseline vllm_endpoint num_draft_tokens max_samples max_new_tokens
+        temperature json"""
+    drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
+    prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
+    data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
+    step: str = setting("last", help=_STEP_HELP)
+    max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)
+    draft_cost: float = setting(
+        DRAFT_TOKEN_COST,
+        help="What drafting and verifying one more token costs, as a share of a pass of the target.",
+        minimum=0,
+    )
+    per_prompt: bool = setting(False, help="Give the figures of each prompt or sample too.")
+    throughput: bool = setting(True, help="With a server, time its output tokens a second too.")
+    concurrencies: tuple[int, ...] = setting(
+        (1, 8, 32), help="The numbers of requests in flight at which a server is timed.", minimum=1
+    )
     baseline: str | None = setting(
         None, help="A second drafter, to compare --drafter with on the same input."
     )
@@ -205,35 +222,6 @@ class ComparisonSettings(Settings):
     )
     baseline_endpoint: str | None = setting(
         None, help="A second server, with another drafter or none, to compare --vllm-endpoint's speed with."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings(
-    ComparisonSettings,
-    StepSettings,
-    ServerSettings,
-    GenerationSettings,
-    BoundarySettings,
-    ConversationSettings,
-    ResultSettings,
-):
-    """Measure a drafter's acceptance length, by speculative decoding or from stored features."""
-
-    drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
-    prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
-    data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
-    step: str = setting("last", help="Which checkpoint of a run: last, best or a step's number.")
-    max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)
-    draft_cost: float = setting(
-        DRAFT_TOKEN_COST,
-        help="What drafting and verifying one more token costs, as a share of a pass of the target.",
-        minimum=0,
-    )
-    per_prompt: bool = setting(False, help="Give the figures of each prompt or sample too.")
-    throughput: bool = setting(True, help="With a server, time its output tokens a second too.")
-    concurrencies: tuple[int, ...] = setting(
-        (1, 8, 32), help="The numbers of requests in flight at which a server is timed.", minimum=1
     )
 
     def check_inputs(self) -> None:
@@ -253,12 +241,10 @@ class EvalSettings(
             raise UserError(
                 "jaxdraft eval needs --drafter, unless --vllm-endpoint names a server that has one."
             )
-        for field in fields(ComparisonSettings):
-            for_a_server = self.baseline_endpoint and field.name in (
-                "baseline_endpoint",
-                "baseline_draft_cost",
-            )
-            if not (self.baseline or for_a_server) and getattr(self, field.name) != field.default:
+        allowed = ("baseline_endpoint", "baseline_draft_cost") if self.baseline_endpoint else ()
+        for field in fields(self):
+            needs_baseline = field.name.startswith("baseline_") and field.name not in allowed
+            if needs_baseline and not self.baseline and getattr(self, field.name) != field.default:
                 raise UserError(f"{flag(field.name)} needs --baseline.")
 
     def of_baseline(self) -> Self:
@@ -274,8 +260,28 @@ class EvalSettings(
         return replace(self, **{name: value for name, value in own.items() if value is not None})
 
 
-@dataclass(frozen=True, kw_only=True)
-class ForecastSettings(Settings):
+class PlanSettings(
+    RecipeSettings, GenerationSettings, StorageSettings, RotationSettings, FormatSettings, ResultSettings
+):
+    """Say what a job will take: rows, steps, disk, memory, rotations and hours.
+
+    jaxdraft plan --config kimi-k2.5 --samples 1e5 --gpu h200 --devices 8
+    """
+
+    usual = """data_path samples mean_tokens regenerate gpu devices disk_gib hidden_states_dtype
+        total_seq_len epochs json"""
+    data_path: tuple[Path, ...] | None = setting(
+        None, help="Features or prepared data, if there are any yet: one input or more.", adds=True
+    )
+    save_path: Path | None = setting(
+        None, help="If this folder holds a run, plan for resuming it. Nothing is written."
+    )
+    prompts: str | None = setting(None, help="The held-out prompts that `run` will end with, to check them.")
+    gpu: Literal["rtx-pro-6000", "h100", "h200", "b200", "a100", "l40s", "rtx-5090"] = setting(
+        "rtx-pro-6000", help="The GPU to compile the step for."
+    )
+    devices: int = setting(1, help="How many GPUs.", minimum=1)
+    save_hlo: Path | None = setting(None, help="A folder for each program's optimized HLO, as *.hlo.")
     samples: int | None = setting(
         None, help="In place of --data-path: how many samples there will be.", minimum=1, maximum=10_000_000
     )
@@ -312,32 +318,6 @@ class ForecastSettings(Settings):
         None, help="How long the target takes to come up. Default: a guess from its size.", minimum=0
     )
 
-
-@dataclass(frozen=True, kw_only=True)
-class PlanSettings(
-    ForecastSettings,
-    RotationSettings,
-    FormatSettings,
-    GenerationSettings,
-    RecipeSettings,
-    StorageSettings,
-    ResultSettings,
-):
-    """Say what a job will take: rows, steps, disk, memory, rotations and hours."""
-
-    data_path: tuple[Path, ...] | None = setting(
-        None, help="Features or prepared data, if there are any yet: one input or more.", adds=True
-    )
-    save_path: Path | None = setting(
-        None, help="If this folder holds a run, plan for resuming it. Nothing is written."
-    )
-    prompts: str | None = setting(None, help="The held-out prompts that `run` will end with, to check them.")
-    gpu: Literal["rtx-pro-6000", "h100", "h200", "b200", "a100", "l40s", "rtx-5090"] = setting(
-        "rtx-pro-6000", help="The card to compile the step for."
-    )
-    devices: int = setting(1, help="How many cards.", minimum=1)
-    save_hlo: Path | None = setting(None, help="A folder for each program's optimized HLO, as *.hlo.")
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.samples and self.continue_from:
@@ -350,40 +330,44 @@ class PlanSettings(
             raise UserError("To plan a whole job, give --samples and --mean-tokens, or --data-path.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunSettings(RotationSettings, FormatSettings, RecipeSettings, StorageSettings, PrepareSettings):
-    """Prepare, extract, train, export and evaluate. Run it again to continue."""
+class RunSettings(PrepareSettings, StorageSettings, RecipeSettings, RotationSettings, FormatSettings):
+    """Prepare, extract, train, export and evaluate. Run it again to resume.
 
+    jaxdraft run --target Qwen/Qwen3-8B --data-path chats.jsonl --save-path job
+    """
+
+    usual = """prompts regenerate max_samples vllm_endpoint server_command max_store_gib speculator_type
+        from_pretrained epochs total_seq_len lr"""
     data_path: tuple[str, ...] = setting(
         help="One or more inputs: conversations or bare prompts, or prepared data or features to start from.",
         adds=True,
     )
+    save_path: Path = setting(help="The job's folder, with a folder for each stage.")
     prompts: str | None = setting(None, help="Held-out prompts, to end with real speculative decoding.")
     stop_after: Literal["prepare", "extract", "train"] | None = setting(
-        None, help="Stop after this stage, such as to shut down a server that holds the cards."
+        None, help="Stop after this stage, such as to shut down a server that holds the GPUs."
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
-    """Write report.html for a run, finished or not."""
+    """Write report.html for a run, finished or not.
+
+    jaxdraft report --save-path job
+    """
 
     save_path: Path = setting(help="The run's folder.")
 
 
-Part = Literal[
-    "machine", "kernels", "step", "profile", "run", "options", "blocks", "async_dispatch", "pytorch"
-]
-PARTS: tuple[Part, ...] = typing.get_args(Part)
-
-
-@dataclass(frozen=True, kw_only=True)
 class GpuCheckSettings(Settings):
-    """Check and time jaxdraft on this host's cards. The exit code is 1 if a part fails."""
+    """Check and time jaxdraft on this host's GPUs. The exit code is 1 if a part fails.
 
+    jaxdraft gpu-check --parts machine kernels
+    """
+
+    usual = "out size parts limit pack"
     out: Path = setting(Path("runs/gpu-check"), help="The folder for results.json, and a log a part.")
     size: Literal["kimi", "tiny"] = setting(
-        "kimi", help="kimi needs a card with 64 GiB, and tiny runs on a CPU."
+        "kimi", help="kimi needs a GPU with 64 GiB, and tiny runs on a CPU."
     )
     parts: tuple[Part, ...] = setting((), help=f"Run only these, of {', '.join(PARTS)}.")
     limit: bool = setting(True, help="Stop a part that takes too long. --no-limit lets each run to its end.")

@@ -1,17 +1,17 @@
-"""Settings that only block drafters have. None means "not given", and the family then decides.
+"""Settings that shape the drafter. None means "not given": `--from-pretrained` or the family decides."""
 
-Settings that shape the drafter.
-"""
-
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
 from jaxdraft.config.fields import Settings, setting
 
+DEFAULT_DRAFT_VOCAB_SIZE = 32000
 
-@dataclass(frozen=True, kw_only=True)
-class BlockSettings(Settings):
+Init = Literal["guided", "uniform"]
+
+
+class BlockSettings(Settings, title="DFlash and DSpark"):
     block_size: int | None = setting(
         None, help="Slots in a block. Default: 16 for DFlash, and 8 for DSpark.", minimum=1
     )
@@ -19,7 +19,7 @@ class BlockSettings(Settings):
         None, help="The token in a block's unknown slots. Default: the embedding's last row.", minimum=0
     )
     sample_from_anchor: bool | None = setting(
-        None, help="Let a block's first slot guess too. Default: on for DSpark, and off for DFlash."
+        None, help="Let a block's first slot draft a token too. Default: on for DSpark, and off for DFlash."
     )
     sliding_window_non_causal: bool | None = setting(
         None, help="In layers with a window, let a slot see the later slots of its block. Default: off."
@@ -29,15 +29,14 @@ class BlockSettings(Settings):
     )
     markov_head_type: str | None = setting(None, help="Only vanilla is supported.")
     enable_confidence_head: bool | None = setting(
-        None, help="Give DSpark a head that predicts each guess's acceptance. Default: on."
+        None, help="Give DSpark a head that predicts each draft token's acceptance. Default: on."
     )
     confidence_head_with_markov: bool | None = setting(
         None, help="Let that head read the previous token too. Default: on, if there is a Markov head."
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockLossSettings(Settings):
+class BlockLossSettings(Settings, title="DFlash and DSpark"):
     max_anchors: int | None = setting(
         None,
         help="Anchors to train on for each row. An epoch's anchors are spread evenly over its supervised "
@@ -45,13 +44,13 @@ class BlockLossSettings(Settings):
         minimum=1,
     )
     per_position_loss_weight: Literal["fixed-exp-decay", "dpace"] | None = setting(
-        None, help="How a block's guesses are weighted. Default: dpace for DFlash with ce, or else the decay."
+        None, help="Weights of a block's draft tokens. Default: dpace for DFlash with ce, or else the decay."
     )
     dflash_decay_gamma: float | None = setting(
-        None, help="Under the decay, guess j has the weight exp(-j / this). Default: 4.", minimum=0.001
+        None, help="Under the decay, draft token j has the weight exp(-j / this). Default: 4.", minimum=0.001
     )
     dpace_alpha: float | None = setting(
-        None, help="The least that D-PACE takes a guess's chance to be. Default: 0.5.", minimum=0, maximum=1
+        None, help="D-PACE's floor on an acceptance probability. Default: 0.5.", minimum=0, maximum=1
     )
     confidence_head_alpha: float | None = setting(
         None, help="The weight of the confidence head's loss. Default: 1.", minimum=0
@@ -61,15 +60,7 @@ class BlockLossSettings(Settings):
 BLOCK_SETTINGS = tuple(field.name for kind in (BlockSettings, BlockLossSettings) for field in fields(kind))
 
 
-DEFAULT_DRAFT_VOCAB_SIZE = 32000
-
-Init = Literal["guided", "uniform"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class HeadSettings(BlockSettings):
-    """None means "not given": `--from-pretrained` then decides, or else the default in the help."""
-
+class HeadSettings(BlockSettings, title="Drafter architecture"):
     speculator_type: str | None = setting(
         None, help="The drafter's family: eagle3, or the block drafters dflash and dspark. Default: eagle3."
     )
@@ -115,9 +106,9 @@ class HeadSettings(BlockSettings):
     full_attention_indices: tuple[int, ...] = setting(
         (), help="The layers, from 0, that have no window. For EAGLE-3, all or none.", minimum=0
     )
-    norm_before_fc: bool | None = setting(None, help="Normalise the joined states before fc. Default: off.")
+    norm_before_fc: bool | None = setting(None, help="Normalise concatenated states before fc. Default: off.")
     fc_norm: bool | None = setting(
-        None, help="Normalise each boundary's state before fc. Default: on, unless --norm-before-fc is."
+        None, help="Normalise each tapped layer's state before fc. Default: on, unless --norm-before-fc is."
     )
     norm_before_residual: bool | None = setting(
         None, help="Take the first layer's residual after its norm. Default: off."

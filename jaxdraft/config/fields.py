@@ -7,7 +7,7 @@ import types
 import typing
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
 
 from jaxdraft.credentials import redact
 from jaxdraft.errors import UserError
@@ -27,7 +27,7 @@ class Custom:
 
 class Unconfirmed(tuple[int, ...]):
     """A config file's layer ids, beside a drafter that a flag names. The file was not written for that
-    drafter, so they must agree with it, and cannot settle what its own ids mean."""
+    drafter, so they must agree with it, and cannot decide what its own ids mean."""
 
 
 def setting(
@@ -49,9 +49,21 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata | {"adds": adds})
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Converts and checks every field, so text from a flag, YAML and Python values all end up alike."""
+    """A group of settings. Each subclass is a frozen dataclass, and a command inherits the groups it takes.
+
+    A command's docstring is its description and an example. Every field is converted and checked, so text
+    from a flag, YAML and Python values all end up alike.
+    """
+
+    title: ClassVar[str]  # a group's heading in --help-all and docs/settings.md; a command has its name
+    usual: ClassVar[str] = ""  # the settings that a command's --help shows after the required ones
+
+    def __init_subclass__(cls, title: str = "") -> None:
+        cls.title = title
+        dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -80,14 +92,6 @@ def without_none(kind: Any) -> Any:
     return kind
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Custom):
-        return "custom"
-    if isinstance(value, tuple):
-        return [_plain(item) for item in value]
-    return redact(str(value)) if isinstance(value, str | Path) else value
-
-
 def checked(field: dataclasses.Field, value: Any, label: str) -> Any:
     """The value in the field's type. `label` names it in an error."""
     kind, options = without_none(field.type), typing.get_args(field.type)
@@ -105,6 +109,14 @@ def checked(field: dataclasses.Field, value: Any, label: str) -> Any:
     except ValueError as expected:
         raise UserError(f"{label} must be {expected}, not {_plain(value)}.") from None
     return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Custom):
+        return "custom"
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return redact(str(value)) if isinstance(value, str | Path) else value
 
 
 def _convert(kind: Any, value: Any) -> Any:

@@ -1,24 +1,14 @@
-"""The settings that a run records of itself, and those that a later command takes from them.
+"""From flags or keywords, a YAML file and what a folder has recorded to a command's settings."""
 
-The settings that a command takes from prepared data that it goes on with.
-
-Releases change defaults and bundled configs, and stored replies cannot follow them.
-
-From a command line and a YAML file to settings. Flag beats `--config` beats default.
-"""
-
-import argparse
 import dataclasses
 import difflib
 import functools
-import inspect
 import json
 import typing
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any
 
 import yaml
 
@@ -28,7 +18,9 @@ from jaxdraft.config.fields import Custom, S, Settings, Unconfirmed, checked, fl
 from jaxdraft.config.target import GREEDY
 from jaxdraft.config.training import ApproximationSettings, OptimizerSettings
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.files import CONFIGS
+
+Values = dict[str, Any]
+Kinds = Sequence[type[Settings]]
 
 SETTINGS, TRAINING = "config.yaml", "training"
 
@@ -45,25 +37,70 @@ RECIPE = (
     *(
         field.name
         for kind in (OptimizerSettings, ApproximationSettings, BlockLossSettings)
-        for field in fields(kind)
+        for field in dataclasses.fields(kind)
     ),
 )
-# A continued run has a batch and a schedule of its own, and may be on other cards.
+# A continued run has a batch and a schedule of its own, and may be on other GPUs.
 _NOT_INHERITED = (
     *("lr", "tokens_per_step", "rows_per_step", "stages", "scheduler_total_steps", "scheduler_warmup_steps"),
     *("dtype", "matmul_dtype", "reduce_dtype"),
 )
 _BATCH = ("tokens_per_step", "rows_per_step")
-# Releases tune these in the bundled configs. A run that has begun keeps its own.
-_TUNED = (
-    *("rows_per_step", "lr", "muon_momentum", "epochs", "ttt_steps", "ttt_step_loss_decay", "ttt_keep"),
-    *("noise_std", "total_seq_len", "train_data_ratio", "draft_vocab_size", "max_anchors"),
-    *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
-    *("intermediate_size", "num_attention_heads", "muon_weight_decay"),
-)
+# These tell one job from another, so a folder's record never replaces a bundled config's.
+_IDENTITY = ("target", "target_layer_ids", "speculator_type", "draft_arch", "data_path", "save_path")
 
 
-def recorded_settings(run: Path) -> dict[str, Any]:
+def resolve(kind: type[Settings], config: str | Path | None, given: Values, others: Kinds) -> Values:
+    """The rule of precedence: a flag, the user's file, the folder's record, a bundled config, the default.
+
+    Releases change the last two, and work that has begun cannot follow them. One file serves every command,
+    so keys that belong to `others` are allowed in it.
+    """
+    configured = {} if config is None else _read_config(kind, config, given, others)
+    is_bundled = config is not None and not Path(config).expanduser().is_file()
+    bundled, users_file = (configured, {}) if is_bundled else ({}, configured)
+    chosen, names = configured | given, by_spelling([kind])
+    folder, base = _folder(chosen.get("save_path")), _folder(chosen.get("continue_from"))
+
+    inherited: Values = {}
+    recorded: Values = {}
+    if "max_new_tokens" in names:
+        recorded |= _kept_by_data(_data_record(folder) or _data_record(base), chosen, bundled)
+    if base:
+        own = recorded_settings(folder) if folder else {}
+        inherited = _inherited(own or recorded_settings(base), chosen)
+    elif folder and "continue_from" in names:
+        recorded |= _kept_by_run(folder, bundled)
+    if "data_path" in given:  # A bundled count is of the config's own data, and would cut the user's.
+        bundled.pop("max_samples", None)
+
+    for name in ("max_samples", "max_new_tokens", "max_validation_tokens"):
+        kept = None if name in users_file | given else recorded.get(name)
+        if kept is not None and kept != bundled.get(name, names[name].default):
+            console.note(f"The data was begun with {flag(name)} {kept}, and keeps it.")
+    return inherited | bundled | recorded | users_file | given
+
+
+def read_keywords(kind: type[Settings], config: str | Path | None, keywords: Values, others: Kinds) -> Values:
+    """Like `resolve`, for the keyword arguments of a Python call."""
+    fields, given = by_spelling([kind]), {}
+    for key, value in keywords.items():
+        if key not in fields:
+            raise UserError(f"There is no setting {key} for this job.{suggestion(key, fields)}")
+        if fields[key].name in given:
+            raise UserError(f"{fields[key].name} is set twice. Keep one.")
+        given[fields[key].name] = _from_python(fields[key], value)
+    return resolve(kind, config, given, others)
+
+
+def build_settings(kind: type[S], values: Values, program: str) -> S:
+    required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    if missing := [flag(name) for name in required if name not in values]:
+        raise UserError(f"{program} needs {' and '.join(missing)}. Give flags, or a --config.")
+    return kind(**values)
+
+
+def recorded_settings(run: Path) -> Values:
     """Those of its last start, or none if the folder holds no run. Format version 1 has them only as YAML."""
     folder = _training(run)
     with suppress(DamagedFile, KeyError):
@@ -72,175 +109,80 @@ def recorded_settings(run: Path) -> dict[str, Any]:
     return {name: value for name, value in _written(folder).items() if name in (*FIXED_SETTINGS, *RECIPE)}
 
 
-def recipe_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def recipe_changes(before: Values, now: Values) -> list[str]:
     names = [name for name in RECIPE if name in before]
     return files.differences(*({flag(name): recipe[name] for name in names} for recipe in (before, now)))
+
+
+def by_spelling(kinds: Kinds) -> dict[str, dataclasses.Field]:
+    """The fields by every accepted name. One command's alias gives way to another's name."""
+    fields = [field for kind in kinds for field in dataclasses.fields(kind)]
+    aliased = {alias: field for field in fields for alias in field.metadata["aliases"]}
+    return aliased | {field.name: field for field in fields}
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _kept_by_data(record: Values, chosen: Values, bundled: Values) -> Values:
+    if not record:
+        return {}
+    sizes = ["max_new_tokens", *(bundled.keys() & {"max_samples"})]
+    kept = {name: record[name] for name in sizes if name in record}
+    if chosen.get("generation_config"):
+        return kept
+    # Earlier releases read no generation_config.json, so what the data did without stays off.
+    return kept | {name: value for name, value in vars(GREEDY).items() if record.get(name, value) == value}
+
+
+def _kept_by_run(folder: Path, bundled: Values) -> Values:
+    record: Values = {}
+    with suppress(DamagedFile):  # The next start repairs it, or says that it cannot.
+        record = recorded_settings(folder)
+        record = _written(_training(folder)) | record
+    # Earlier releases chose the validation set's size from --max-store-gib.
+    names = ["max_validation_tokens", *(name for name in bundled if name not in _IDENTITY)]
+    return {name: record[name] for name in names if name in record and record[name] != "custom"}
+
+
+def _inherited(record: Values, chosen: Values) -> Values:
+    """What --continue-from takes from its run, in place of the defaults."""
+    inherited = {n: value for n, value in record.items() if n not in _NOT_INHERITED and value != "custom"}
+    if record.get("lr") == 0:
+        inherited["lr"] = 0
+    if chosen.get("keep_batch"):
+        kept = ("lr",) if chosen.keys() & set(_BATCH) else ("lr", *_BATCH)
+        inherited |= {name: record[name] for name in kept if name in record}
+    return inherited
+
+
+def _data_record(folder: Path | None) -> Values:
+    """Of a prepared folder, or of a job's first. A start that stored no shard binds the user to nothing."""
+    for path in (folder, *sorted(folder.glob("prepared*"))) if folder else ():
+        with suppress(DamagedFile):
+            found = files.read_json(path / files.MANIFEST)
+            if "max_new_tokens" in found and any(path.glob("shard-*")):
+                return found
+    return {}
+
+
+def _folder(value: object) -> Path | None:
+    return Path(value).expanduser() if value and isinstance(value, str | Path) else None
 
 
 def _training(run: Path) -> Path:
     return run / TRAINING if (run / TRAINING).is_dir() else run
 
 
-def _written(folder: Path) -> dict[str, Any]:
+def _written(folder: Path) -> Values:
     if not (path := folder / SETTINGS).is_file():
         return {}
     try:
         return dict(yaml.safe_load(path.read_bytes()))
     except (yaml.YAMLError, TypeError, ValueError):
         raise DamagedFile(path, "it is not the YAML that the run wrote") from None
-
-
-def with_recorded(stored: dict[str, Any], given: dict[str, Any], bundled: bool) -> dict[str, Any]:
-    """A flag beats a config file, which beats the run that is continued."""
-    values, inherited = stored | given, {}
-    base, folder = values.get("continue_from"), values.get("save_path")
-    own = _recorded(folder) if base or bundled else {}
-    if base:
-        theirs = own or _recorded(base)
-        inherited = {n: value for n, value in theirs.items() if n not in _NOT_INHERITED and value != "custom"}
-        if theirs.get("lr") == 0:
-            inherited["lr"] = 0
-        if values.get("keep_batch"):
-            kept = ("lr",) if values.keys() & set(_BATCH) else ("lr", *_BATCH)
-            inherited |= {name: theirs[name] for name in kept if name in theirs}
-    elif own and folder:
-        with suppress(DamagedFile):  # The next start writes it again.
-            own = _written(_training(Path(folder).expanduser())) | own
-        stored = stored | {name: own[name] for name in _TUNED if name in own and name in stored}
-    return inherited | stored | given
-
-
-def _recorded(folder: object) -> dict[str, Any]:
-    return recorded_settings(Path(folder).expanduser()) if isinstance(folder, str | Path) else {}
-
-
-_EARLIER_LENGTH = {"max_new_tokens": 512}
-_SIZES = ("max_samples", "max_new_tokens")
-
-
-def with_prepared(stored: dict[str, Any], given: dict[str, Any], bundled: bool) -> dict[str, Any]:
-    """`stored`, a config file's values, with what the data was begun with in place of a newer default."""
-    values = stored | given
-    record = _record(values.get("save_path")) or _record(values.get("continue_from"))
-    sizes = {name: record[name] for name in _SIZES if bundled and name in stored and name in record}
-    if bundled and "data_path" in given:  # The config's count is of its own data, and would cut the user's.
-        stored = {name: value for name, value in stored.items() if name != "max_samples"}
-    defaults = _EARLIER_LENGTH | ({} if values.get("generation_config") else vars(GREEDY))
-    earlier = {name: value for name, value in defaults.items() if record and record.get(name, value) == value}
-    kept = earlier | stored | sizes
-    for name in _SIZES:
-        if name not in given and kept.get(name) not in (None, stored.get(name)):
-            console.note(f"The data was begun with {flag(name)} {kept[name]}, and keeps it.")
-    return kept
-
-
-def _record(folder: object) -> dict[str, Any]:
-    """Of a prepared folder, or of a run's first. A start that stored no shard binds the user to nothing."""
-    if isinstance(folder, str | Path):
-        for path in (Path(folder).expanduser() / name for name in ("", "prepared")):
-            with suppress(DamagedFile):
-                found = files.read_json(path / files.MANIFEST)
-                if "max_new_tokens" in found and any(path.glob("shard-*")):
-                    return found
-    return {}
-
-
-# Whoever gives one of these twice means both, and not the last.
-_FILES = ("data_path", "prompts")
-_ONCE = (*_FILES, "subset", "split", "config")
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-class _Store(argparse.Action):
-    """For a list or a name. Unlike with a number or a choice, a second may be meant as an addition."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        if (earlier := getattr(namespace, self.dest, values)) != values:
-            first, second = (each if isinstance(each, str) else " ".join(each) for each in (earlier, values))
-            twice = f"{flag(self.dest)} is given twice, as {first} and as {second}"
-            if self.dest in _ONCE:
-                hint = "To read several files, put them in one folder" if self.dest in _FILES else "Keep one"
-                raise UserError(f"{twice}, and takes one value. {hint}.")
-            console.warn(f"{twice}; only the last counts")
-        setattr(namespace, self.dest, values)
-
-
-class _Add(argparse.Action):
-    """The same paths again add nothing, but the same number again is another input's."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        earlier = getattr(namespace, self.dest, [])
-        if earlier != values or not self.dest.endswith("_path"):
-            setattr(namespace, self.dest, [*earlier, *values])
-
-
-def build_parser(kind: type[Settings], program: str) -> Parser:
-    parser = Parser(program, description=kind.__doc__, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    parser.usage = "%(prog)s [--config FILE] [flags]"
-    parser.add_argument(
-        "--config", action=_Store, help="A YAML file of these settings, or the name of a bundled one."
-    )
-    group_named = functools.cache(parser.add_argument_group)
-    for field in dataclasses.fields(kind):
-        names, text = map(flag, (field.name, *field.metadata["aliases"])), help_of(field).replace("%", "%%")
-        group_named(group_of(kind, field)).add_argument(*names, dest=field.name, help=text, **_syntax(field))
-    return parser
-
-
-def group_of(kind: type[Settings], field: dataclasses.Field) -> str:
-    owner = next(base for base in kind.__mro__ if field.name in inspect.get_annotations(base))
-    return owner.__name__.removesuffix("Settings").lower()
-
-
-def help_of(field: dataclasses.Field) -> str:
-    text = field.metadata["help"]
-    if field.default is MISSING:
-        return f"{text} Required."
-    return text if field.default in (None, ()) else f"{text} Default: {field.default}."
-
-
-def _syntax(field: dataclasses.Field) -> dict[str, Any]:
-    kind = without_none(field.type)
-    if kind is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if typing.get_origin(kind) is Literal:
-        return {"metavar": "|".join(typing.get_args(kind))}
-    if typing.get_origin(kind) is tuple:
-        return {"nargs": "+", "metavar": "VALUE", "action": _Add if field.metadata["adds"] else _Store}
-    return {"metavar": kind.__name__.upper(), "action": "store" if kind in (int, float) else _Store}
-
-
-def read_values(
-    kind: type[Settings], arguments: Sequence[str], program: str, others: Iterable[type[Settings]]
-) -> dict[str, Any]:
-    """One file serves every command, so keys that belong to `others` are allowed in it."""
-    namespace, unknown = build_parser(kind, program).parse_known_args(arguments)
-    if unknown:
-        name = unknown[0].split("=")[0]
-        raise UserError(f"{program} has no flag {name}.{_suggestion(name, map(flag, _fields([kind])))}")
-    flags = vars(namespace)
-    return _over_config(kind, flags.pop("config", None), flags, others)
-
-
-def read_keywords(
-    kind: type[Settings],
-    config: str | Path | None,
-    keywords: dict[str, Any],
-    others: Iterable[type[Settings]],
-) -> dict[str, Any]:
-    """Like `read_values`, for the keyword arguments of a Python call."""
-    fields, given = _fields([kind]), {}
-    for key, value in keywords.items():
-        if key not in fields:
-            raise UserError(f"There is no setting {key} for this job.{_suggestion(key, fields)}")
-        if fields[key].name in given:
-            raise UserError(f"{fields[key].name} is set twice. Keep one.")
-        given[fields[key].name] = _from_python(fields[key], value)
-    return _over_config(kind, config, given, others)
 
 
 def _from_python(field: dataclasses.Field, value: Any) -> Any:
@@ -254,26 +196,18 @@ def _from_python(field: dataclasses.Field, value: Any) -> Any:
     return Custom(value) if field.name == "optimizer" and hasattr(value, "init") else value
 
 
-def _over_config(
-    kind: type[Settings], config: str | Path | None, given: dict[str, Any], others: Iterable[type[Settings]]
-) -> dict[str, Any]:
+def _read_config(kind: type[Settings], config: str | Path, given: Values, others: Kinds) -> Values:
+    """The file's values for this command."""
     own = {field.name: field for field in dataclasses.fields(kind)}
-    stored: dict[str, Any] = {}
-    bundled = config is not None and not Path(config).expanduser().is_file()
-    if config is not None:
-        stored = read_config(find_config(str(config)), [*others, kind])
-        stored = {key: _for(own[key], value, key in given) for key, value in stored.items() if key in own}
+    stored = _checked_entries(_find_config(str(config)), [*others, kind])
+    values = {key: _one_value(own[key], value, key in given) for key, value in stored.items() if key in own}
     drafters = given.keys() & {"from_pretrained", "drafter", "baseline", "checkpoint"}
-    if stored.get("target_layer_ids") and any(given[name] != stored.get(name) for name in drafters):
-        stored["target_layer_ids"] = Unconfirmed(stored["target_layer_ids"])
-    if "max_new_tokens" in own:
-        stored = with_prepared(stored, given, bundled)
-    if "continue_from" not in own:
-        return stored | given
-    return with_recorded(stored, given, bundled)
+    if values.get("target_layer_ids") and any(given[name] != values.get(name) for name in drafters):
+        values["target_layer_ids"] = Unconfirmed(values["target_layer_ids"])
+    return values
 
 
-def _for(field: dataclasses.Field, stored: Any, overridden: bool) -> Any:
+def _one_value(field: dataclasses.Field, stored: Any, overridden: bool) -> Any:
     """A file may list several inputs, which a command that reads one cannot take."""
     if not isinstance(stored, tuple) or typing.get_origin(without_none(field.type)) is tuple or overridden:
         return stored
@@ -285,40 +219,31 @@ def _for(field: dataclasses.Field, stored: Any, overridden: bool) -> Any:
     return stored[0] if stored else None
 
 
-def build_settings(kind: type[S], values: dict[str, Any], program: str) -> S:
-    required = [field.name for field in dataclasses.fields(kind) if field.default is MISSING]
-    if missing := [flag(name) for name in required if name not in values]:
-        raise UserError(f"{program} needs {' and '.join(missing)}. Give flags, or a --config.")
-    return kind(**values)
-
-
-def find_config(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
+def _find_config(name: str) -> Path:
+    if (path := Path(name).expanduser()).is_file():
         return path
-    bundled = {config.stem: config for config in sorted(CONFIGS.glob("*.yaml"))}
+    bundled = {config.stem: config for config in sorted(files.CONFIGS.glob("*.yaml"))}
     stem = name.removeprefix("configs/").removesuffix(".yaml")
     if stem not in bundled:
         raise UserError(f"There is no config file {name}. The bundled ones are {', '.join(bundled)}.")
     return bundled[stem]
 
 
-def read_config(path: Path, kinds: Iterable[type[Settings]]) -> dict[str, Any]:
-    kinds = list(kinds)
+def _checked_entries(path: Path, kinds: Kinds) -> Values:
     lists = {
         field.name: field for kind in kinds for field in dataclasses.fields(kind) if field.metadata["adds"]
     }
-    fields = _fields(kinds)
-    values: dict[str, Any] = {}
+    fields = by_spelling(kinds)
+    values: Values = {}
     for line, key, value in _entries(path):
-        field, place = fields.get(key.replace("-", "_")), f"{path}, line {line}"
+        field, label = fields.get(key.replace("-", "_")), f"{path}, line {line}"
         if field is None:
-            raise UserError(f"{place}: there is no setting {key}.{_suggestion(key, fields)}")
+            raise UserError(f"{label}: there is no setting {key}.{suggestion(key, fields)}")
         if field.name in values:
-            raise UserError(f"{place}: {field.name} is set twice. Keep one.")
+            raise UserError(f"{label}: {field.name} is set twice. Keep one.")
         if isinstance(value, list) and not field.metadata["adds"]:
             field = lists.get(field.name, field)
-        values[field.name] = checked(field, value, f"{place}: {key}")
+        values[field.name] = checked(field, value, f"{label}: {key}")
     return values
 
 
@@ -348,15 +273,3 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def _fields(kinds: Iterable[type[Settings]]) -> dict[str, dataclasses.Field]:
-    """By every accepted spelling. One command's alias gives way to another's name."""
-    fields = [field for kind in kinds for field in dataclasses.fields(kind)]
-    aliased = {alias: field for field in fields for alias in field.metadata["aliases"]}
-    return aliased | {field.name: field for field in fields}
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""

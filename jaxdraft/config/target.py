@@ -1,11 +1,7 @@
-"""Settings that several commands share.
-
-How the target chooses its tokens.
-"""
+"""Settings of the target model: how it runs, where it is served, how it samples, and the states it gives."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from jaxdraft.config.fields import Settings, setting
@@ -15,8 +11,7 @@ TARGET_HELP = "The target model: a Hugging Face name or a folder."
 TARGET_ALIASES = ("verifier_name_or_path",)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TargetSettings(Settings):
+class TargetSettings(Settings, title="Target model"):
     target: str = setting(help=TARGET_HELP, aliases=TARGET_ALIASES)
     dtype: Literal["auto", "bfloat16", "float32"] = setting(
         "auto", help="The type to compute in. auto is bfloat16 on accelerators and float32 on a CPU."
@@ -25,40 +20,31 @@ class TargetSettings(Settings):
         "auto", help="The attention kernel. On a GPU, auto checks and times both and takes the faster."
     )
     seed: int = setting(
-        42, help="Seeds the first weights, the split, the rows and sampling.", minimum=0, maximum=2**31 - 1
+        42, help="Seeds the initial weights, the split, the rows and sampling.", minimum=0, maximum=2**31 - 1
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputSettings(Settings):
-    save_path: Path = setting(help="The folder to write to.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResultSettings(Settings):
+class ResultSettings(Settings, title="Input and output"):
     json: bool = setting(False, help="Print the result as JSON.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class InputSettings(Settings):
+class InputSettings(Settings, title="Input and output"):
     max_bad_share: float = setting(
         0.05, help="Unusable samples are skipped up to this share; more is an error.", minimum=0, maximum=1
     )
     trust_remote_code: bool = setting(False, help="Let the target's tokenizer run its own Python code.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class BoundarySettings(Settings):
+class BoundarySettings(Settings, title="Hidden states"):
     target_layer_ids: tuple[int, ...] | None = setting(
         None,
-        help="The boundaries whose states the drafter reads: i is the state after i layers. "
+        help="The target's hidden states that the drafter reads: i is the state after i layers. "
         "Default: what the features record; for new features 2, N/2 and N-3 of N layers.",
         minimum=0,
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerSettings(Settings):
+class ServerSettings(Settings, title="vLLM server"):
     vllm_endpoint: tuple[str, ...] | None = setting(
         None, help="A vLLM server to use in place of the built-in target, or several that share the work."
     )
@@ -110,8 +96,7 @@ TRUNCATIONS = ("min_p", "top_k", "top_p")
 PENALTIES = {name: value for name, value in vars(GREEDY).items() if name.endswith("_penalty")}
 
 
-@dataclass(frozen=True, kw_only=True)
-class GenerationSettings(Settings):
+class GenerationSettings(Settings, title="Sampling"):
     max_new_tokens: int = setting(
         8192, help="The longest reply, reasoning included. The target's context ends one too.", minimum=1
     )

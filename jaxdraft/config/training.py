@@ -1,19 +1,7 @@
-"""Settings of the optimizer and its schedule.
-
-Stages: a batch, row length and step size that change at given counts of supervised tokens.
-
-Settings of the unrolled step, which training and evaluation share.
-
-Settings of a run on several inputs.
-
-Settings of the BST rule, which ties batch size, sequence length and token budget together.
-
-Settings of the command that trains.
-"""
+"""The groups of settings that training takes, and the commands `train` and `bst`."""
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +10,6 @@ from jaxdraft.config.fields import Custom, Settings, checked, setting
 from jaxdraft.config.target import (
     BoundarySettings,
     InputSettings,
-    OutputSettings,
     ResultSettings,
     ServerSettings,
     TargetSettings,
@@ -30,28 +17,16 @@ from jaxdraft.config.target import (
 from jaxdraft.errors import UserError
 
 DEFAULT_LR, WARMUP_RATIO = 1e-3, 0.01
-# Scion's default step size is this over the number of steps, which is what the BST rule keeps fixed.
+# Scion's default learning rate is this over the number of steps, which is what the BST rule keeps fixed.
 SCION_TRAVEL = 0.9
+DEFAULT_TTT_STEPS, DEFAULT_TTT_KEEP = 3, 0.7
+VALIDATION_TOKENS, VALIDATION_SAMPLES = 1_000_000, 4096
+_SMALLEST_RATIO = 1e-6
 
 Norm = Literal["spectral", "sign", "colnorm", "rownorm", "biasrms"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScionSettings(Settings):
-    scion_momentum: float = setting(
-        0.1, help="The new gradient's weight in Scion's running average.", minimum=1e-6, maximum=1
-    )
-    scion_constrained: bool = setting(True, help="Bound each weight's norm by its radius.")
-    scion_matrix_norm: Norm = setting("spectral", help="The norm of hidden matrices.")
-    scion_matrix_radius: float = setting(2.0, help="The bound on their norm.", minimum=0)
-    scion_output_norm: Norm = setting("sign", help="The norm of a trained lm_head.")
-    scion_output_radius: float = setting(30.0, help="The bound on the norm of its change.", minimum=0)
-    scion_vector_norm: Literal["sign", "biasrms"] = setting("sign", help="The norm of gains and biases.")
-    scion_vector_radius: float = setting(0.5, help="The bound on the norm of their change.", minimum=0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings(ScionSettings):
+class OptimizerSettings(Settings, title="Optimizer and learning rate"):
     optimizer: Literal["adamw", "muon", "scion"] | Custom = setting(
         "muon", help="muon orthogonalises the updates of matrices, and leaves the rest to AdamW."
     )
@@ -86,6 +61,16 @@ class OptimizerSettings(ScionSettings):
     scheduler_total_steps: int | None = setting(
         None, help="The step at which the schedule ends. Default: the run's last.", minimum=1
     )
+    scion_momentum: float = setting(
+        0.1, help="The new gradient's weight in Scion's running average.", minimum=1e-6, maximum=1
+    )
+    scion_constrained: bool = setting(True, help="Bound each weight's norm by its radius.")
+    scion_matrix_norm: Norm = setting("spectral", help="The norm of hidden matrices.")
+    scion_matrix_radius: float = setting(2.0, help="The bound on their norm.", minimum=0)
+    scion_output_norm: Norm = setting("sign", help="The norm of a trained lm_head.")
+    scion_output_radius: float = setting(30.0, help="The bound on the norm of its change.", minimum=0)
+    scion_vector_norm: Literal["sign", "biasrms"] = setting("sign", help="The norm of gains and biases.")
+    scion_vector_radius: float = setting(0.5, help="The bound on the norm of their change.", minimum=0)
 
     @property
     def warmup_ratio(self) -> float:
@@ -98,8 +83,9 @@ class OptimizerSettings(ScionSettings):
         return self.muon_lr if self.optimizer == "muon" and self.lr == 0 and self.muon_lr else self.lr
 
 
-@dataclass(frozen=True, kw_only=True)
 class Stage(Settings):
+    """The batch, row length and learning rate from some count of supervised tokens on."""
+
     start: int = setting(0, help="The supervised tokens before it.", minimum=0)
     tokens_per_step: int | None = setting(None, help="As the flag.", minimum=1)
     rows_per_step: int | None = setting(None, help="As the flag.", minimum=1)
@@ -111,7 +97,7 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Stage)}
 _CHANGEABLE = [name for name in _FIELDS if name != "start"]
 
 
-def parse_stages(first: Stage, texts: Sequence[str]) -> tuple[Stage, ...]:
+def _parse_stages(first: Stage, texts: Sequence[str]) -> tuple[Stage, ...]:
     """Each text is TOKENS:KEY=VALUE,... and keeps what it does not name from the stage before."""
     stages = [first]
     for text in texts:
@@ -137,12 +123,8 @@ def parse_stages(first: Stage, texts: Sequence[str]) -> tuple[Stage, ...]:
     return tuple(stages)
 
 
-DEFAULT_TTT_STEPS, DEFAULT_TTT_KEEP = 3, 0.7
-
-
-@dataclass(frozen=True, kw_only=True)
-class RowSettings(Settings):
-    total_seq_len: int = setting(8192, help="Tokens in a row.", aliases=("max_seq_len",), minimum=2)
+class RowSettings(Settings, title="Batches and length of training"):
+    total_seq_len: int = setting(8192, help="Tokens in a packed row.", aliases=("max_seq_len",), minimum=2)
     batch_size: int | None = setting(
         None, help="The most samples in a row. A cap leaves rows part empty, so there is none.", minimum=1
     )
@@ -151,8 +133,7 @@ class RowSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class StepSettings(BlockLossSettings, RowSettings, TargetSettings):
+class StepSettings(BlockLossSettings, RowSettings, TargetSettings, title="Loss and training step"):
     ttt_step_loss_decay: float = setting(
         1.0, help="Draft step k's loss is weighted by this to the power k.", minimum=0
     )
@@ -171,16 +152,12 @@ class StepSettings(BlockLossSettings, RowSettings, TargetSettings):
     chunk_size: int | None = setting(
         None, help="Anchors taken at once. Default: what wastes least and fits in memory.", minimum=1
     )
-    attention: Literal["auto", "xla", "pallas"] = setting(
-        "auto", help="The attention kernel. On a GPU, auto checks and times both and takes the faster."
-    )
     prefetch_gib: float = setting(
-        4.0, help="Host memory for rows that are read ahead. One row for each card always is.", minimum=0
+        4.0, help="Host memory for rows that are read ahead. One row for each GPU always is.", minimum=0
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ApproximationSettings(Settings):
+class ApproximationSettings(Settings, title="Loss and training step"):
     """None means "not given": a resumed run then keeps its own, and a new one takes the help's default."""
 
     ttt_keep: float | None = setting(
@@ -195,12 +172,11 @@ class ApproximationSettings(Settings):
         None, help="The type in which training multiplies by the weights. Default: auto, which is --dtype."
     )
     reduce_dtype: Literal["auto", "bfloat16", "float32"] | None = setting(
-        None, help="The type in which cards exchange gradients. Default: auto, which is --dtype."
+        None, help="The type in which GPUs exchange gradients. Default: auto, which is --dtype."
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class MixSettings(Settings):
+class MixSettings(BoundarySettings, InputSettings, title="Input and output"):
     data_weights: tuple[float, ...] = setting(
         (),
         help="For each --data-path, how often its samples are trained on in an epoch: 2 is twice, and 0.5 a "
@@ -212,7 +188,7 @@ class MixSettings(Settings):
     val_data_path: tuple[str, ...] = setting(
         (),
         help="Validation sets, of the kinds that --data-path takes, in place of held-out samples. Each is "
-        "reported apart, and the first decides which checkpoint is the best.",
+        "reported separately, and the first decides which checkpoint is the best.",
         adds=True,
     )
 
@@ -230,20 +206,16 @@ class MixSettings(Settings):
 
 
 def require_distinct(paths: tuple[str | Path, ...]) -> None:
-    places = [Path(path).expanduser().resolve() for path in paths]
-    for number, place in enumerate(places):
-        if place in places[:number]:
+    resolved = [Path(path).expanduser().resolve() for path in paths]
+    for number, path in enumerate(resolved):
+        if path in resolved[:number]:
             raise UserError(
                 f"{paths[number]} is named twice. Name each input once: --data-weights repeats one, "
                 "and a validation set is never trained on."
             )
 
 
-_SMALLEST_RATIO = 1e-6
-
-
-@dataclass(frozen=True, kw_only=True)
-class RatioSettings(Settings):
+class RatioSettings(Settings, title="Scaling from an earlier run"):
     l_ratio: float = setting(
         1.0, help="This run's smoothness L divided by the base run's.", minimum=_SMALLEST_RATIO
     )
@@ -259,10 +231,14 @@ class RatioSettings(Settings):
         return {"l_ratio": self.l_ratio, "mu_ratio": self.mu_ratio, "rho_ratio": self.rho_ratio}
 
 
-@dataclass(frozen=True, kw_only=True)
 class BstSettings(RatioSettings, ResultSettings):
-    """Scale a tuned run's batch and learning rate to a larger budget of tokens."""
+    """Scale a tuned run's batch and learning rate to a larger budget of tokens.
 
+    jaxdraft bst --base-tokens 2e7 --base-tokens-per-step 2e4 --base-lr 1e-3
+        --tokens 1e9
+    """
+
+    usual = "multiple_of optimizer json"
     base_tokens: float = setting(help="Supervised tokens that the tuned run trained on.", minimum=1)
     base_tokens_per_step: int = setting(help="Its batch, in supervised tokens.", minimum=1)
     base_lr: float = setting(help="Its peak learning rate.", minimum=0)
@@ -273,11 +249,9 @@ class BstSettings(RatioSettings, ResultSettings):
     )
 
 
-VALIDATION_TOKENS, VALIDATION_SAMPLES = 1_000_000, 4096
+class ScheduleSettings(OptimizerSettings, RowSettings, title="Batches and length of training"):
+    """What decides a run's rows, its steps and their learning rates."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class BatchSettings(Settings):
     epochs: int | None = setting(
         None, help="Passes over the data. Default: as many as --max-steps takes, or else 1.", minimum=1
     )
@@ -307,24 +281,18 @@ class BatchSettings(Settings):
     noise_std: float = setting(0.0, help="Add uniform noise of up to this to auxiliary states.", minimum=0)
     online: bool = setting(False, help="Train on prepared data, and make features as rows are needed.")
 
-
-@dataclass(frozen=True, kw_only=True)
-class ScheduleSettings(OptimizerSettings, BatchSettings, RowSettings):
-    """What decides a run's rows, its steps and their learning rates."""
-
     @property
     def all_stages(self) -> tuple[Stage, ...]:
-        return parse_stages(self.as_settings(Stage, lr=self.peak_lr), self.stages)
+        return _parse_stages(self.as_settings(Stage, lr=self.peak_lr), self.stages)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScalingSettings(RatioSettings):
+class ScalingSettings(RatioSettings, title="Scaling from an earlier run"):
     bst_base: Path | None = setting(
         None, help="A finished, smaller run. This run's batch and learning rate are scaled up from its own."
     )
     continue_from: Path | None = setting(
         None,
-        help="A finished run to go on with on new data. Its batch and learning rate are scaled up to suit "
+        help="A finished run to continue on new data. Its batch and learning rate are scaled up to suit "
         "the tokens of both runs, as `jaxdraft bst` would.",
     )
     keep_batch: bool = setting(
@@ -338,8 +306,7 @@ class ScalingSettings(RatioSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProgressSettings(Settings):
+class CheckpointSettings(Settings, title="Checkpoints and logs"):
     checkpoint_steps: int = setting(1000, help="Save and validate every so many steps.", minimum=1)
     checkpoint_freq: float | None = setting(
         None, help="Save and validate every so many epochs instead; it may be a fraction.", minimum=0
@@ -375,8 +342,7 @@ class ProgressSettings(Settings):
         return range(max(int(first), 1), int(last) + 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class HostSettings(Settings):
+class HostSettings(Settings, title="Several hosts"):
     coordinator_address: str | None = setting(
         None, help="HOST:PORT of process 0, for a run on several hosts. Under srun, Slurm supplies it."
     )
@@ -387,20 +353,16 @@ class HostSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class RecipeSettings(
-    HostSettings,
-    ServerSettings,
-    ProgressSettings,
-    ScalingSettings,
-    ScheduleSettings,
-    ApproximationSettings,
-    StepSettings,
     HeadSettings,
-    BoundarySettings,
     MixSettings,
-    InputSettings,
-    TargetSettings,
+    ScheduleSettings,
+    StepSettings,
+    ApproximationSettings,
+    CheckpointSettings,
+    ScalingSettings,
+    ServerSettings,
+    HostSettings,
 ):
     """All that `train` takes, but for where its data is and where it writes."""
 
@@ -419,16 +381,20 @@ class RecipeSettings(
             )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainSettings(RecipeSettings, OutputSettings):
-    """Train a drafter on features. Run it again to resume."""
+class TrainSettings(RecipeSettings):
+    """Train a drafter on features. Run it again to resume.
 
+    jaxdraft train --target Qwen/Qwen3-8B --data-path features --save-path run
+    """
+
+    usual = """speculator_type from_pretrained draft_vocab_size epochs max_steps tokens_per_step
+        total_seq_len ttt_steps optimizer lr checkpoint_steps logger"""
     data_path: tuple[Path, ...] = setting(
         help="One or more feature stores or other trainers' dumps, or with --online prepared data.", adds=True
     )
+    save_path: Path = setting(help="The run's folder, for its checkpoints and metrics.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RowsSettings(RowSettings, BoundarySettings, InputSettings):
     """Of `jaxdraft.open_rows`."""
 

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxdraft.config.arguments import from_keywords, parse_command
+from jaxdraft.api import from_keywords
+from jaxdraft.cli.main import parse_command
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.errors import UserError
 

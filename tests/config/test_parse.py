@@ -1,10 +1,15 @@
+import dataclasses
+import pkgutil
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from jaxdraft.config.arguments import COMMANDS, parse_command
+from jaxdraft.api import COMMANDS
+from jaxdraft.cli.main import main, parse_command
+from jaxdraft.config.fields import flag
 from jaxdraft.errors import UserError
 from jaxdraft.files import CONFIGS
 
@@ -94,7 +99,7 @@ def test_numbers_are_read_as_they_look(tmp_path):
         ([*TRAIN, "--epoch", "2"], "no flag --epoch. Did you mean --epochs?"),
         ([*TRAIN, "--profile-steps", "5"], "--profile-steps must be A:B"),
         ([*TRAIN, "--config", "nowhere.yaml"], "There is no config file nowhere.yaml"),
-        (["train", "--target", "t"], "needs --save-path and --data-path"),
+        (["train", "--target", "t"], "needs --data-path and --save-path"),
         (["trian"], "invalid choice"),
     ],
 )
@@ -127,6 +132,29 @@ def test_a_demonstration_that_has_begun_keeps_its_recipe_unless_flags_change_it(
     )
     assert recipe() == (None, 3e-3, 0.95)
     assert recipe("--lr", "1e-3") == (None, 1e-3, 0.95)
+
+
+def help_text(capsys, *arguments):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_is_short_and_its_example_parses(name, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.chdir(tmp_path)
+    short, whole = help_text(capsys, name, "--help"), help_text(capsys, name, "--help-all")
+    assert len(short.splitlines()) <= 65 and max(map(len, short.splitlines())) <= 80
+    example = short.partition("Example:\n")[2].partition("\n\n")[0]
+    assert parse_command(shlex.split(example.replace("\\\n", " "))[1:])[0] == name
+    for field in dataclasses.fields(COMMANDS[name].settings):
+        assert f"\n  {flag(field.name)}" in (short if field.default is dataclasses.MISSING else whole)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_names_a_job(name):
+    assert callable(pkgutil.resolve_name(COMMANDS[name].job))
 
 
 def test_help_loads_no_heavy_library():

@@ -2,8 +2,10 @@ import json
 
 import pytest
 
-from jaxdraft.config.arguments import parse_command
-from jaxdraft.config.parse import with_prepared
+from jaxdraft.api import ALL_SETTINGS
+from jaxdraft.cli.main import parse_command
+from jaxdraft.config.commands import RunSettings
+from jaxdraft.config.parse import resolve
 
 OLD = {"max_samples": 1152, "max_new_tokens": 512, "temperature": 0.0}
 
@@ -15,6 +17,10 @@ def begin(folder, record, shard=True):
         (folder / "shard-00000.safetensors").touch()
 
 
+def resolved(config=None, **given):
+    return resolve(RunSettings, config, given, ALL_SETTINGS)
+
+
 def test_run_needs_a_target_or_a_config(jaxdraft, tmp_path):
     printed = jaxdraft("run", "--data-path", "demo-prompts", "--save-path", tmp_path / "run", code=2)
     assert "--target" in printed.err and not (tmp_path / "run").exists()
@@ -24,24 +30,29 @@ def test_run_needs_a_target_or_a_config(jaxdraft, tmp_path):
 @pytest.mark.parametrize(("flag", "inside"), [("save_path", ""), ("continue_from", "prepared")])
 def test_data_begun_under_earlier_defaults_keeps_them(tmp_path, flag, inside):
     begin(tmp_path / inside, OLD)
-    kept = with_prepared({}, {flag: tmp_path}, False)
+    kept = resolved(**{flag: tmp_path})
     assert (kept["max_new_tokens"], kept["temperature"], kept["top_k"]) == (512, 0, 0)
     assert "max_samples" not in kept
-    assert with_prepared({"temperature": 0.5}, {flag: tmp_path}, False)["temperature"] == 0.5
-    assert "temperature" not in with_prepared({}, {flag: tmp_path, "generation_config": "auto"}, False)
+    (tmp_path / "mine.yaml").write_text("temperature: 0.5")
+    assert resolved(tmp_path / "mine.yaml", **{flag: tmp_path})["temperature"] == 0.5
+    assert "temperature" not in resolved(generation_config="auto", **{flag: tmp_path})
 
 
-def test_neither_a_flag_of_an_earlier_command_nor_a_false_start_is_kept(tmp_path):
+def test_the_length_of_replies_is_kept_but_not_an_earlier_sampling_or_a_false_start(tmp_path, capsys):
     begin(tmp_path, OLD, shard=False)
-    assert with_prepared({}, {"save_path": tmp_path}, False) == {}
+    assert resolved(save_path=tmp_path) == {"save_path": tmp_path}
     begin(tmp_path, {"max_new_tokens": 16, "temperature": 0.5})
-    assert not with_prepared({}, {"save_path": tmp_path}, False).keys() & {"max_new_tokens", "temperature"}
+    assert resolved(save_path=tmp_path, max_new_tokens=9)["max_new_tokens"] == 9
+    assert not capsys.readouterr().err
+    kept = resolved(save_path=tmp_path)
+    assert kept["max_new_tokens"] == 16 and "temperature" not in kept
+    assert "begun with --max-new-tokens 16" in capsys.readouterr().err
 
 
 def test_a_bundled_count_gives_way_to_the_record_and_never_cuts_the_users_data(tmp_path):
-    config = {"max_samples": 400, "save_path": tmp_path}
-    assert "max_samples" not in with_prepared(config, {"data_path": "mine.jsonl"}, True)
-    assert with_prepared(config, {"data_path": "mine.jsonl"}, False) == config
+    (mine := tmp_path / "mine.yaml").write_text("max_samples: 400")
+    assert "max_samples" not in resolved("smollm2-135m", save_path=tmp_path, data_path="mine.jsonl")
+    assert resolved(mine, save_path=tmp_path, data_path="mine.jsonl")["max_samples"] == 400
     begin(tmp_path / "prepared", OLD)
-    assert with_prepared(config, {}, True)["max_samples"] == 1152
-    assert with_prepared(config, {}, False)["max_samples"] == 400
+    assert resolved("smollm2-135m", save_path=tmp_path)["max_samples"] == 1152
+    assert resolved(mine, save_path=tmp_path)["max_samples"] == 400

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.drafters.families import family_named
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 
 
 @pytest.mark.parametrize("storage", ["bfloat16", "float32", "int8", "int4"])
