@@ -1,83 +1,137 @@
-"""Where new features come from: the built-in target, or a server."""
+"""`Backend`, which is all that a job knows of what runs the target.
 
-import itertools
-from collections.abc import Iterable, Iterator
+A server does not say which layers it taps, and its model's name proves nothing. Its states for a fixed probe
+prompt show both, so stores and runs record those, and refuse a backend that gives others.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Self
 
-from jaxdraft import console, hub, sharding
-from jaxdraft.backends.builtin import compute_examples, probe_of
-from jaxdraft.backends.client import Server
-from jaxdraft.backends.command import warn_of_boundaries, with_states_command
-from jaxdraft.backends.vllm import ServedStates
+import numpy as np
+
+from jaxdraft import hub
+from jaxdraft.backends.command import with_states_command
+from jaxdraft.config.commands import EvalSettings, ExtractSettings, PlanSettings, PrepareSettings, RunSettings
+from jaxdraft.config.target import GenerationSettings
+from jaxdraft.config.training import TrainSettings
+from jaxdraft.data import fingerprint
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, Sample, stray_id
-from jaxdraft.devices.kernels import Choice
+from jaxdraft.decode.generation import Reply
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import load_target
+from jaxdraft.models.target import read_target_config
 from jaxdraft.storage.prepared import Prepared
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.prepare import Prompts
+
+BackendSettings = PrepareSettings | ExtractSettings | TrainSettings | EvalSettings | PlanSettings
+OnRefusal = Callable[[int, BadSample], None]
+
+# Longer than a block of vLLM's prefix cache. The first tokens' states are alike in all layers, and unused.
+_PROBE_TOKENS, _USED_PROBE_TOKENS = 24, 16
 
 
-class Source(Protocol):
-    @property
-    def control(self) -> str:
-        """The record of its states for the control prompt."""
+class Backend(ABC):
+    """Runs the target for one stage. It starts at its first work, and stops when its `with` block ends.
 
-    def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example | BadSample]]:
+    Its states are those at `boundaries`, and the last. With `reply_states`, its replies have them too.
+    """
+
+    holds_gpus = False  # The user starts and stops it, so it may hold the GPUs at any time.
+    needs_free_gpus = False  # jaxdraft starts it as another process, so this one must leave the GPUs alone.
+    has_states_at_hand = False  # A reply's states cost nothing more than the reply.
+    pads_end_token = False  # In a reply's states, the end token's row is only padding.
+    has_own_drafter = False  # It speculates by itself, so `eval` reads its counters.
+
+    def __init__(self, settings: BackendSettings, boundaries: tuple[int, ...], reply_states: bool) -> None:
+        self.settings, self.boundaries, self.reply_states = settings, boundaries, reply_states
+        self._started = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._started.__exit__(*error)
+
+    @staticmethod
+    @abstractmethod
+    def is_chosen(settings: BackendSettings) -> bool: ...
+
+    @abstractmethod
+    def generate(
+        self, settings: GenerationSettings, chat: Chat, prompts: Prompts, on_refusal: OnRefusal
+    ) -> Iterator[Reply]:
+        """Yields a reply to each prompt, in the order that they end. A refused one gets no tokens."""
+
+    @abstractmethod
+    def hidden_states(
+        self, samples: Iterable[tuple[int, Sample]]
+    ) -> Iterator[tuple[int, Example | BadSample]]:
         """Yields each sample's number with its example, in any order. The states are not yet checked."""
 
-    def close(self) -> None: ...
-
-
-class _BuiltinStates:
-    def __init__(
-        self, config: TargetConfig, boundaries: tuple[int, ...], dtype: str, attention: Choice
-    ) -> None:
-        try:
-            self._target = load_target(config.name, sharding.compute_dtype(dtype), attention)
-        except UserError as error:
-            message = f"{console.message_of(error)} A server for these features is started like this:"
-            raise UserError(with_states_command(message, config, boundaries)) from None
-        self._boundaries = boundaries
+    def probe(self) -> str:
+        """The record of its states for the probe prompt. Asking for it starts the backend."""
+        return self._probe
 
     @cached_property
-    def control(self) -> str:
-        return probe_of(self._target, self._boundaries)
+    def _probe(self) -> str:
+        ((_, example),) = self.hidden_states([(0, probe_sample(self.config))])
+        if isinstance(example, BadSample):
+            raise UserError(f"{self.config.name} gives no states for a few token ids: {example}.")
+        return probe_record(example)
 
-    def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:
-        numbered, again = itertools.tee(samples)
-        examples = compute_examples(self._target, (sample for _, sample in again), self._boundaries)
-        return zip((number for number, _ in numbered), examples, strict=True)
+    def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:  # noqa: B027
+        """Raises for whatever would stop the job, as far as that shows without starting."""
 
-    def close(self) -> None:
-        del self._target
+    def flags(self) -> list[str]:
+        """Those that choose this backend in a command that is recorded. They hold no secret."""
+        return []
+
+    @cached_property
+    def config(self) -> TargetConfig:
+        return read_target_config(self.settings.target)
+
+    def require_probe(self, recorded: str | None, owner: object) -> str:
+        """Starts, and refuses to give other states than `owner` has recorded. Returns the record to keep."""
+        found = self.probe()
+        if recorded and (difference := probe_difference(recorded, found, self.boundaries)):
+            raise self.other_states(owner, difference)
+        return recorded or found
+
+    def other_states(self, owner: object, difference: str) -> UserError:
+        return UserError(
+            f"{self.config.name} does not give the states that {owner} was begun with: {difference}. "
+            "Restore its weights and --dtype, or choose another --save-path."
+        )
+
+    def with_states_command(self, message: str) -> str:
+        """Adds the command that starts a server of these states."""
+        return with_states_command(message, self.config, self.boundaries)
 
 
-def open_source(
-    config: TargetConfig,
-    boundaries: tuple[int, ...],
-    server: Server | None,
-    dtype: str,
-    attention: Choice = "auto",
-) -> Source:
-    """Tries the server, or loads the built-in target to compute in `--dtype`."""
-    if server is None:
-        return _BuiltinStates(config, boundaries, dtype, attention)
-    warn_of_boundaries(config, boundaries)
-    return ServedStates(server, config, boundaries)
+def probe_sample(config: TargetConfig) -> Sample:
+    """Scattered ids from the start of the vocabulary, far from the ones that stand for images."""
+    steps = np.arange(min(_PROBE_TOKENS, config.max_positions))
+    token_ids = (97 * steps**2 + 389 * steps + 300) % min(config.vocab_size, 8000)
+    return Sample(token_ids.astype(np.int32), np.ones(len(steps), bool))
 
 
-def other_states(
-    made: str, difference: str, config: TargetConfig, boundaries: tuple[int, ...], served: bool
-) -> UserError:
-    """The refusal of a source whose states are not those that `made` was begun with."""
-    source = "The server" if served else config.name
-    message = f"{source} does not give the states that {made} was begun with: {difference}."
-    if not served:
-        return UserError(f"{message} Restore its weights and --dtype, or choose another --save-path.")
-    message += " Choose another --save-path, or start the server with the same model and layers as before:"
-    return UserError(with_states_command(message, config, boundaries))
+def probe_record(example: Example) -> str:
+    """The probe prompt's states, projected on a few fixed directions, as 5 kB of text."""
+    states = fingerprint.states_of(example)[-_USED_PROBE_TOKENS:]
+    return fingerprint.probe_as_text(fingerprint.project(states, b"control", fingerprint.PROBE_DIRECTIONS))
+
+
+def probe_difference(recorded: str, found: str, boundaries: Sequence[int]) -> str | None:
+    """How two records differ, if by more than rounding does."""
+    if len(recorded) != len(found):
+        return "their number differs"
+    before, now = (fingerprint.probe_from_text(text, len(boundaries)) for text in (recorded, found))
+    return fingerprint.difference(before, now, boundaries)
 
 
 def source_info(config: TargetConfig, boundaries: tuple[int, ...]) -> FeatureInfo:

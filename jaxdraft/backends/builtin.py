@@ -1,14 +1,73 @@
-"""Features from the built-in target."""
+"""The built-in target as a backend: it runs in this process, on one device."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Array
 
-from jaxdraft.backends.checks import probe_record, probe_sample
+from jaxdraft import console
+from jaxdraft.backends.base import Backend, BackendSettings, OnRefusal
+from jaxdraft.config.commands import PrepareSettings
+from jaxdraft.config.target import GenerationSettings
 from jaxdraft.data.dataset import Example, Sample, require_known_ids
+from jaxdraft.decode.generation import Reply, generate
 from jaxdraft.decode.prefill import Packed, in_rows, prefill
-from jaxdraft.models.target import Target
+from jaxdraft.errors import UserError
+from jaxdraft.models.target import Target, load_target
+from jaxdraft.sharding import compute_dtype
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.prepare import Prompts
+
+
+class BuiltinBackend(Backend):
+    has_states_at_hand = True
+
+    @staticmethod
+    def is_chosen(settings: BackendSettings) -> bool:
+        return True
+
+    def generate(
+        self, settings: GenerationSettings, chat: Chat, prompts: Prompts, on_refusal: OnRefusal
+    ) -> Iterator[Reply]:
+        return generate(
+            self._target.stopping_at(chat.end_token_ids),
+            prompts,
+            max_new_tokens=settings.max_new_tokens,
+            slots=settings.generation_slots,
+            sampling=settings.sampling,
+            seed=self.settings.seed,
+            boundaries=(*self.boundaries, self.config.num_layers) if self.reply_states else (),
+        )
+
+    def hidden_states(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example]]:
+        numbered, again = itertools.tee(samples)
+        examples = compute_examples(self._target, (sample for _, sample in again), self.boundaries)
+        return zip((number for number, _ in numbered), examples, strict=True)
+
+    @cached_property
+    def _target(self) -> Target:
+        settings, writes_replies = self.settings, self.reply_states or not self.boundaries
+        try:
+            target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
+        except UserError as error:
+            if not writes_replies:
+                message = f"{console.message_of(error)} A server for these features is started like this:"
+                raise UserError(self.with_states_command(message)) from None
+            if isinstance(settings, PrepareSettings) and not settings.regenerate:
+                raise UserError(
+                    f"{error} The target is needed because a conversation ends without a reply; "
+                    "--missing-replies drop leaves such turns out."
+                ) from None
+            raise
+        if writes_replies:
+            console.note(
+                "The built-in target writes the replies, on one device. For a long job vLLM is several times "
+                "faster: see `run --server-command`."
+            )
+        self._started.callback(delattr, self, "_target")  # Training needs the device's memory.
+        return target
 
 
 def compute_examples(
@@ -33,11 +92,6 @@ def compute_examples(
         yield from before
         before = started
     yield from before
-
-
-def probe_of(target: Target, boundaries: Sequence[int]) -> str:
-    (example,) = compute_examples(target, [probe_sample(target.config)], boundaries)
-    return probe_record(example)
 
 
 def _examples(row: list[Sample], packed: Packed, on_device: Array) -> Iterator[Example]:

@@ -1,60 +1,18 @@
-"""Tells whether two sources give the same states, from those of a fixed prompt.
-
-A server does not say which layers it taps, and its model's name proves nothing. Its states show both.
-
-The check, before training, that a set of features and a target belong together.
-"""
+"""The check, before training, that a set of features and a target belong together."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxdraft import console, hub
-from jaxdraft.data import fingerprint
-from jaxdraft.data.dataset import Example, FeatureInfo, FeatureSet, Sample, require_known_ids
+from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, require_known_ids
 from jaxdraft.data.packing import seeded
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.teacher import TargetHead
-
-# Longer than a block of vLLM's prefix cache. The first tokens' states are alike in all layers, and unused.
-_TOKENS, _USED_TOKENS = 24, 16
-
-
-def probe_sample(config: TargetConfig) -> Sample:
-    """Scattered ids from the start of the vocabulary, far from the ones that stand for images."""
-    steps = np.arange(min(_TOKENS, config.max_positions))
-    token_ids = (97 * steps**2 + 389 * steps + 300) % min(config.vocab_size, 8000)
-    return Sample(token_ids.astype(np.int32), np.ones(len(steps), bool))
-
-
-def probe_record(example: Example) -> str:
-    """The control sample's states, projected on a few fixed directions, as 5 kB of text."""
-    states = fingerprint.states_of(example)[-_USED_TOKENS:]
-    return fingerprint.probe_as_text(fingerprint.project(states, b"control", fingerprint.PROBE_DIRECTIONS))
-
-
-def probe_difference(recorded: str, found: str, boundaries: Sequence[int]) -> str | None:
-    """How two records differ, if by more than rounding does."""
-    if len(recorded) != len(found):
-        return "their number differs"
-    before, now = (fingerprint.probe_from_text(text, len(boundaries)) for text in (recorded, found))
-    return fingerprint.difference(before, now, boundaries)
-
-
-def example_difference(
-    stored: Example, found: Example, boundaries: Sequence[int], rounding: float
-) -> str | None:
-    """The same for a sample's states. A store has the last state only where it is supervised."""
-    before = fingerprint.states_of(stored)
-    before[~stored.loss_mask, -1] = np.nan
-    most = fingerprint.MOST_DIFFERENCE + rounding
-    return fingerprint.difference(before, fingerprint.states_of(found), boundaries, most)
-
 
 _SAMPLES = 16
 _TOKENS_A_SAMPLE = 64
@@ -84,7 +42,7 @@ class _Fit:
 
 
 def check_features(
-    features: FeatureSet,
+    features: FeatureDataset,
     target_config: TargetConfig,
     ends: TargetHead,
     greedy: bool = False,
@@ -158,23 +116,23 @@ def _is_trained(head: Float[np.ndarray, "vocab hidden"]) -> bool:
 
 
 def _check_sizes(info: FeatureInfo, config: TargetConfig) -> None:
-    mend = "Name the model that made them as --target."
+    advice = "Name the model that made them as --target."
     if info.hidden_size != config.layer.hidden_size:
         raise UserError(
             f"The features have a hidden size of {info.hidden_size}, and {config.name} has "
-            f"{config.layer.hidden_size}. {mend}"
+            f"{config.layer.hidden_size}. {advice}"
         )
     if info.boundaries and max(info.boundaries) > config.num_layers:
         raise UserError(
             f"The features come from the boundaries {list(info.boundaries)}, and {config.name} has only "
-            f"{config.num_layers} layers. {mend}"
+            f"{config.num_layers} layers. {advice}"
         )
 
 
 def _draw_tokens(
-    features: FeatureSet, config: TargetConfig
+    features: FeatureDataset, config: TargetConfig
 ) -> tuple[Float[np.ndarray, "tokens hidden"], Int[np.ndarray, "tokens"]]:
-    """Last states, each with the token that follows it, from supervised stretches of a few samples."""
+    """Last states, each with the token that follows it, from supervised spans of a few samples."""
     random = seeded(0)
     spans = features.index.spans
     spans = spans[spans[:, 2] - spans[:, 1] > 1]

@@ -77,10 +77,10 @@ class Server:
         self.connection = Connection(root, request_timeout)
 
     @classmethod
-    def from_settings(cls, settings: ServerSettings, target: str) -> "Server | None":
-        """The server that `--vllm-endpoint` names, if any. Those after the first are its peers."""
+    def from_settings(cls, settings: ServerSettings, target: str) -> "Server":
+        """The server that `--vllm-endpoint` names. Those after the first are its peers."""
         if not settings.vllm_endpoint:
-            return None
+            return None  # type: ignore[return-value]
         limits = (settings.request_timeout, settings.max_retries, settings.concurrency)
         first, *peers = (cls(each, target, *limits) for each in distinct_endpoints(settings.vllm_endpoint))
         first.peers = tuple(peers)
@@ -168,10 +168,10 @@ class Server:
                 return answer
         raise Failure(f"answered without a completion: {self._excerpt(answer)}")
 
-    def retry(self, attempt: Callable[[], Result], control: Callable[[], object] | None = None) -> Result:
+    def retry(self, attempt: Callable[[], Result], trivial: Callable[[], object] | None = None) -> Result:
         """Calls `attempt` until it raises no `Failure`, or the retries are spent.
 
-        `control` is the same request for a trivial sample. If that works, the fault is the sample's.
+        `trivial` is the same request for a trivial sample. If that works, the fault is the sample's.
         """
         failures: list[Failure] = []
         for retries in range(self.max_retries + 1):
@@ -184,9 +184,9 @@ class Server:
                 return attempt()
             except Failure as failure:
                 failures.append(failure)
-        if control and all(past.sample_suspected for past in failures):
+        if trivial and all(past.sample_suspected for past in failures):
             try:
-                control()
+                trivial()
             except Failure as failure:
                 failures.append(failure)
             else:

@@ -63,8 +63,8 @@ _SPECULATION, _TRANSFER = "--speculative-config", "--kv-transfer-config"
 _CONNECTOR: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
 SHARED_FOLDER = Path("/dev/shm/hidden-states")
 NO_CONTEXT_PARALLELISM = (
-    "Do not add --decode-context-parallel-size: it spreads a request's states over the cards, and vLLM "
-    "writes only the first card's."
+    "Do not add --decode-context-parallel-size: it spreads a request's states over the GPUs, and vLLM "
+    "writes only the first GPU's."
 )
 SKIP_DRAFT = "prefill_skip_draft_verification"  # since vLLM 0.36
 
@@ -76,6 +76,10 @@ _SPECULATING = (_SPECULATION, "--spec-method", "--spec-model", "--spec-tokens")
 @dataclass(frozen=True)
 class Command:
     words: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Command":
+        return cls(tuple(command_words(text)))
 
     @property
     def options(self) -> dict[str, str]:
@@ -94,6 +98,13 @@ class Command:
             if (Path(program).name, action) == ("vllm", "serve"):
                 return model
         return None
+
+    @property
+    def endpoint(self) -> str:
+        """Where this host reaches the server."""
+        host, port = self.options.get("--host", ""), self.options.get("--port", "8000")
+        host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     @property
     def speculates(self) -> bool:

@@ -8,7 +8,7 @@ How fast the servers are, from a short burst of requests. Random tokens get no h
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxdraft import console
 from jaxdraft.backends.client import Pool, Server, ServerError
 from jaxdraft.backends.openai import Completer
-from jaxdraft.backends.vllm import ServedStates
+from jaxdraft.backends.vllm import VllmBackend
+from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.data.dataset import Sample, Skips
 from jaxdraft.errors import BadSample, UserError
@@ -182,12 +183,16 @@ _LONGEST_REPLY = 256
 _LOWEST_IDS = 8000  # Far from those that stand for images.
 
 
-def extraction_rate(server: Server, config: TargetConfig, boundaries: tuple[int, ...], tokens: int) -> float:
+def extraction_rate(
+    settings: PlanSettings, config: TargetConfig, boundaries: tuple[int, ...], tokens: int
+) -> float:
     """Tokens a second whose states reach this host, in samples of so many `tokens`."""
-    with closing(ServedStates(server, config, boundaries)) as states:
+    with VllmBackend(settings, boundaries, reply_states=False) as backend:
+        backend.config = config  # A plan may have only the target's bundled shape.
+        backend.probe()
         began, count, faults = time.monotonic(), 0, []
-        samples = (Sample(ids, np.ones(tokens, bool)) for ids in _prompts(server, config, tokens))
-        for _, example in states.examples(enumerate(samples)):
+        samples = (Sample(ids, np.ones(tokens, bool)) for ids in _prompts(backend.server, config, tokens))
+        for _, example in backend.hidden_states(enumerate(samples)):
             if isinstance(example, BadSample):
                 faults.append(example)
             count += tokens
@@ -195,10 +200,13 @@ def extraction_rate(server: Server, config: TargetConfig, boundaries: tuple[int,
         return count / (time.monotonic() - began)
 
 
-def generation_rate(server: Server, config: TargetConfig, prompt_tokens: int, reply_tokens: int) -> float:
+def generation_rate(
+    settings: PlanSettings, config: TargetConfig, prompt_tokens: int, reply_tokens: int
+) -> float:
     """Tokens written a second. A long reply is shortened, and its prompt by the same factor."""
     shortened = min(_LONGEST_REPLY / reply_tokens, 1)
     prompt_tokens, reply_tokens = (max(round(n * shortened), 1) for n in (prompt_tokens, reply_tokens))
+    server = Server.from_settings(settings, config.name)
     with ExitStack() as stack:
         pool = Pool(server, lambda member: stack.enter_context(Completer(member, reply_tokens, GREEDY, 0)))
         began, count, faults = time.monotonic(), 0, []

@@ -1,12 +1,10 @@
 """Replies from any OpenAI-compatible server. Prompts travel as token ids, so no server's template applies."""
 
-import dataclasses
-import itertools
 import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,16 +12,18 @@ import jinja2
 import numpy as np
 
 from jaxdraft import console
+from jaxdraft.backends.base import Backend, OnRefusal
 from jaxdraft.backends.client import TRIVIAL_PROMPT, Failure, Pool, Server, ServerError, require_echo
 from jaxdraft.backends.command import with_replies_command
 from jaxdraft.backends.connector import HiddenStatesConnector
-from jaxdraft.backends.vllm import Extractor
-from jaxdraft.config.target import GREEDY, PENALTIES, Sampling
+from jaxdraft.config.fields import flag
+from jaxdraft.config.target import GREEDY, PENALTIES, GenerationSettings, Sampling
 from jaxdraft.decode.generation import Reply
 from jaxdraft.errors import BadSample
 from jaxdraft.hub import same_model
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import read_target_config
+from jaxdraft.text.chat import Chat
+from jaxdraft.text.prepare import Prompts
 
 # vLLM and SGLang take whatever a request leaves out from the model's generation_config.json, and drop text.
 _EXTENSIONS: dict[str, Any] = {
@@ -34,11 +34,61 @@ _EXTENSIONS: dict[str, Any] = {
     "min_p": 0.0,
     **PENALTIES,
 }
-_LISTED_REFUSALS = 5
 _PROBE_TEXT = "the quick brown fox jumps over the lazy dog"
 
 Choice = dict[str, Any]  # an entry of an answer's `choices`
-_Numbered = tuple[int, tuple[Any, Sequence[int]]]  # a prompt's number, with its key and its tokens
+
+
+class OpenAIBackend(Backend):
+    """The servers of --vllm-endpoint. Hidden states are no part of the protocol: a subclass adds them."""
+
+    holds_gpus = True
+    has_own_drafter = True
+
+    @cached_property
+    def server(self) -> Server:
+        return Server.from_settings(self.settings, self.settings.target)
+
+    def flags(self) -> list[str]:
+        return [flag("vllm_endpoint"), *(each.address for each in self.server.with_peers)]
+
+    def generate(
+        self, settings: GenerationSettings, chat: Chat, prompts: Prompts, on_refusal: OnRefusal
+    ) -> Iterator[Reply]:
+        reader, admitted = _Reader(self.config, chat.tokenizer), list[Server]()
+
+        def admit(server: Server) -> Completer:
+            completer = stack.enter_context(self._completer(server, settings))
+            _require_same_model(admitted[0] if admitted else server, server)
+            _require_same_tokens(server, chat.tokenizer)
+            admitted.append(server)
+            return completer
+
+        with ExitStack() as stack:
+            results = Pool(self._running_server(), admit).map(
+                lambda complete, item: complete(item[0], item[1], reader.check),
+                prompts,
+                lambda item: self._share_of_memory(len(item[1]) + settings.max_new_tokens),
+            )
+            for (key, prompt), choice in results:
+                if isinstance(choice, BadSample):
+                    on_refusal(key, choice)
+                    yield Reply(key, np.zeros(0, np.int32), finished=False)
+                else:
+                    yield self._with_states(reader.reply(key, choice), len(prompt), choice)
+
+    def _running_server(self) -> Server:
+        return self.server
+
+    def _completer(self, server: Server, settings: GenerationSettings) -> "Completer":
+        return Completer(server, settings.max_new_tokens, settings.sampling, self.settings.seed)
+
+    def _share_of_memory(self, tokens: int) -> float:
+        """What a reply in flight takes of this host's memory."""
+        return 0.0
+
+    def _with_states(self, reply: Reply, prompt_tokens: int, choice: Choice) -> Reply:
+        return reply
 
 
 class Completer:
@@ -99,7 +149,7 @@ class Completer:
         def ask(max_tokens: int) -> Choice:
             return self._server.retry(
                 lambda: check(self._attempt(token_ids.tolist(), max_tokens, seed)),
-                control=lambda: self._attempt(TRIVIAL_PROMPT, 1, 0),
+                trivial=lambda: self._attempt(TRIVIAL_PROMPT, 1, 0),
             )
 
         try:
@@ -140,101 +190,6 @@ class Completer:
                         self._connector.discard(path)
         require_echo(choice := answer["choices"][0], prompt)
         return choice
-
-
-class _StateCompleter(Completer):
-    """Its choices have `states` too: a row for each token of the prompt and the reply, but an end token."""
-
-    def __init__(self, extractor: Extractor, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.extractor = extractor
-
-    def __call__(self, *arguments: Any, **options: Any) -> Choice:
-        choice = super().__call__(*arguments, **options)
-        self.extractor.confirm()
-        return choice
-
-    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
-        """A token gets its row only when the next one is written. So one more is asked for, and dropped."""
-        most = fields["max_tokens"]
-        choice, states = self.extractor.attempt(prompt, **fields | {"max_tokens": most + 1})
-        if isinstance(written := choice.get("token_ids"), list) and len(written) > most:
-            choice = {"token_ids": written[:most], "finish_reason": "length"}
-        return choice | {"states": states}
-
-
-def generate(
-    server: Server,
-    prompts: Iterable[tuple[Any, Sequence[int]]],
-    *,
-    max_new_tokens: int,
-    sampling: Sampling = GREEDY,
-    seed: int = 0,
-    tokenizer: Any,
-    on_refusal: Callable[[Any, BadSample], None] | None = None,
-    boundaries: tuple[int, ...] = (),
-    on_probe: Callable[[str], None] = lambda control: None,
-) -> Iterator[Reply]:
-    """Yields a reply to each (key, token ids), in the order that they end, as the built-in target does.
-
-    A prompt that the server refuses gets a reply of no tokens. Its key and the reason go to `on_refusal`
-    first, or else into a warning. With no prompts, the server is not needed. With `boundaries`, a reply has
-    those states and the last, and `on_probe` first gets each server's record of the control prompt.
-    """
-    numbered, ahead = itertools.tee(enumerate(prompts))
-    if next(ahead, None) is None:
-        return
-    del ahead  # It would keep every prompt in memory.
-    config = read_target_config(server.target)
-    reader, refusals = _Reader(config, tokenizer), 0
-    admitted: list[Server] = []
-    extractors: list[Extractor] = []
-
-    def ask(complete: Completer, item: _Numbered) -> Choice:
-        number, (key, prompt) = item
-        return complete(key if isinstance(key, int) else number, prompt, reader.check)
-
-    def share(item: _Numbered) -> float:
-        tokens = len(item[1][1]) + max_new_tokens
-        return max((tokens * each.bytes_a_token / each.room for each in extractors), default=0.0)
-
-    def admit(member: Server) -> Completer:
-        arguments = member, max_new_tokens, sampling, seed
-        if boundaries:
-            extractors.append(
-                extractor := stack.enter_context(closing(Extractor(member, config, boundaries)))
-            )
-            on_probe(extractor.control)
-            if member.concurrency * max_new_tokens * extractor.bytes_a_token > extractor.room:
-                console.note(f"{extractor.cramped} A lower --max-new-tokens lets more replies run at once.")
-        completer = _StateCompleter(extractor, *arguments) if boundaries else Completer(*arguments)
-        stack.enter_context(completer)
-        _require_same_model(admitted[0] if admitted else member, member)
-        _require_same_tokens(member, tokenizer)
-        admitted.append(member)
-        return completer
-
-    with ExitStack() as stack:
-        for (_, (key, prompt)), result in Pool(server, admit).map(ask, numbered, share):
-            if isinstance(result, BadSample):
-                if on_refusal:
-                    on_refusal(key, result)
-                elif (refusals := refusals + 1) <= _LISTED_REFUSALS:
-                    console.warn(f"a prompt gets no reply: {result}")
-                yield Reply(key, np.zeros(0, np.int32), finished=False)
-            else:
-                reply = reader.reply(key, result)
-                yield _with_states(reply, len(prompt), result["states"], boundaries) if boundaries else reply
-
-
-def _with_states(reply: Reply, prompt_tokens: int, states: np.ndarray, boundaries: tuple[int, ...]) -> Reply:
-    """An end token's row repeats the one before. It teaches only what follows the end, which no engine
-    drafts, and a store lends no sample's last row to another."""
-    tokens = prompt_tokens + len(reply.token_ids)
-    if len(states) < tokens - reply.finished:
-        return reply
-    rows = np.minimum(np.arange(tokens), len(states) - 1)
-    return dataclasses.replace(reply, states=states[rows[:, None], [*range(len(boundaries)), -1]])
 
 
 def _require_same_tokens(server: Server, tokenizer: Any) -> None:

@@ -1,23 +1,32 @@
-"""A server that jaxdraft starts and stops itself."""
+"""The backend of `--server-command`: a vLLM server that jaxdraft starts and stops itself."""
 
+import dataclasses
 import fcntl
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 from jaxdraft import console, timing
 from jaxdraft.backends import supervisor
-from jaxdraft.backends.client import Server, ServerError
-from jaxdraft.backends.command import SHARED_FOLDER, Command
+from jaxdraft.backends.base import BackendSettings
+from jaxdraft.backends.client import Server, ServerError, require_target
+from jaxdraft.backends.command import SHARED_FOLDER, SKIP_DRAFT, Command, split_assignments, tapped_boundaries
+from jaxdraft.backends.connection import is_loopback, root_url
 from jaxdraft.backends.connector import owner, remove_orphans
+from jaxdraft.backends.vllm import VllmBackend, require_no_min_p
+from jaxdraft.config.commands import PlanSettings, RunSettings
+from jaxdraft.drafters.engines import untapped_in_vllm
 from jaxdraft.errors import UserError
+from jaxdraft.models.architecture import TargetConfig
 
 LOG = "server.log"
 _MARK_FILE = "server.lock"
@@ -26,8 +35,76 @@ _SECONDS_TO_NOTICE = 0.5  # A request can fail a moment before the server's end 
 _SHOWN_LINES = 30
 
 
-class FailedToStart(ServerError):
+class _FailedToStart(ServerError):
     """The server ended before it was ready."""
+
+
+class ManagedVllmBackend(VllmBackend):
+    holds_gpus = False
+    needs_free_gpus = True
+    settings: RunSettings
+    _is_running = False
+
+    @staticmethod
+    def is_chosen(settings: BackendSettings) -> bool:
+        return isinstance(settings, RunSettings | PlanSettings) and settings.server_command is not None
+
+    @cached_property
+    def server(self) -> Server:
+        endpoints = self.settings.vllm_endpoint or (self._command.endpoint,)
+        settings = dataclasses.replace(self.settings, vllm_endpoint=endpoints)
+        return Server.from_settings(settings, settings.target)
+
+    def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
+        super().check(job, target)
+        command, taps = self._command, tapped_boundaries(target, self.boundaries)
+        if loaded := command.model:
+            served_as = command.options.get("--served-model-name", loaded)
+            require_target(target.name, loaded, served_as, "--server-command")
+        command.extracting(taps)
+        for problem in untapped_in_vllm(target, tuple(taps)):
+            raise UserError(
+                f"vLLM would {problem} If yours is mended, start it yourself: see --vllm-endpoint."
+            )
+        if job.one_pass and command.has_drafter:
+            raise UserError(
+                "--server-command has a drafter, and vLLM cannot run one while it gives hidden states. Leave "
+                "out the drafter or --one-pass."
+            )
+        if command.speculates and job.regenerate:
+            require_no_min_p(job, "the speculative config of --server-command")
+        _check_environment(command)
+
+    @property
+    def _command(self) -> Command:
+        return Command.parse(self.settings.server_command or "")
+
+    def _running_server(self) -> Server:
+        if not self._is_running:
+            self._start()
+            self._is_running = True
+        return self.server
+
+    def _start(self) -> None:
+        command, taps = self._command, tapped_boundaries(self.config, self.boundaries)
+        if self.reply_states:
+            # A script or a container shows its version only by failing, which it does before it loads.
+            try:
+                self._run(command.extracting(taps, skip_draft=True))
+                return
+            except _FailedToStart:
+                console.note(
+                    f"The server did not start with {SKIP_DRAFT}, which needs vLLM 0.36. It is started "
+                    "without, and then computes two tokens for each that it writes."
+                )
+        self._run(command.extracting(taps) if self.boundaries else command)
+
+    def _run(self, command: Command) -> None:
+        # An endpoint on another address asks for a server that other hosts can reach.
+        if is_loopback(host := root_url(self.server.address).host):
+            command = command.with_default("--host", "::1" if host == "::1" else "127.0.0.1")
+        folder, timeout = self.settings.save_path, self.settings.server_timeout
+        self._started.enter_context(running_server(command, self.server, folder, timeout))
 
 
 @contextmanager
@@ -48,7 +125,7 @@ def running_server(command: Command, server: Server, folder: Path, timeout: floa
         mark = _new_mark(mark_file)
         log = _Log(folder / LOG)
         console.note(f"Starting the server. Its log is {log.path}.")
-        process = _start(command, files, mark, log.path)
+        process = _spawn(command, files, mark, log.path)
         try:
             with timing.stage("starting the server", announce=True):
                 _wait_until_ready(process, server, log, timeout)
@@ -69,6 +146,22 @@ def stop_leftover(folder: Path) -> None:
         with _claimed(folder) as mark_file:
             _end(_mark(mark_file))
         remove_orphans(SHARED_FOLDER)
+
+
+def _check_environment(command: Command) -> None:
+    variables, (program, *_) = split_assignments(command.words)
+    environment = os.environ | variables
+    if not shutil.which(program, path=environment.get("PATH")):
+        raise UserError(
+            f"--server-command names {program}, which is not a program here. If vLLM has an environment of "
+            "its own, give the whole path, such as /opt/vllm/bin/vllm."
+        )
+    exempt = command.options.keys() & {"--enable-cumem-allocator", "--enable-sleep-mode"}
+    if "expandable_segments:True" in environment.get("PYTORCH_CUDA_ALLOC_CONF", "") and not exempt:
+        raise UserError(
+            "vLLM gives no hidden states with expandable_segments:True in PYTORCH_CUDA_ALLOC_CONF. Unset "
+            "that variable, or begin --server-command with PYTORCH_CUDA_ALLOC_CONF= and a space."
+        )
 
 
 def _make_room(command: Command) -> Path:
@@ -130,7 +223,7 @@ def _new_mark(file: BinaryIO) -> str:
     return _mark(file)
 
 
-def _start(command: Command, files: Path, mark: str, log: Path) -> subprocess.Popen:
+def _spawn(command: Command, files: Path, mark: str, log: Path) -> subprocess.Popen:
     # Without SPT_NOENV, the titles that vLLM gives its processes overwrite the mark.
     environment = {"PYTHONUNBUFFERED": "1", **os.environ, "SPT_NOENV": "1", supervisor.MARK: mark}
     with log.open("ab") as output:
@@ -150,7 +243,7 @@ def _wait_until_ready(process: subprocess.Popen, server: Server, log: _Log, time
         waited = time.monotonic() - began
         if _has_ended(process, min(0.05 + waited / 20, 2.0)):
             message = f"The server ended with status {process.returncode} before it was ready."
-            raise log.error(message, FailedToStart)
+            raise log.error(message, _FailedToStart)
         if waited > timeout:
             raise log.error(
                 f"The server was not ready at {address} after {timeout:g} s, and is stopped. Check that "
@@ -200,5 +293,5 @@ def _end(mark: str) -> None:
     if left := supervisor.end_processes(mark, _SECONDS_TO_END):
         raise ServerError(
             f"The server's processes {', '.join(map(str, left))} cannot be ended, and may still hold the "
-            "cards. End them, and run the command again."
+            "GPUs. End them, and run the command again."
         )

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 MARK = "JAXDRAFT_SERVER"  # An environment variable, which every process of a server inherits.
-_SECONDS_TO_DIE = 120.0  # A killed process can take long to give back its cards' memory.
+_SECONDS_TO_DIE = 120.0  # A killed process can take long to give back its GPUs' memory.
 _SECONDS_TO_LOG = 5.0
 
 

@@ -1,23 +1,30 @@
-"""Hidden states from a vLLM server."""
+"""A running vLLM server as a backend: it writes replies as any server does, and hidden states as files."""
 
+import dataclasses
 import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from functools import partial
+from contextlib import closing
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import psutil
 
 from jaxdraft import console
-from jaxdraft.backends.checks import probe_difference, probe_record, probe_sample
+from jaxdraft.backends.base import Backend, BackendSettings, probe_difference, probe_record, probe_sample
 from jaxdraft.backends.client import Failure, Pool, Server, ServerError, require_echo
-from jaxdraft.backends.command import tapped_boundaries, with_states_command
+from jaxdraft.backends.command import tapped_boundaries, warn_of_boundaries
+from jaxdraft.backends.connection import distinct_endpoints
 from jaxdraft.backends.connector import HiddenStatesConnector
+from jaxdraft.backends.openai import Choice, Completer, OpenAIBackend
+from jaxdraft.config.commands import PlanSettings, RunSettings
+from jaxdraft.config.target import GenerationSettings
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, Sample
-from jaxdraft.errors import BadSample
+from jaxdraft.decode.generation import Reply
+from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
 
 _BYTES_IN_FLIGHT = 4 * 2**30  # Several of vLLM's batches, even for the widest target.
@@ -29,67 +36,120 @@ _SHORT_STATES = (
 )
 
 
-class ServedStates:
-    """The states of a server and its peers, which must all give the same ones for the control prompt."""
+class VllmBackend(OpenAIBackend):
+    """Of several servers, each must give the states that the first gave for the probe prompt."""
 
-    def __init__(self, server: Server, config: TargetConfig, boundaries: tuple[int, ...]) -> None:
-        self._extractors: list[Extractor] = []
-        self._pool = Pool(server, partial(_admit, config, boundaries, self._extractors))
-        self.control = self._extractors[0].control
-        self._room = min(_BYTES_IN_FLIGHT, *(each.room for each in self._extractors))
-        if self._room < _BYTES_IN_FLIGHT / 4:
+    pads_end_token = True
+
+    def __init__(self, settings: BackendSettings, boundaries: tuple[int, ...], reply_states: bool) -> None:
+        super().__init__(settings, boundaries, reply_states)
+        self._extractors: list[_Extractor] = []
+
+    @staticmethod
+    def is_chosen(settings: BackendSettings) -> bool:
+        return bool(settings.vllm_endpoint)
+
+    def hidden_states(
+        self, samples: Iterable[tuple[int, Sample]]
+    ) -> Iterator[tuple[int, Example | BadSample]]:
+        pool, bytes_a_token, room = self._pool, self._extractors[0].bytes_a_token, self._room
+        results = pool.map(
+            lambda extractor, item: extractor.example(item[1]),
+            samples,
+            lambda item: len(item[1].token_ids) * bytes_a_token / room,
+        )
+        return ((number, example) for (number, _), example in results)
+
+    def probe(self) -> str:
+        _ = self._pool
+        return self._extractors[0].probe
+
+    def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
+        distinct_endpoints(job.vllm_endpoint or ())
+        if job.one_pass:
+            require_no_min_p(job, "--one-pass")
+
+    def other_states(self, owner: object, difference: str) -> UserError:
+        message = (
+            f"The server does not give the states that {owner} was begun with: {difference}. "
+            "Choose another --save-path, or start the server with the same model and layers as before:"
+        )
+        return UserError(self.with_states_command(message))
+
+    @cached_property
+    def _pool(self) -> "Pool[_Extractor]":
+        warn_of_boundaries(self.config, self.boundaries)
+        return Pool(self._running_server(), self._admit)
+
+    @cached_property
+    def _room(self) -> float:
+        room = min(_BYTES_IN_FLIGHT, *(each.room for each in self._extractors))
+        if room < _BYTES_IN_FLIGHT / 4:
             console.note(self._extractors[0].cramped)
+        return room
 
-    def examples(self, samples: Iterable[tuple[int, Sample]]) -> Iterator[tuple[int, Example | BadSample]]:
-        """Yields each sample's number with its example, in the order that they arrive."""
-
-        def share(item: tuple[int, Sample]) -> float:
-            return len(item[1].token_ids) * self._extractors[0].bytes_a_token / self._room
-
-        for (number, _), example in self._pool.map(lambda each, item: each.example(item[1]), samples, share):
-            yield number, example
-
-    def close(self) -> None:
-        for extractor in self._extractors:
-            extractor.close()
-
-
-def _admit(
-    config: TargetConfig, boundaries: tuple[int, ...], admitted: list["Extractor"], server: Server
-) -> "Extractor":
-    extractor = Extractor(server, config, boundaries)
-    for first in admitted[:1]:
-        if difference := probe_difference(first.control, extractor.control, boundaries):
+    def _admit(self, server: Server) -> "_Extractor":
+        extractor = self._started.enter_context(closing(_Extractor(self, server)))
+        first = self._extractors[0] if self._extractors else extractor
+        if difference := probe_difference(first.probe, extractor.probe, self.boundaries):
             message = (
-                f"The servers at {first.address} and {server.address} do not give the same states: "
+                f"The servers at {first.server.address} and {server.address} do not give the same states: "
                 f"{difference}. Each must be started like this:"
             )
-            raise ServerError(with_states_command(message, config, boundaries))
-    admitted.append(extractor)
-    return extractor
+            raise ServerError(self.with_states_command(message))
+        self._extractors.append(extractor)
+        return extractor
+
+    def _completer(self, server: Server, settings: GenerationSettings) -> Completer:
+        if not self.reply_states:
+            return super()._completer(server, settings)
+        extractor = self._admit(server)
+        if server.concurrency * settings.max_new_tokens * extractor.bytes_a_token > extractor.room:
+            console.note(f"{extractor.cramped} A lower --max-new-tokens lets more replies run at once.")
+        return _StateCompleter(extractor, settings.max_new_tokens, settings.sampling, self.settings.seed)
+
+    def _share_of_memory(self, tokens: int) -> float:
+        return max((tokens * each.bytes_a_token / each.room for each in self._extractors), default=0.0)
+
+    def _with_states(self, reply: Reply, prompt_tokens: int, choice: Choice) -> Reply:
+        """An end token's row repeats the one before. It teaches only what follows the end, which no engine
+        drafts, and a store shares no sample's last row with another."""
+        tokens = prompt_tokens + len(reply.token_ids)
+        if not self.reply_states or len(states := choice["states"]) < tokens - reply.finished:
+            return reply
+        rows = np.minimum(np.arange(tokens), len(states) - 1)
+        return dataclasses.replace(reply, states=states[rows[:, None], [*range(len(self.boundaries)), -1]])
 
 
-class Extractor:
-    """A server that has shown, on the control prompt, that its states reach this host in the right shape.
+def require_no_min_p(settings: GenerationSettings, cause: str) -> None:
+    if settings.sampling.min_p:
+        raise UserError(
+            f"vLLM cannot sample with a min-p of {settings.sampling.min_p:g} and {cause}. Leave that out, or "
+            "give --min-p 0."
+        )
+
+
+class _Extractor:
+    """A server that has shown, on the probe prompt, that its states reach this host in the right shape.
 
     After a failed request or a silence it may be another server, so it must show the same states again
     before any more are passed on.
     """
 
-    def __init__(self, server: Server, config: TargetConfig, boundaries: tuple[int, ...]) -> None:
-        self._server, self._config, self._boundaries = server, config, boundaries
-        self.address = server.address
-        self._shape = (len(tapped_boundaries(config, boundaries)), config.layer.hidden_size)
+    def __init__(self, backend: Backend, server: Server) -> None:
+        self._backend, self.server, self._boundaries = backend, server, backend.boundaries
+        config = backend.config
+        self._shape = (len(tapped_boundaries(config, self._boundaries)), config.layer.hidden_size)
         self._connector = HiddenStatesConnector(server)
         self._heard = self._doubted = self._confirmed = time.monotonic()
         self._confirming = threading.Lock()
         try:
-            example = server.retry(self._control)
+            example = server.retry(self._probe_example)
         except ServerError as error:
             self.close()
             raise self._with_command(str(error), type(error)) from None
         self._confirmed = time.monotonic()
-        self.control = probe_record(example)
+        self.probe = probe_record(example)
         self.bytes_a_token = self._shape[0] * example.last_state[0].nbytes
         # The bytes of states that may be in flight: first as the server's files, then as our arrays.
         folder, memory = str(self._connector.folder), psutil.virtual_memory().total
@@ -103,13 +163,13 @@ class Extractor:
         self._connector.close()
 
     def example(self, sample: Sample) -> Example:
-        if (context := self._server.shared_context) and (tokens := len(sample.token_ids)) >= context:
+        if (context := self.server.shared_context) and (tokens := len(sample.token_ids)) >= context:
             raise BadSample(f"its {tokens:,} tokens fill the shortest server's context of {context:,}")
-        example = self._server.retry(lambda: self._attempt(sample), self._control)
+        example = self.server.retry(lambda: self._read(sample), self._probe_example)
         self.confirm()
         return example
 
-    def attempt(self, prompt: list[int], **fields: Any) -> tuple[dict[str, Any], np.ndarray]:
+    def attempt(self, prompt: list[int], **fields: Any) -> tuple[Choice, np.ndarray]:
         """A completion's choice, and the states of every token that the server read to write it."""
         if (now := time.monotonic()) - self._heard > _SECONDS_TO_RESTART:
             self._doubted = now
@@ -126,54 +186,54 @@ class Extractor:
         doubted = self._doubted
         with self._confirming:
             if doubted > self._confirmed:
-                self._compare()
+                self._probe_again()
 
-    def _compare(self) -> None:
-        asked, example = self._server.retry(lambda: (time.monotonic(), self._control()))
-        if difference := probe_difference(self.control, probe_record(example), self._boundaries):
+    def _probe_again(self) -> None:
+        asked, example = self.server.retry(lambda: (time.monotonic(), self._probe_example()))
+        if difference := probe_difference(self.probe, probe_record(example), self._boundaries):
             raise self._with_command(
-                f"The server at {self._server.address} no longer gives the states that it gave at the start: "
+                f"The server at {self.server.address} no longer gives the states that it gave at the start: "
                 f"{difference}. It was restarted with other layers or another model."
             )
         self._confirmed = asked
 
     def _with_command(self, message: str, kind: type[ServerError] = ServerError) -> ServerError:
         message = f"{message} The server must be started like this:"
-        return kind(with_states_command(message, self._config, self._boundaries))
+        return kind(self._backend.with_states_command(message))
 
-    def _control(self) -> Example:
+    def _probe_example(self) -> Example:
         try:
-            return self._attempt(probe_sample(self._config))
+            return self._read(probe_sample(self._backend.config))
         except BadSample as refusal:
-            raise ServerError(f"{self._server.address} refuses even a few token ids: {refusal}.") from None
+            raise ServerError(f"{self.server.address} refuses even a few token ids: {refusal}.") from None
 
-    def _attempt(self, sample: Sample) -> Example:
+    def _read(self, sample: Sample) -> Example:
         _, states = self.attempt(sample.token_ids.tolist(), max_tokens=1)
         return Example(sample.token_ids, sample.loss_mask, states[:, : len(self._boundaries)], states[:, -1])
 
-    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> tuple[Choice, np.ndarray]:
         fields = fields | {"return_token_ids": True}
         if fields["max_tokens"] > 1:
             fields["kv_transfer_params"] = {"include_output_tokens": True}
         with self._connector.request() as request_id:
-            answer = self._server.complete(prompt, request_id, **fields)
+            answer = self.server.complete(prompt, request_id, **fields)
             match answer.get("kv_transfer_params"):
                 case {"hidden_states_path": path}:
                     token_ids, states = self._connector.take(path)
                 case _:
-                    raise ServerError(f"The server at {self._server.address} does not extract hidden states.")
+                    raise ServerError(f"The server at {self.server.address} does not extract hidden states.")
         require_echo(choice := answer["choices"][0], prompt)
         # The last token that it writes is never read.
         read = prompt + written[:-1] if isinstance(written := choice.get("token_ids"), list) else prompt
         if states.shape[1:] != self._shape or states.dtype not in _STATE_TYPES:
             raise ServerError(
-                f"The server at {self._server.address} gives {states.dtype} states of shape "
+                f"The server at {self.server.address} gives {states.dtype} states of shape "
                 f"{list(states.shape[1:])} a token. The target and boundaries need {list(self._shape)}."
             )
         if len(states) == len(prompt) < len(read):
             raise ServerError(
-                f"The server at {self.address} gives no states for the tokens that it writes. Use a newer "
-                "vLLM, or leave out --one-pass."
+                f"The server at {self.server.address} gives no states for the tokens that it writes. Use a "
+                "newer vLLM, or leave out --one-pass."
             )
         if len(states) != len(read):
             cause = f"wrote {len(states)} rows of states for {len(read)} tokens"
@@ -183,3 +243,24 @@ class Extractor:
         if token_ids.tolist() != read:
             raise Failure("wrote the states of other token ids than were sent", sample_suspected=True)
         return choice, states
+
+
+class _StateCompleter(Completer):
+    """Its choices have `states` too: a row for each token of the prompt and the reply, but an end token."""
+
+    def __init__(self, extractor: _Extractor, *arguments: Any) -> None:
+        super().__init__(extractor.server, *arguments)
+        self._extractor = extractor
+
+    def __call__(self, *arguments: Any, **options: Any) -> Choice:
+        choice = super().__call__(*arguments, **options)
+        self._extractor.confirm()
+        return choice
+
+    def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
+        """A token gets its row only when the next one is written. So one more is asked for, and dropped."""
+        most = fields["max_tokens"]
+        choice, states = self._extractor.attempt(prompt, **fields | {"max_tokens": most + 1})
+        if isinstance(written := choice.get("token_ids"), list) and len(written) > most:
+            choice = {"token_ids": written[:most], "finish_reason": "length"}
+        return choice | {"states": states}

@@ -16,13 +16,14 @@ import jax
 import numpy as np
 
 from jaxdraft import console
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.checks import check_features
 from jaxdraft.backends.client import Server
 from jaxdraft.backends.measure import Throughput, has_drafter, measure_acceptance, measure_throughput
 from jaxdraft.backends.openai import Completer
 from jaxdraft.config.commands import EvalSettings
 from jaxdraft.console import Result
-from jaxdraft.data.dataset import FeatureSet, Skips
+from jaxdraft.data.dataset import FeatureDataset, Skips
 from jaxdraft.data.schedule import usable_samples
 from jaxdraft.decode.acceptance import (
     Categories,
@@ -170,9 +171,7 @@ def evaluate_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
 
 
 def _server(settings: EvalSettings, **changes: Any) -> Server:
-    server = Server.from_settings(dataclasses.replace(settings, **changes), settings.target)
-    assert server is not None
-    return server
+    return Server.from_settings(dataclasses.replace(settings, **changes), settings.target)
 
 
 def _check_baseline(settings: EvalSettings) -> bool:
@@ -257,7 +256,7 @@ def evaluate(settings: EvalSettings) -> Result:
     chat = open_chat(settings.target, settings)
     read = read_prompts(settings.prompts, chat, skips, settings.subset, settings.split)
     prompts = list(itertools.islice(read, settings.max_samples))
-    if settings.vllm_endpoint:
+    if backend_for(settings).has_own_drafter:
         return evaluate_server(settings, [prompt.token_ids.tolist() for prompt in prompts])
     drafters = _drafters(settings)
     target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
@@ -328,13 +327,13 @@ def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
     measured = [
         _predict(*each, view, samples, ends, skips) for each, view in zip(drafters, views, strict=True)
     ]
-    skips.report(len(features.index.lengths))
+    skips.report(len(features))
     figures, text = result_of(settings, measured, None, features.place)
     return Result(figures | {"evaluated_on": kind, "num_samples": len(samples)}, text)
 
 
 def _samples_to_judge(
-    features: FeatureSet, drafters: list[OpenedDrafter], path: Path
+    features: FeatureDataset, drafters: list[OpenedDrafter], path: Path
 ) -> tuple[np.ndarray, str]:
     """Those that no drafter was trained on, as far as each knows, and a word for which they are."""
     samples = usable = usable_samples(features.index)
@@ -354,7 +353,7 @@ def _samples_to_judge(
 def _predict(
     settings: EvalSettings,
     drafter: OpenedDrafter,
-    features: FeatureSet,
+    features: FeatureDataset,
     samples: np.ndarray,
     ends: TargetHead,
     skips: Skips,

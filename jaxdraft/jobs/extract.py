@@ -1,67 +1,324 @@
-"""What an extraction leaves in its folder: whether that is whole, and removing it.
-
-`jaxdraft extract`: prepared data to a feature store.
-"""
+"""`jaxdraft extract`: prepared data to a feature store, and the record that it leaves beside the shards."""
 
 import hashlib
 import itertools
 import shlex
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdraft import console, files, hub, timing
-from jaxdraft.backends.base import Source, open_source, other_states, require_prepared_for, source_info, unfit
-from jaxdraft.backends.checks import example_difference, probe_difference
-from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.backends import backend_for
+from jaxdraft.backends.base import Backend, require_prepared_for, source_info, unfit
+from jaxdraft.backends.client import ServerError
 from jaxdraft.config.commands import ExtractSettings
 from jaxdraft.config.fields import flag
-from jaxdraft.data.dataset import Sample, SampleSet, Skips
+from jaxdraft.data import fingerprint
+from jaxdraft.data.dataset import Dataset, Example, Sample, Skips, digest
 from jaxdraft.data.views import Select
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.logits import require_supported
 from jaxdraft.models.target import read_target_config
 from jaxdraft.storage.index import INDEX, read_index
-from jaxdraft.storage.prefixes import PrefixIndex
 from jaxdraft.storage.prepared import open_prepared
-from jaxdraft.storage.shards import digest
-from jaxdraft.storage.store import DAMAGE_MARK, STORE, Store, holds_store, require_space, size_in_store
+from jaxdraft.storage.store import (
+    DAMAGE_MARK,
+    STORE,
+    Store,
+    holds_store,
+    require_space,
+    size_in_store,
+    store_bytes,
+)
 from jaxdraft.storage.tensor_files import shard_numbers, shard_path
 from jaxdraft.storage.writer import StoreWriter
 
 # Says which data a finished store was made from, and what was left out.
 RECORD = "extraction.json"
 _NUMBERED = "skipped_by_number"
+_THE_SAME_RUN = "jaxdraft run ..."
+_SHARE_OF_FREE_DISK = 0.95  # The replies need room too, and cost more to make again.
+
+
+@timing.stage("extracting", announce=True)
+def extract(
+    settings: ExtractSettings,
+    read_all: bool = True,
+    backend: Backend | None = None,
+    portion: Select | None = None,
+    probe: str | None = None,
+    skips: Skips | None = None,
+) -> tuple[int, int]:
+    """Returns how many samples and tokens the store holds.
+
+    Without `read_all`, the states of a finished store are checked only if a reader has met damage. A rotation
+    extracts a `portion` of the data. `run` shares one `backend` among its stores, and `probe` is their
+    record. `skips` knows of the rest of the job, and the samples that it lists already are not tried again.
+    """
+    boundaries = read_target_config(settings.target).boundaries(settings.target_layer_ids)
+    skips = Skips(settings.max_bad_share) if skips is None else skips
+    with ExitStack() as stack:
+        backend = backend or stack.enter_context(backend_for(settings, boundaries))
+        if not _Extraction(settings, backend, portion, skips).complete(stack, read_all, probe):
+            console.note(f"{settings.save_path} is complete already.")
+    manifest = STORE.read(settings.save_path)
+    return manifest.get("samples", 0), manifest.get("tokens", 0)
+
+
+class _Extraction:
+    """Finds what a store lacks, and adds it. Equal samples are computed once."""
+
+    def __init__(
+        self, settings: ExtractSettings, backend: Backend, portion: Select | None, skips: Skips
+    ) -> None:
+        whole = open_prepared(settings.data_path)
+        require_prepared_for(backend.config, whole)
+        self.settings, self.backend, self.skips = settings, backend, skips
+        self.samples, self.is_rotation = whole if portion is None else portion, portion is not None
+        self.folder, self.resuming = settings.save_path, holds_store(settings.save_path)
+        self.writer = open_writer(settings, backend, _THE_SAME_RUN if self.is_rotation else None)
+        self.num_stored = 0  # samples that need no work
+        self.digests: set[bytes] = set()  # of all the samples
+        self.missing: dict[bytes, list[int]] = {}  # the numbers of each digest that is not stored
+        self.faults: dict[int, BadSample] = {}
+
+    def complete(self, stack: ExitStack, read_all: bool, probe: str | None) -> bool:
+        """Returns whether there was anything to do."""
+        folder, writer, samples, skips = self.folder, self.writer, self.samples, self.skips
+        record, finished = {}, False
+        if self.resuming:
+            stack.enter_context(writer)
+            record = _read_record(folder)
+            if not read_all and record.get("prepared") == samples.fingerprint and _seems_whole(folder):
+                return False
+            finished = bool(writer.manifest.get("complete"))
+            writer.survey(read_all and finished)
+        else:
+            files.require_empty(folder)
+
+        data_digest = self._survey(writer.contents.places if self.resuming else {})
+        if record.get("data_digest") == data_digest:
+            if finished and _seems_whole(folder) and self._lacks_nothing():
+                if record.get("prepared") != samples.fingerprint:
+                    record["prepared"] = samples.fingerprint
+                    with suppress(OSError):  # The store may be read-only.
+                        files.write_json(folder / RECORD, files.with_checksum(record))
+                return False
+            self._leave_out_again(skipped_in(folder, samples))
+        elif self.resuming and not self.settings.replace_samples:
+            self._require_nothing_dropped(data_digest, record)
+        self._leave_out_again(skips.reasons)
+        for number, fault in self.faults.items():
+            skips.add(samples.place(number), fault, number)
+        skips.check(len(samples))
+
+        if self.missing:
+            self._require_space()
+            self.backend.probe()
+        # A new folder is claimed only now, so that a refusal leaves the user free to change any setting.
+        if not self.resuming and stack.enter_context(writer).manifest.get("data_digest"):
+            raise UserError(
+                f"Another jaxdraft process has written to {folder} meanwhile. Run the command again."
+            )
+        if self.missing:
+            writer.manifest["control"] = self._require_same_states(probe)
+        writer.manifest |= {"data_digest": data_digest, "source": _absolute(self.settings.data_path)}
+        if self.missing:
+            self._fill()
+
+        skips.report(len(samples))
+        (folder / RECORD).unlink(missing_ok=True)
+        skipped = {n: reason for n, reason in skips.reasons.items() if not writer.has(samples.sample(n))}
+        if (
+            len(skipped) < len(samples) or not self.is_rotation
+        ):  # A rotation may have nothing but bad samples.
+            writer.finish(map(samples.sample, range(len(samples))))
+        _write_record(folder, samples, data_digest, skipped)
+        return True
+
+    def _survey(self, stored: Container[bytes]) -> str:
+        """Returns the digest of all the data."""
+        data_digest = hashlib.sha256()
+        for number in range(len(self.samples)):
+            sample = self.samples.sample(number)
+            data_digest.update(key := digest(sample))
+            self.digests.add(key)
+            if key in stored:
+                self.num_stored += 1
+            elif fault := unfit(sample, self.backend.config):
+                self.faults[number] = fault
+            else:
+                self.missing.setdefault(key, []).append(number)
+        return data_digest.hexdigest()
+
+    def _lacks_nothing(self) -> bool:
+        return not self.writer.contents.damaged and self.writer.manifest["samples"] == self.num_stored
+
+    def _leave_out_again(self, skipped: dict[int, str]) -> None:
+        """A repaired store must number its samples as before, or no run on it could resume."""
+        for key, numbers in list(self.missing.items()) if skipped else ():
+            if reason := next(filter(None, map(skipped.get, numbers)), None):
+                self.faults |= dict.fromkeys(self.missing.pop(key), BadSample(reason))
+
+    def _require_nothing_dropped(self, data_digest: str, record: dict[str, Any]) -> None:
+        folder, contents = self.folder, self.writer.contents
+        begun_for = self.writer.manifest.get("data_digest") or record.get("data_digest")
+        # A store that no extraction has begun may hold replies that `prepare` did not keep.
+        if begun_for == data_digest or not (begun_for or (folder / INDEX).exists()):
+            return
+        indexed = contents.index and contents.index.digests()
+        held = indexed or {*contents.places, *contents.prefixes.stranded()}
+        if dropped := len(held - self.digests):
+            raise UserError(
+                f"{folder} was made from other data: {self.settings.data_path} lacks {dropped:,} of its "
+                f"{len(held):,} samples. Choose another --save-path, or drop them with "
+                "`jaxdraft extract --replace-samples`."
+            )
+
+    def _passes(self) -> tuple[list[int], list[int]]:
+        """Stored samples whose prefix is lost come last, as the others may bring it back."""
+        stranded = self.writer.contents.prefixes.stranded() if self.resuming else set()
+        absent = [copies[0] for key, copies in self.missing.items() if key not in stranded]
+        return absent, [copies[0] for key, copies in self.missing.items() if key in stranded]
+
+    def _require_space(self) -> None:
+        config, boundaries = self.backend.config, self.backend.boundaries
+        storage, stored = (
+            self.settings.hidden_states_dtype,
+            self.writer.contents.prefixes if self.resuming else None,
+        )
+        info, own_last = source_info(config, boundaries), config.num_layers not in boundaries
+        size = size_in_store(info, self.samples, storage, own_last, itertools.chain(*self._passes()), stored)
+        shared = f" {size.shared_tokens:,} of the tokens repeat a prefix, which is stored once."
+        console.note(
+            f"Extracting {size.samples:,} samples, {size.tokens:,} tokens, at the boundaries "
+            f"{list(boundaries)}: {console.format_bytes(size.bytes)} as {storage}."
+            f"{shared if size.shared_tokens else ''}"
+        )
+        require_space(self.folder, size.bytes)
+
+    def _require_same_states(self, probe: str | None) -> str:
+        """Returns the record of the probe prompt. Without one, a stored sample is compared."""
+        own, backend = self.writer.manifest.get("control"), self.backend
+        if not (own or probe) and (stored := self.writer.shortest()):
+            ((_, found),) = backend.hidden_states([(0, stored)])
+            if isinstance(found, BadSample):
+                raise backend.other_states(self.folder, f"for a stored sample, {found}")
+            before, now = fingerprint.states_of(stored), fingerprint.states_of(found)
+            before[~stored.loss_mask, -1] = np.nan  # A store has the last state only where it is supervised.
+            most = fingerprint.MOST_DIFFERENCE + self.writer.codec.error
+            if difference := fingerprint.difference(before, now, backend.boundaries, most):
+                raise backend.other_states(self.folder, difference)
+        return backend.require_probe(own or probe, self.folder if own else self.folder.parent)
+
+    def _fill(self) -> None:
+        copies = {numbers[0]: numbers for numbers in self.missing.values()}
+        done = len(self.samples) - sum(map(len, copies.values()))
+        with console.progress("Extracting", len(self.samples), done) as advance:
+
+            def lacking(numbers: list[int]) -> Iterator[tuple[int, Sample]]:
+                for number in numbers:
+                    if self.writer.has(sample := self.samples.sample(number)):
+                        advance(len(copies[number]))
+                    else:
+                        yield number, sample
+
+            try:
+                for numbers in filter(None, self._passes()):
+                    for number, example in self.backend.hidden_states(lacking(numbers)):
+                        self._add(example, copies[number])
+                        advance(len(copies[number]))
+            except ServerError as error:
+                kept = "What was extracted is kept: run the command again to go on."
+                message = console.message_of(error)
+                several = isinstance(message, console.Lines)
+                raise ServerError(console.Lines(message, kept) if several else f"{message} {kept}") from None
+
+    def _add(self, example: Example | BadSample, numbers: list[int]) -> None:
+        try:
+            if isinstance(example, BadSample):
+                raise example
+            self.writer.add(example)
+        except BadSample as fault:
+            for number in numbers:
+                self.skips.add(self.samples.place(number), fault, number)
+            self.skips.check(len(self.samples))
+
+
+class ReplyStore(ExitStack):
+    """Stores the states that come with the replies, up to `budget` bytes. `extract` adds what is missing.
+
+    `probe` is the record of the run's other stores.
+    """
+
+    def __init__(self, settings: ExtractSettings, backend: Backend, budget: float, probe: str | None) -> None:
+        super().__init__()
+        self._settings, self._backend, self._budget, self._probe = settings, backend, budget, probe
+        self._writer, self._is_full = open_writer(settings, backend), False
+        if holds_store(settings.save_path):  # A new one is claimed only once there are states for it.
+            self.enter_context(self._writer)
+
+    def open(self) -> None:
+        """Refuses a backend that does not give the states that are stored already."""
+        folder, writer = self._settings.save_path, self._writer
+        probe = self._backend.require_probe(writer.manifest.get("control") or self._probe, folder.parent)
+        if not writer.manifest:
+            self.enter_context(writer)
+        writer.manifest["control"] = probe
+        free = _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free
+        self._budget = min(self._budget, writer.stored_bytes + free)
+
+    def add(self, example: Example) -> None:
+        # Before version 3, a store shares a sample's last row, so that must not be padding.
+        if self._is_full or (self._backend.pads_end_token and self._writer.manifest["version"] < 3):
+            return
+        info = source_info(self._backend.config, self._backend.boundaries)
+        most = store_bytes(
+            info, len(example.token_ids), example.loss_mask.sum(), self._settings.hidden_states_dtype
+        )
+        if self._writer.stored_bytes + most > self._budget:
+            self._is_full = True
+            console.note("The features do not fit, so no more are stored while the replies are written.")
+            return
+        with suppress(BadSample):  # `extract` meets the sample again, and lists it with its place.
+            self._writer.add(example)
+
+
+def open_writer(settings: ExtractSettings, backend: Backend, repair: str | None = None) -> StoreWriter:
+    """The writer of the store that `extract` would fill. What it is given is not computed again."""
+    command = ["jaxdraft", "extract", flag("target_layer_ids"), *map(str, backend.boundaries)]
+    command += [flag("target"), hub.full_name(settings.target)]
+    for name in ("data_path", "save_path"):
+        command += [flag(name), _absolute(getattr(settings, name))]
+    command += [flag("hidden_states_dtype"), settings.hidden_states_dtype]
+    for name in ("dtype", "max_bad_share"):
+        if getattr(settings, name) != getattr(ExtractSettings, name):
+            command += [flag(name), str(getattr(settings, name))]
+    info, repair = (
+        source_info(backend.config, backend.boundaries),
+        repair or shlex.join(command + backend.flags()),
+    )
+    return StoreWriter(settings.save_path, info, settings.hidden_states_dtype, repair)
 
 
 def is_whole(folder: Path) -> bool:
     """Whether an extraction has ended here, and no reader has met damage since."""
-    return seems_whole(folder) and bool(read_record(folder))
+    return _seems_whole(folder) and bool(_read_record(folder))
 
 
-def write_record(
-    folder: Path, samples: SampleSet, data_digest: str, fingerprint: str, skipped: dict[int, str]
-) -> None:
-    """The places are for people. Two samples can share one."""
-    numbered = dict(sorted(skipped.items()))
-    places = {samples.place(number): reason for number, reason in numbered.items()}
-    record = {"data_digest": data_digest, "prepared": fingerprint, "skipped": places, _NUMBERED: numbered}
-    files.write_json(folder / RECORD, files.with_checksum(record))
-
-
-def skipped_in(folder: Path, samples: SampleSet) -> dict[int, str]:
+def skipped_in(folder: Path, samples: Dataset) -> dict[int, str]:
     """Why some of the `samples` that a store was made from were left out, by their numbers."""
-    record = read_record(folder)
+    record = _read_record(folder)
     if _NUMBERED in record or not record.get("skipped"):
         return {int(number): reason for number, reason in record.get(_NUMBERED, {}).items()}
     # Earlier records have only the places. Of samples that share one, the index knows which are stored.
     stored: set[bytes] = set()
     with suppress(UserError):
         stored = read_index(folder, STORE.read(folder)).digests() or stored
-    absent = (n for n in range(len(samples.index.lengths)) if digest(samples.sample(n)) not in stored)
+    absent = (n for n in range(len(samples)) if digest(samples.sample(n)) not in stored)
     return {n: reason for n in absent if (reason := record["skipped"].get(samples.place(n)))}
 
 
@@ -84,7 +341,12 @@ def remove_store(folder: Path) -> None:
             folder.rmdir()
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def extracted_from(folder: Path) -> str | None:
+    """The fingerprint of the prepared data that a finished store was made from."""
+    return _read_record(folder).get("prepared")
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
     if not (path := folder / RECORD).exists():
         return {}
     try:
@@ -97,271 +359,25 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def seems_whole(folder: Path) -> bool:
+def _seems_whole(folder: Path) -> bool:
     with suppress(UserError):
         Store(folder)
         return not (folder / DAMAGE_MARK).exists()
     return False
 
 
-def extracted_from(folder: Path) -> str | None:
-    """The fingerprint of the prepared data that a finished store was made from."""
-    return read_record(folder).get("prepared")
-
-
-_THE_SAME_RUN = "jaxdraft run ..."
-
-
-@dataclass
-class _Work:
-    """What a store lacks. Equal samples are computed once."""
-
-    data_digest: str = ""
-    stored: int = 0  # samples that need no work
-    digests: set[bytes] = field(default_factory=set)  # of all the samples
-    numbers: dict[bytes, list[int]] = field(default_factory=dict)  # by the samples' digest
-    unfit: dict[int, BadSample] = field(default_factory=dict)
-
-    def passes(self, stored: PrefixIndex | None) -> tuple[list[int], list[int]]:
-        """Stored samples whose beginning is lost come last, as the others may bring it back."""
-        stranded = stored.stranded() if stored else set()
-        absent = [copies[0] for key, copies in self.numbers.items() if key not in stranded]
-        return absent, [copies[0] for key, copies in self.numbers.items() if key in stranded]
-
-
-def open_writer(
-    settings: ExtractSettings, target_config: TargetConfig, mend: str | None = None
-) -> StoreWriter:
-    """The writer of the store that `extract` would fill. What it is given is not computed again."""
-    boundaries = target_config.boundaries(settings.target_layer_ids)
-    command = ["jaxdraft", "extract", flag("target_layer_ids"), *map(str, boundaries)]
-    command += [flag("target"), hub.full_name(settings.target)]
-    for name in ("data_path", "save_path"):
-        command += [flag(name), str(Path(getattr(settings, name)).expanduser().resolve())]
-    command += [flag("hidden_states_dtype"), settings.hidden_states_dtype]
-    for name in ("dtype", "max_bad_share"):
-        if getattr(settings, name) != getattr(ExtractSettings, name):
-            command += [flag(name), str(getattr(settings, name))]
-    if server := Server.from_settings(settings, settings.target):
-        command += [flag("vllm_endpoint"), *(each.address for each in server.with_peers)]
-    info = source_info(target_config, boundaries)
-    return StoreWriter(settings.save_path, info, settings.hidden_states_dtype, mend or shlex.join(command))
-
-
-@timing.stage("extracting", announce=True)
-def extract(
-    settings: ExtractSettings,
-    read_all: bool = True,
-    before_work: Callable[[], None] = lambda: None,
-    portion: Select | None = None,
-    control: str | None = None,
-    skips: Skips | None = None,
-) -> tuple[int, int]:
-    """Returns how many samples and tokens the store holds.
-
-    Without `read_all`, the states of a finished store are checked only if a reader has met damage. A
-    rotation extracts a `portion` of the data, from a target that gives the `control` states of those before.
-    `skips` knows of the rest of the job, and the samples that it lists already are not tried again.
-    """
-    require_supported(settings.target)
-    skips = Skips(settings.max_bad_share) if skips is None else skips
-    if not _complete(settings, read_all, before_work, portion, control, skips):
-        console.note(f"{settings.save_path} is complete already.")
-    manifest = STORE.read(settings.save_path)
-    return manifest.get("samples", 0), manifest.get("tokens", 0)
-
-
-def _complete(
-    settings: ExtractSettings,
-    read_all: bool,
-    before_work: Callable[[], None],
-    portion: Select | None,
-    control: str | None,
-    skips: Skips,
-) -> bool:
-    """Returns whether there was anything to do."""
-    folder, config = settings.save_path, read_target_config(settings.target)
-    whole = open_prepared(settings.data_path)
-    require_prepared_for(config, whole)
-    prepared: SampleSet = portion or whole
-    total = len(prepared.index.lengths)
-    fingerprint = (portion or whole).fingerprint
-    writer = open_writer(settings, config, _THE_SAME_RUN if portion else None)
-    with ExitStack() as stack:
-        record, finished = {}, False
-        if resuming := holds_store(folder):
-            stack.enter_context(writer)
-            record = read_record(folder)
-            if not read_all and record.get("prepared") == fingerprint and seems_whole(folder):
-                return False
-            finished = bool(writer.manifest.get("complete"))
-            writer.survey(read_all and finished)
-        else:
-            files.require_empty(folder)
-        work = _survey(prepared, config, writer.contents.places if resuming else {})
-        if record.get("data_digest") == work.data_digest:
-            if finished and seems_whole(folder) and _lacks_nothing(writer, work):
-                if record.get("prepared") != fingerprint:
-                    with suppress(OSError):  # The store may be read-only.
-                        files.write_json(
-                            folder / RECORD, files.with_checksum(record | {"prepared": fingerprint})
-                        )
-                return False
-            _leave_out_again(skipped_in(folder, prepared), work)
-        elif resuming and not settings.replace_samples:
-            _require_nothing_dropped(settings, writer, work, record)
-        _leave_out_again(skips.reasons, work)
-        for number, fault in work.unfit.items():
-            skips.add(prepared.place(number), fault, number)
-        skips.check(total)
-        if work.numbers:
-            stored = writer.contents.prefixes if resuming else None
-            source = stack.enter_context(
-                closing(_start(settings, config, prepared, work, stored, before_work))
-            )
-            # A new folder is claimed only now, so that a refusal leaves the user free to change any setting.
-            if not resuming:
-                _claim(writer, folder, stack)
-            _require_same_states(settings, config, source, writer, control)
-            writer.manifest |= {
-                "data_digest": work.data_digest,
-                "control": writer.manifest.get("control") or control or source.control,
-            }
-            _fill(writer, source, prepared, work, skips)
-        elif not resuming:
-            _claim(writer, folder, stack)
-        skips.report(total)
-        (folder / RECORD).unlink(missing_ok=True)
-        writer.manifest["data_digest"] = work.data_digest
-        skipped = {n: reason for n, reason in skips.reasons.items() if not writer.has(prepared.sample(n))}
-        if len(skipped) < total or not portion:  # A rotation may have nothing but bad samples.
-            writer.finish(map(prepared.sample, range(total)))
-        write_record(folder, prepared, work.data_digest, fingerprint, skipped)
-    return True
-
-
-def _claim(writer: StoreWriter, folder: Path, stack: ExitStack) -> None:
-    if stack.enter_context(writer).manifest.get("data_digest"):
-        raise UserError(f"Another jaxdraft process has written to {folder} meanwhile. Run the command again.")
-
-
-def _survey(prepared: SampleSet, config: TargetConfig, stored: Container[bytes]) -> _Work:
-    work, data_digest = _Work(), hashlib.sha256()
-    for number in range(len(prepared.index.lengths)):
-        sample = prepared.sample(number)
-        data_digest.update(key := digest(sample))
-        work.digests.add(key)
-        if key in stored:
-            work.stored += 1
-            continue
-        if fault := unfit(sample, config):
-            work.unfit[number] = fault
-            continue
-        work.numbers.setdefault(key, []).append(number)
-    work.data_digest = data_digest.hexdigest()
-    return work
-
-
-def _lacks_nothing(writer: StoreWriter, work: _Work) -> bool:
-    return not writer.contents.damaged and writer.manifest["samples"] == work.stored
-
-
-def _leave_out_again(skipped: dict[int, str], work: _Work) -> None:
-    """A mended store must number its samples as before, or no run on it could resume."""
-    for key, numbers in list(work.numbers.items()) if skipped else ():
-        if reason := next(filter(None, map(skipped.get, numbers)), None):
-            work.unfit |= dict.fromkeys(work.numbers.pop(key), BadSample(reason))
-
-
-def _require_nothing_dropped(
-    settings: ExtractSettings, writer: StoreWriter, work: _Work, record: dict[str, Any]
-) -> None:
-    folder, contents = settings.save_path, writer.contents
-    begun_for = writer.manifest.get("data_digest") or record.get("data_digest")
-    # What `prepare` handed to a store that no extraction has begun may include replies that it did not keep.
-    if begun_for == work.data_digest or not (begun_for or (folder / INDEX).exists()):
-        return
-    held = (contents.index and contents.index.digests()) or {
-        *contents.places,
-        *contents.prefixes.stranded(),
+def _write_record(folder: Path, samples: Dataset, data_digest: str, skipped: dict[int, str]) -> None:
+    """The places are for people. Two samples can share one."""
+    numbered = dict(sorted(skipped.items()))
+    places = {samples.place(number): reason for number, reason in numbered.items()}
+    record = {
+        "data_digest": data_digest,
+        "prepared": samples.fingerprint,
+        "skipped": places,
+        _NUMBERED: numbered,
     }
-    if dropped := len(held - work.digests):
-        raise UserError(
-            f"{folder} was made from other data: {settings.data_path} lacks {dropped:,} of its {len(held):,} "
-            "samples. Choose another --save-path, or drop them with `jaxdraft extract --replace-samples`."
-        )
+    files.write_json(folder / RECORD, files.with_checksum(record))
 
 
-def _start(
-    settings: ExtractSettings,
-    config: TargetConfig,
-    prepared: SampleSet,
-    work: _Work,
-    stored: PrefixIndex | None,
-    before_work: Callable[[], None],
-) -> Source:
-    boundaries, storage = config.boundaries(settings.target_layer_ids), settings.hidden_states_dtype
-    info, own_last = source_info(config, boundaries), config.num_layers not in boundaries
-    size = size_in_store(info, prepared, storage, own_last, itertools.chain(*work.passes(stored)), stored)
-    shared = f" {size.shared_tokens:,} of the tokens repeat a beginning, which is stored once."
-    console.note(
-        f"Extracting {size.samples:,} samples, {size.tokens:,} tokens, at the boundaries {list(boundaries)}: "
-        f"{console.format_bytes(size.bytes)} as {storage}.{shared if size.shared_tokens else ''}"
-    )
-    require_space(settings.save_path, size.bytes)
-    before_work()
-    server = Server.from_settings(settings, config.name)
-    return open_source(config, boundaries, server, settings.dtype, settings.attention)
-
-
-def _require_same_states(
-    settings: ExtractSettings, config: TargetConfig, source: Source, writer: StoreWriter, control: str | None
-) -> None:
-    """A store that has no record of the control prompt is compared by one of its samples."""
-    boundaries = config.boundaries(settings.target_layer_ids)
-    own = writer.manifest.get("control")
-    if recorded := own or control:
-        difference = probe_difference(recorded, source.control, boundaries)
-    elif stored := writer.shortest():
-        ((_, found),) = source.examples([(0, stored)])
-        difference = (
-            f"for a stored sample, {found}"
-            if isinstance(found, BadSample)
-            else example_difference(stored, found, boundaries, writer.codec.error)
-        )
-    else:
-        return
-    if difference:
-        made = settings.save_path.parent if control and not own else settings.save_path
-        raise other_states(str(made), difference, config, boundaries, bool(settings.vllm_endpoint))
-
-
-def _fill(writer: StoreWriter, source: Source, prepared: SampleSet, work: _Work, skips: Skips) -> None:
-    total = len(prepared.index.lengths)
-    copies = {numbers[0]: numbers for numbers in work.numbers.values()}
-    with console.progress("Extracting", total, total - sum(map(len, copies.values()))) as advance:
-
-        def lacking(numbers: list[int]) -> Iterator[tuple[int, Sample]]:
-            for number in numbers:
-                if writer.has(sample := prepared.sample(number)):
-                    advance(len(copies[number]))
-                else:
-                    yield number, sample
-
-        passes = filter(None, work.passes(writer.contents.prefixes))
-        try:
-            for number, example in itertools.chain.from_iterable(map(source.examples, map(lacking, passes))):
-                try:
-                    if isinstance(example, BadSample):
-                        raise example
-                    writer.add(example)
-                except BadSample as fault:
-                    for copy in copies[number]:
-                        skips.add(prepared.place(copy), fault, copy)
-                    skips.check(total)
-                advance(len(copies[number]))
-        except ServerError as error:
-            kept = "What was extracted is kept: run the command again to go on."
-            message = console.message_of(error)
-            several = isinstance(message, console.Lines)
-            raise ServerError(console.Lines(message, kept) if several else f"{message} {kept}") from None
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().resolve())

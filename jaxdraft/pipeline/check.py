@@ -21,8 +21,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxdraft import console, hub, timing
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.checks import check_features
-from jaxdraft.backends.serving import check_server
 from jaxdraft.config.commands import ConversationSettings, PlanSettings, PrepareSettings, RunSettings
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import Row, row_layout
@@ -177,7 +177,8 @@ def check(settings: RunSettings | PlanSettings, plan: RunPlan) -> None:
     check_base(settings)
     require_loggers(settings.logger)
     plan.config.require_exportable(settings.format)
-    check_server(with_generation_config(settings, settings.target), plan.target, plan.config.boundaries)
+    backend = backend_for(settings, plan.config.boundaries)
+    backend.check(with_generation_config(settings, settings.target), plan.target)
     if settings.prompts:
         _check_prompts(settings, settings.prompts)
 
@@ -234,12 +235,13 @@ def _check_given_features(staging: Staging) -> None:
 
 def _try_devices(settings: RunSettings, training: TrainSettings) -> None:
     """A server that runs already holds the GPUs, and a CPU has no fault to find for the built-in target."""
-    if not settings.server_command and (settings.vllm_endpoint or jax.default_backend() == "cpu"):
+    backend = backend_for(settings)
+    if backend.holds_gpus or (not backend.needs_free_gpus and jax.default_backend() == "cpu"):
         return
     console.note("Trying one training step on made-up rows.")
     try:
         with timing.stage("compiling"):
-            call_in_worker(try_step, training) if settings.server_command else try_step(training)
+            call_in_worker(try_step, training) if backend.needs_free_gpus else try_step(training)
     except UserError as error:
         failure = "A trial of the training step failed, so the target was not started."
         raise UserError(console.Lines(failure, console.message_of(error))) from None

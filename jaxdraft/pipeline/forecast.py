@@ -12,8 +12,7 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends import measure
-from jaxdraft.backends.client import Server
-from jaxdraft.backends.command import Command, command_words, tapped_boundaries
+from jaxdraft.backends.command import Command, tapped_boundaries
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.console import Result
@@ -73,7 +72,7 @@ class Decoding:
 
     @property
     def _fp8(self) -> bool:
-        command = Command(tuple(command_words(self.run.settings.server_command or "vllm")))
+        command = Command.parse(self.run.settings.server_command or "vllm")
         return command.options.get("--kv-cache-dtype", "").startswith("fp8")
 
 
@@ -116,17 +115,18 @@ class TargetRates:
         settings, target = run.settings, run.target
         if run.index is None or run.features:
             return cls(None, None)
-        server = Server.from_settings(settings, target.name) if settings.probe else None
         tokens = round(run.index.lengths.mean())
         reply = max(round(run.index.supervised_tokens / len(run.index.lengths)), 1)
         generation, extraction = (_given(settings, name) for name in ("generation_rate", "extraction_rate"))
         writing = settings.regenerate and not settings.data_path
-        if server and not extraction.tokens_per_second:
+        if settings.probe and not extraction.tokens_per_second:
             console.note("Probing the server's extraction.")
-            extraction = Rate(measure.extraction_rate(server, target, run.config.boundaries, tokens), _PROBED)
-        if server and writing and not generation.tokens_per_second:
+            extraction = Rate(
+                measure.extraction_rate(settings, target, run.config.boundaries, tokens), _PROBED
+            )
+        if settings.probe and writing and not generation.tokens_per_second:
             console.note("Probing the server's replies.")
-            generation = Rate(measure.generation_rate(server, target, tokens - reply, reply), _PROBED)
+            generation = Rate(measure.generation_rate(settings, target, tokens - reply, reply), _PROBED)
         return cls(generation if writing else None, extraction)
 
 

@@ -13,8 +13,7 @@ import jax
 import numpy as np
 
 from jaxdraft import console
-from jaxdraft.backends.command import with_states_command
-from jaxdraft.backends.serving import server_on_demand
+from jaxdraft.backends import backend_for
 from jaxdraft.config.fields import flag
 from jaxdraft.config.parse import FIXED_SETTINGS, recorded_settings
 from jaxdraft.config.training import TrainSettings
@@ -93,16 +92,17 @@ def rotate(
     """Returns the settings of the finished training. Otherwise `show` has said what to do next."""
     settings = staging.settings
     rotations = _Rotations(staging, data, continue_run(staging.training(False), data), greedy)
-    by_hand = bool(settings.vllm_endpoint and not settings.server_command)
+    backend = backend_for(settings, staging.boundaries)
+    by_hand = backend.holds_gpus
     while True:
         moved, finished = (
-            call_in_worker(rotations.advance) if settings.server_command else rotations.advance()
+            call_in_worker(rotations.advance) if backend.needs_free_gpus else rotations.advance()
         )
         if finished:
             return rotations.training
         if by_hand and moved:
             advice = "More features are needed. Start the server like this, and run the same command again:"
-            show(with_states_command(advice, staging.target, staging.boundaries))
+            show(backend.with_states_command(advice))
             return None
         rotations.extract()
         if by_hand:
@@ -136,10 +136,10 @@ class _Rotations:
 
     def extract(self) -> None:
         staging, cache = self.staging, self._cache
-        with server_on_demand(staging.settings, staging.taps) as start_server:
+        with backend_for(staging.settings, staging.boundaries) as backend:
             for folder, portion in cache.lacking().items():
                 extracting = replace(staging.extracting(staging.inputs[0]), save_path=folder)
-                extract(extracting, False, start_server, portion, cache.control, self._skips(portion))
+                extract(extracting, False, backend, portion, cache.control, self._skips(portion))
 
     def _skips(self, portion: Select) -> Skips:
         """With all that the job has skipped so far, the samples that have no number included."""

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jaxdraft import console, files, timing
 from jaxdraft.backends.process import stop_leftover
-from jaxdraft.backends.serving import with_endpoint
 from jaxdraft.config.commands import EvalSettings, ExportSettings, RunSettings
 from jaxdraft.devices.hosts import claim_most_of_each_gpu
 from jaxdraft.errors import DamagedFile
@@ -25,7 +24,7 @@ from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, TRAIN
 @timing.job()
 def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
     """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
-    folder, settings = settings.save_path, with_endpoint(settings)
+    folder = settings.save_path
     claim_most_of_each_gpu()
     settings = with_generation_config(settings, settings.target)
     with files.locked(folder):

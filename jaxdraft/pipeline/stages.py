@@ -1,177 +1,36 @@
-"""How `run` numbers its samples, which is the same for a whole store and in rotation.
-
-A sample that the target cannot read is known from its tokens, and gets no number. One that fails only when
-its states are made may turn up in the last rotation, long after the rows were planned. So it keeps its number
-and its place in the rows, which stays empty, even where a whole store has shown the fault before step 1.
-
-Storing the states that the target has at hand as it writes the replies. `extract` adds what is missing.
-
-The stages of `jaxdraft run` that make each input ready to train on. Each input has folders of its own.
-"""
+"""The stages of `jaxdraft run` that make each input ready to train on. Each has folders of its own."""
 
 import functools
 import math
-import shutil
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from jaxdraft import console
-from jaxdraft.backends.base import other_states, require_prepared_for, source_info, unfit
-from jaxdraft.backends.checks import probe_difference
-from jaxdraft.backends.command import tapped_boundaries
-from jaxdraft.backends.serving import server_on_demand
+from jaxdraft.backends import backend_for
+from jaxdraft.backends.base import Backend, require_prepared_for, unfit
 from jaxdraft.config.commands import ExtractSettings, PrepareSettings, RunSettings
 from jaxdraft.config.training import TrainSettings
-from jaxdraft.data.dataset import Example, FeatureSet, SampleSet, Skips
-from jaxdraft.data.views import Joined, Mix, RotationFeatures, Select
-from jaxdraft.errors import BadSample, UserError
-from jaxdraft.jobs.extract import extract, is_whole, open_writer, remove_store, skipped_in, skips_beside
+from jaxdraft.data.dataset import Dataset, Skips
+from jaxdraft.data.views import RotationFeatures, Select
+from jaxdraft.errors import UserError
+from jaxdraft.jobs.extract import ReplyStore, extract, is_whole, remove_store, skipped_in, skips_beside
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_config
-from jaxdraft.pipeline.cache import is_planned_for
 from jaxdraft.pipeline.folders import Ready, Text, find_places
 from jaxdraft.pipeline.sizes import Sizes
 from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.folder import PIPELINE, ROTATIONS, RUN, TRAINING
 from jaxdraft.runs.history import repair_manifest
 from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, kind_of, open_inputs, require_mixable
-from jaxdraft.storage.prepared import Prepared, open_prepared
-from jaxdraft.storage.store import STORE, holds_store, store_bytes
+from jaxdraft.storage.prepared import open_prepared
+from jaxdraft.storage.store import STORE
 from jaxdraft.text.corpus import open_corpora
 from jaxdraft.train.spec import new_info, open_pretrained
-
-
-def readable(data: OpenInputs, target: TargetConfig, skips: Skips, runs: Iterable[Path]) -> OpenInputs:
-    """Prepared data without the samples that the target cannot read. `runs` may have begun with the data."""
-    parts, first = [], 0
-    for each, part in zip(data.inputs, data.parts, strict=True):
-        count, faults = len(part.index.lengths), {}
-        if isinstance(part, Prepared):
-            require_prepared_for(target, part)
-            faults = {n: fault for n in range(count) if (fault := unfit(part.sample(n), target))}
-        for number, fault in faults.items():
-            skips.add(part.place(number), fault, first + number)
-        if len(faults) == count:
-            raise UserError(f"The target can read no sample of {each.name}. Mend the data.")
-        parts.append(Select.without(part, faults))
-        first += count
-    skips.check(first)
-    return _with_parts(data, parts, runs)
-
-
-def with_gaps(
-    data: OpenInputs, prepared: Sequence[Path | None], target: TargetConfig, runs: Iterable[Path]
-) -> OpenInputs:
-    """Whole stores, with a number again for each sample of their `prepared` data whose states failed."""
-    parts = [
-        _with_gaps(cast(FeatureSet, part), each.path, open_prepared(folder), target) if folder else part
-        for each, part, folder in zip(data.inputs, data.parts, prepared, strict=True)
-    ]
-    return _with_parts(data, parts, runs)
-
-
-def runs_in(job: Path) -> list[Path]:
-    """Its training, and those that it went on from."""
-    repair_manifest(job / TRAINING)
-    return list(job.glob(f"{TRAINING}*"))
-
-
-def _with_gaps(store: FeatureSet, folder: Path, prepared: Prepared, target: TargetConfig) -> FeatureSet:
-    skipped = skipped_in(folder, prepared)
-    known = {number for number in skipped if unfit(prepared.sample(number), target)}
-    if len(known) == len(skipped):
-        return store
-    numbers = [number for number in range(len(prepared)) if number not in known]
-    gaps = {new: skipped[old] for new, old in enumerate(numbers) if old in skipped}
-    held = np.delete(np.arange(len(numbers)), list(gaps))
-    return RotationFeatures(Select.without(prepared, known), store.info, [(store, held)], gaps)
-
-
-def _with_parts(data: OpenInputs, parts: Sequence[SampleSet], runs: Iterable[Path]) -> OpenInputs:
-    """A run that numbered an input as it is stored, as earlier releases did, goes on with that."""
-    if tuple(parts) == data.parts:
-        return data
-    for run in filter(RUN.holds, runs):
-        known = _known_parts(RUN.read(run), data)
-        parts = [old if kept else new for old, new, kept in zip(data.parts, parts, known, strict=True)]
-    if data.features is None:
-        return replace(data, parts=tuple(parts), samples=Joined(parts) if len(parts) > 1 else parts[0])
-    stores = cast(Sequence[FeatureSet], parts)
-    features = Mix(stores, data.info) if len(parts) > 1 else stores[0]
-    return replace(data, parts=tuple(parts), samples=features, features=features)
-
-
-def _known_parts(manifest: identity.Manifest, data: OpenInputs) -> list[bool]:
-    if identity.is_data_of(manifest, data.samples):
-        return [True] * len(data.parts)
-    listed = [each in manifest.get(identity.INPUTS, ()) for each in identity.describe_inputs(data)]
-    return [any(listed[n : n + 1]) or identity.is_data_of(manifest, p) for n, p in enumerate(data.parts)]
-
-
-_SHARE_OF_FREE_DISK = 0.95  # The replies need room too, and cost more to make again.
-
-
-class ReplyStates:
-    """Fills the store of `settings` up to `budget` bytes. `control` is that of the run's stores."""
-
-    def __init__(
-        self, settings: ExtractSettings, target: TargetConfig, budget: float, control: str | None
-    ) -> None:
-        self._settings, self._target, self._budget, self._control = settings, target, budget, control
-        self._boundaries = target.boundaries(settings.target_layer_ids)
-        self._writer = open_writer(settings, target)
-        self._stack, self._is_open, self._is_full = ExitStack(), False, False
-        if holds_store(settings.save_path):  # A new one is claimed only once there are states for it.
-            self._open()
-
-    def begin(self, control: str) -> None:
-        """Refuses a target that does not give the states that are stored already."""
-        settings, boundaries = self._settings, self._boundaries
-        recorded = self._writer.manifest.get("control") or self._control or control
-        if difference := probe_difference(recorded, control, boundaries):
-            job, served = str(settings.save_path.parent), bool(settings.vllm_endpoint)
-            raise other_states(job, difference, self._target, boundaries, served)
-        self._open()
-        self._writer.manifest["control"] = recorded
-        free = _SHARE_OF_FREE_DISK * shutil.disk_usage(settings.save_path).free
-        self._budget = min(self._budget, self._writer.stored_bytes + free)
-
-    def add(self, example: Example) -> None:
-        # Before version 3, a store shares a sample's last row, which a server's reply has only as padding.
-        if self._is_full or (self._settings.vllm_endpoint and self._writer.manifest["version"] < 3):
-            return
-        info, storage = source_info(self._target, self._boundaries), self._settings.hidden_states_dtype
-        most = store_bytes(info, len(example.token_ids), example.loss_mask.sum(), storage)
-        if self._writer.stored_bytes + most > self._budget:
-            self._is_full = True
-            console.note("The features do not fit, so no more are stored while the replies are written.")
-            return
-        with suppress(BadSample):  # `extract` meets the sample again, and lists it with its place.
-            self._writer.add(example)
-
-    def close(self) -> None:
-        self._stack.close()
-
-    def _open(self) -> None:
-        if not self._is_open:
-            self._stack.enter_context(self._writer)
-            self._is_open = True
-
-
-def recorded_probe(stores: Iterable[Path], boundaries: tuple[int, ...]) -> str | None:
-    """The states that one of these stores has for the control prompt, at these boundaries."""
-    for folder in stores:
-        with suppress(UserError):  # It is another trainer's dump, is yet to be made, or will be mended.
-            manifest = STORE.read(folder)
-            if manifest.get("control") and manifest.get("boundaries") == list(boundaries):
-                return manifest["control"]
-    return None
 
 
 @dataclass(frozen=True)
@@ -192,14 +51,14 @@ class Staging:
     inputs: tuple[Staged, ...]  # those to train on, and then the validation sets
 
     @property
-    def taps(self) -> list[int]:
-        """The boundaries that a server of these states is started with."""
-        return tapped_boundaries(self.target, self.boundaries)
-
-    @property
-    def control(self) -> str | None:
-        """All inputs' stores must have the same states, whenever each is made."""
-        return recorded_probe((each.features for each in self.inputs), self.boundaries)
+    def probe(self) -> str | None:
+        """The record of the probe prompt. All inputs' stores must have the same, whenever each is made."""
+        for each in self.inputs:
+            with suppress(UserError):  # It is another trainer's dump, is yet to be made, or will be repaired.
+                manifest = STORE.read(each.features)
+                if manifest.get("control") and manifest.get("boundaries") == list(self.boundaries):
+                    return manifest["control"]
+        return None
 
     def extracting(self, each: Staged) -> ExtractSettings:
         return self.settings.as_settings(
@@ -227,14 +86,19 @@ class Staging:
         return _open(self.settings, self.target, inputs, self.boundaries)
 
     def numbered(self, stored: bool) -> OpenInputs:
-        """The inputs, with the numbers that their samples have both in whole stores and in rotation."""
-        data, runs = self.opened(stored), runs_in(self.settings.save_path)
+        """The inputs, with the numbers that their samples have both in whole stores and in rotation.
+
+        A sample that the target cannot read is known from its tokens, and gets no number. One that fails only
+        when its states are made may turn up in the last rotation, long after the rows were planned. So it
+        keeps its number and its place in the rows, which stays empty, even where a whole store has shown the
+        fault before step 1.
+        """
+        data, job = self.opened(stored), self.settings.save_path
+        repair_manifest(job / TRAINING)
+        runs = list(job.glob(f"{TRAINING}*"))  # Its training, and those that it continues.
         if stored:
-            return with_gaps(data, [each.prepared for each in self.inputs], self.target, runs)
-        if is_planned_for(
-            self.settings.save_path / ROTATIONS, data.samples
-        ):  # Its stores go by these numbers.
-            return data
+            parts = zip(self.inputs, data.parts, strict=True)
+            return _with_parts(data, [_with_gaps(each, part, self.target) for each, part in parts], runs)
         return readable(data, self.target, Skips(self.settings.max_bad_share), runs)
 
     def fits(self, data: OpenInputs) -> bool:
@@ -267,40 +131,61 @@ def stage_inputs(settings: RunSettings) -> Staging:
 
 
 def prepare_inputs(staging: Staging, stored: bool) -> None:
-    """If the features will be `stored`, the built-in target stores a reply's states at once, as it has them
-    at hand. With --one-pass a server does too, and it extracts the rest before it is stopped."""
+    """If the features will be `stored`, a backend that has a reply's states at hand stores them at once.
+
+    With --one-pass any backend does, and it extracts the rest before it is stopped.
+    """
     settings = staging.settings
-    at_hand = stored and not (settings.vllm_endpoint or settings.max_store_gib)
+    at_hand = stored and not settings.max_store_gib and backend_for(settings).has_states_at_hand
     one_pass = settings.one_pass and not (settings.save_path / ROTATIONS).exists()
-    with server_on_demand(settings, staging.taps if one_pass else None, writes_replies=True) as start_server:
+    reply_states = at_hand or one_pass
+    with backend_for(settings, staging.boundaries if reply_states else (), reply_states) as backend:
         for each in staging.inputs:
             if each.preparing is None:
                 continue
             _announce(staging, "Preparing", each, each.prepared)
-            if at_hand or one_pass:
-                extracting, room = staging.extracting(each), _room_for(staging, each)
-                with closing(ReplyStates(extracting, staging.target, room, staging.control)) as states:
-                    prepare(each.preparing, staging.boundaries, states.add, start_server, states.begin)
+            if reply_states:
+                room = _room_for(staging, each)
+                with ReplyStore(staging.extracting(each), backend, room, staging.probe) as store:
+                    prepare(each.preparing, backend, store)
             else:
-                prepare(each.preparing, before_replies=start_server)
+                prepare(each.preparing, backend)
         if len(staging.inputs) > 1:
             staging.opened(stored=False)  # Only now are all tokenizers and masks known.
         if one_pass and stored:
-            _end_the_pass(staging, start_server)
+            _end_the_pass(staging, backend)
 
 
 def extract_inputs(staging: Staging) -> None:
-    with server_on_demand(staging.settings, staging.taps) as start_server:
-        _extract(staging, start_server)
+    with backend_for(staging.settings, staging.boundaries) as backend:
+        _extract(staging, backend)
 
 
-def _extract(staging: Staging, start_server: Callable[[], None]) -> None:
+def readable(data: OpenInputs, target: TargetConfig, skips: Skips, runs: Iterable[Path]) -> OpenInputs:
+    """Prepared data without the samples that the target cannot read. `runs` may have begun with the data."""
+    parts, first = [], 0
+    for each, part in zip(data.inputs, data.parts, strict=True):
+        count, faults = len(part), {}
+        if each in data.prepared:
+            require_prepared_for(target, data.prepared[each])
+            faults = {n: fault for n in range(count) if (fault := unfit(part.sample(n), target))}
+        for number, fault in faults.items():
+            skips.add(part.place(number), fault, first + number)
+        if len(faults) == count:
+            raise UserError(f"The target can read no sample of {each.name}. Mend the data.")
+        parts.append(Select.without(part, faults))
+        first += count
+    skips.check(first)
+    return _with_parts(data, parts, runs)
+
+
+def _extract(staging: Staging, backend: Backend) -> None:
     for each in staging.inputs:
         if each.prepared:
             _announce(staging, "Extracting", each, each.features)
             others = {o.features: o.prepared for o in staging.inputs if o.prepared and o is not each}
             skips = skips_beside(others, staging.settings.max_bad_share)
-            extract(staging.extracting(each), False, start_server, control=staging.control, skips=skips)
+            extract(staging.extracting(each), False, backend, probe=staging.probe, skips=skips)
 
 
 def _room_for(staging: Staging, own: Staged) -> float:
@@ -310,11 +195,11 @@ def _room_for(staging: Staging, own: Staged) -> float:
     return (staging.settings.max_store_gib or math.inf) * 2**30 - taken
 
 
-def _end_the_pass(staging: Staging, start_server: Callable[[], None]) -> None:
+def _end_the_pass(staging: Staging, backend: Backend) -> None:
     """Rotations have stores of their own, and need all the room."""
     begun = [each for each in staging.inputs if each.prepared and not is_whole(each.features)]
     if begun and (not staging.settings.max_store_gib or staging.fits(staging.numbered(stored=False))):
-        _extract(staging, start_server)
+        _extract(staging, backend)
     elif unused := [e.features for e in begun if e.features.exists() and not e.features.is_symlink()]:
         console.note("The features need more than --max-store-gib, so those of the one pass are deleted.")
         for folder in unused:
@@ -364,9 +249,41 @@ def _boundaries(
         name = next((each.name for each in inputs if each not in made), f"new features of {target.name}")
         for each, part in zip(made, opened.parts, strict=True):
             info = (
-                replace(new, target=part.target)
-                if isinstance(part, Prepared)
-                else cast(FeatureSet, part).info
+                replace(new, target=opened.prepared[each].target)
+                if part.features is None
+                else part.features.info
             )
             require_mixable([each.name, name], [info, new])
     return boundaries
+
+
+def _with_gaps(each: Staged, part: Dataset, target: TargetConfig) -> Dataset:
+    """A whole store, with a number again for each prepared sample whose states failed."""
+    if not each.prepared or (store := part.features) is None:
+        return part
+    prepared = open_prepared(each.prepared)
+    skipped = skipped_in(each.features, prepared)
+    known = {number for number in skipped if unfit(prepared.sample(number), target)}
+    if len(known) == len(skipped):
+        return store
+    numbers = [number for number in range(len(prepared)) if number not in known]
+    gaps = {new: skipped[old] for new, old in enumerate(numbers) if old in skipped}
+    held = np.delete(np.arange(len(numbers)), list(gaps))
+    return RotationFeatures(Select.without(prepared, known), store.info, [(store, held)], gaps)
+
+
+def _with_parts(data: OpenInputs, parts: Sequence[Dataset], runs: Iterable[Path]) -> OpenInputs:
+    """A run that numbered an input as it is stored, as earlier releases did, goes on with that."""
+    if tuple(parts) == data.parts:
+        return data
+    for run in filter(RUN.holds, runs):
+        known = _known_parts(RUN.read(run), data)
+        parts = [old if kept else new for old, new, kept in zip(data.parts, parts, known, strict=True)]
+    return data.with_parts(parts)
+
+
+def _known_parts(manifest: identity.Manifest, data: OpenInputs) -> list[bool]:
+    if identity.is_data_of(manifest, data.samples):
+        return [True] * len(data.parts)
+    listed = [each in manifest.get(identity.INPUTS, ()) for each in identity.describe_inputs(data)]
+    return [any(listed[n : n + 1]) or identity.is_data_of(manifest, p) for n, p in enumerate(data.parts)]

@@ -5,13 +5,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxdraft.backends import builtin
-from jaxdraft.backends.base import open_source
 from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import UserError
-from jaxdraft.models.target import load_target, read_target_config
+from jaxdraft.models.target import load_target
 from tests.support.paths import PARITY
+from tests.support.standin import backend_of
 
 STORED = load_file(PARITY / "samples.safetensors")
 SAMPLES = [Sample(STORED[f"{i}.token_ids"], STORED[f"{i}.loss_mask"]) for i in range(5)]
@@ -60,7 +60,7 @@ def test_a_token_outside_the_vocabulary_is_refused(target, token):
 def test_extraction_takes_a_row_of_samples_in_one_pass(monkeypatch):
     passes, prefill = [], builtin.prefill
     monkeypatch.setattr(builtin, "prefill", lambda *arguments: passes.append(1) or prefill(*arguments))
-    source = open_source(read_target_config(str(PARITY / "target")), (2, 4, 5), None, "float32")
-    examples = dict(source.examples(zip([9, 7, 5, 3, 1], SAMPLES, strict=True)))
+    backend = backend_of([], PARITY / "target", (2, 4, 5), dtype="float32")
+    examples = dict(backend.hidden_states(zip([9, 7, 5, 3, 1], SAMPLES, strict=True)))
     assert len(passes) == 1
     np.testing.assert_allclose(examples[3].last_state, STATES[3][:, 3], atol=5e-5)

@@ -7,7 +7,7 @@ import pytest
 from jaxdraft import hub
 from jaxdraft.backends.checks import check_features
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.data.dataset import Example, FeatureInfo, SampleIndex
+from jaxdraft.data.dataset import Example, FeatureDataset, FeatureInfo, SampleIndex
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.teacher import TargetHead
@@ -36,7 +36,7 @@ def make_example(tokens=70, greedy=False):
 SAMPLED = [make_example() for _ in range(10)]
 
 
-class Features:
+class Features(FeatureDataset):
     def __init__(self, examples=SAMPLED, change=lambda states: states, **info):
         self.examples, self.change, self.tokens_read = examples, change, 0
         self.index = SampleIndex.from_masks(example.loss_mask for example in examples)

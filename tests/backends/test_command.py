@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.command import SKIP_DRAFT, Command, command_words, server_command, with_replies_command
-from jaxdraft.backends.serving import check_server, with_endpoint
 from jaxdraft.config.commands import RunSettings
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
@@ -25,6 +25,10 @@ def command(text):
 
 def settings(text, **others):
     return RunSettings(target=TARGET.name, data_path="chats", save_path="out", server_command=text, **others)
+
+
+def check_server(job, target, boundaries):
+    backend_for(job, boundaries).check(job, target)
 
 
 def check(text, **others):
@@ -145,4 +149,4 @@ def test_the_endpoint_follows_from_the_command(flags, endpoint, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     (tmp_path / "vllm.yaml").write_text("port: 2")
     given = settings(f"vllm serve T {flags}")
-    assert with_endpoint(given) == dataclasses.replace(given, vllm_endpoint=(endpoint,))
+    assert backend_for(given).server.address == endpoint

@@ -11,12 +11,11 @@ from jaxdraft.backends import process as managed
 from jaxdraft.backends.client import Server, ServerError
 from jaxdraft.backends.command import Command, command_words
 from jaxdraft.backends.process import running_server, stop_leftover
-from jaxdraft.backends.vllm import ServedStates
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import DATA
 from tests.support.served import Served
-from tests.support.standin import StandIn, connect
+from tests.support.standin import StandIn, backend_of, connect
 
 TARGET = read_target_config(str(DATA / "parity" / "target"))
 BOUNDARIES = (2, 4, 5)
@@ -72,7 +71,7 @@ def caller(served):
 def test_a_server_extracts_in_the_block_and_is_gone_after_it_even_if_it_resists(served, monkeypatch):
     monkeypatch.setattr(managed, "_SECONDS_TO_END", 0.1)
     with running(served, "--fault", "ignore-sigterm"):
-        assert ServedStates(connect(served), TARGET, BOUNDARIES).control
+        assert backend_of([served], TARGET.name, BOUNDARIES).probe()
         assert len(served.alive()) == 2
         with pytest.raises(UserError, match="Another jaxdraft process runs a server"):
             stop_leftover(served.folder / "out")
@@ -111,7 +110,7 @@ def test_a_death_in_the_block_shows_the_log(served, monkeypatch):
         pytest.raises(ServerError, match=r"(?s)status 3 while it was in use.*engine died"),
         running(served, "--die-after", 0),
     ):
-        ServedStates(connect(served), TARGET, BOUNDARIES)
+        backend_of([served], TARGET.name, BOUNDARIES).probe()
 
 
 def test_nothing_starts_where_something_answers(served):

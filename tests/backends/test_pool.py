@@ -8,15 +8,14 @@ import pytest
 from jaxdraft.backends import client
 from jaxdraft.backends.client import Server, ServerError
 from jaxdraft.backends.measure import measure_acceptance
-from jaxdraft.backends.openai import generate
-from jaxdraft.backends.vllm import ServedStates
-from jaxdraft.config.parse import read_keywords, read_values
+from jaxdraft.cli.main import parse_command
+from jaxdraft.config.parse import read_keywords
 from jaxdraft.config.target import ServerSettings
 from jaxdraft.data.dataset import Sample, Skips
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import PARITY
-from tests.support.standin import StandIn, made_up_states
+from tests.support.standin import StandIn, backend_of, made_up_states, replies_from
 
 CONFIG = read_target_config(str(PARITY / "target"))
 SAMPLES = [Sample(np.array([5, 6, number]), np.ones(3, bool)) for number in range(24)]
@@ -45,11 +44,13 @@ def connect(standins):
 
 
 def states_of(standins):
-    return ServedStates(connect(standins), CONFIG, (2, 4, 5))
+    backend = backend_of(standins, CONFIG.name, (2, 4, 5), concurrency=2)
+    backend.probe()
+    return backend
 
 
 def assert_extracts_all(states):
-    found = sorted(states.examples(enumerate(SAMPLES)), key=lambda pair: pair[0])
+    found = sorted(states.hidden_states(enumerate(SAMPLES)), key=lambda pair: pair[0])
     assert [number for number, _ in found] == list(range(len(SAMPLES)))
     for (_, example), sample in zip(found, SAMPLES, strict=True):
         np.testing.assert_array_equal(example.aux_states, made_up_states(sample.token_ids)[:, :3])
@@ -57,7 +58,9 @@ def assert_extracts_all(states):
 
 def replies_of(standins):
     prompts = [(number, sample.token_ids) for number, sample in enumerate(SAMPLES)]
-    replies = generate(connect(standins), prompts, max_new_tokens=8, tokenizer=Tokenizer())
+    replies = replies_from(
+        backend_of(standins, CONFIG.name, concurrency=2, max_new_tokens=8), prompts, Tokenizer()
+    )
     return sorted((reply.key, reply.token_ids.tolist()) for reply in replies)
 
 
@@ -73,7 +76,8 @@ def test_one_or_several_in_flags_yaml_and_python(tmp_path):
         (tmp_path / "c.yaml").write_text(f"vllm_endpoint: {text}")
         assert addresses(read_keywords(ServerSettings, tmp_path / "c.yaml", {}, [])) == expected
     for words, expected in [([A], [A]), ([A, B, f"{A}/v1"], [A, B]), ([f"{A},{B}"], [A, B])]:
-        assert addresses(read_values(ServerSettings, ["--vllm-endpoint", *words], "", [])) == expected
+        settings = parse_command(["eval", "--target", "any", "--vllm-endpoint", *words])[1]
+        assert addresses({"vllm_endpoint": settings.vllm_endpoint}) == expected
     assert addresses({"vllm_endpoint": "http://me:a,b@127.0.0.1:1"}) == [A]
     with pytest.raises(UserError, match="must be an address"):
         addresses({"vllm_endpoint": " "})
@@ -145,7 +149,7 @@ def test_the_shortest_context_holds_for_all(two):
         standin.models[0]["max_model_len"] = context
     assert {len(tokens) for _, tokens in replies_of(two)} == {2}
     long = Sample(np.arange(6), np.ones(6, bool))
-    assert all(isinstance(each, BadSample) for _, each in states_of(two).examples(enumerate([long] * 4)))
+    assert all(isinstance(each, BadSample) for _, each in states_of(two).hidden_states(enumerate([long] * 4)))
 
 
 def test_eval_says_why_it_needs_one(two):

@@ -4,10 +4,9 @@ import threading
 import pytest
 
 from jaxdraft.backends.client import ServerError
-from jaxdraft.backends.openai import generate
-from jaxdraft.config.target import Sampling
+from jaxdraft.config.target import GREEDY, Sampling
 from tests.support import tiny
-from tests.support.standin import StandIn, connect
+from tests.support.standin import StandIn, backend_of, replies_from
 
 END = 2
 HI = [ord("H") + 3, ord("i") + 3]
@@ -41,9 +40,9 @@ def standin(target, tokenizer):
 
 @pytest.fixture
 def replies(standin, target, tokenizer):
-    def run(prompts=(("a", [9, 9]),), **options):
-        options = {"max_new_tokens": 8, "tokenizer": tokenizer} | options
-        made = list(generate(connect(standin, target), prompts, **options))
+    def run(prompts=(("a", [9, 9]),), sampling=GREEDY, on_refusal=lambda key, reason: None, **options):
+        backend = backend_of([standin], target, **{"max_new_tokens": 8} | vars(sampling) | options)
+        made = list(replies_from(backend, prompts, tokenizer, on_refusal))
         assert len(made) == len(prompts)
         return {reply.key: (reply.token_ids.tolist(), reply.finished) for reply in made}
 
@@ -91,10 +90,11 @@ def test_the_end_token_is_there_once(standin, replies, changes, ends):
     assert replies() == {"a": (HI + ends, True)}
 
 
-def test_ids_outside_the_vocabulary_never_become_a_reply(standin, replies, capsys):
+def test_ids_outside_the_vocabulary_never_become_a_reply(standin, replies):
+    refused = {}
     change_choice(standin, token_ids=[264, END])
-    assert replies() == {"a": ([], False)}
-    assert "token ids that the target does not have" in capsys.readouterr().err
+    assert replies(on_refusal=refused.__setitem__) == {"a": ([], False)}
+    assert "token ids that the target does not have" in str(refused["a"])
 
 
 def test_an_aborted_reply_is_not_taken_for_a_whole_one(standin, replies):
@@ -140,7 +140,7 @@ def test_a_later_turn_does_not_wait_for_the_other_conversations(standin, target,
     ready, went_on = Ready([("slow", [4]), ("first", [5])]), threading.Event()
     standin.reply = lambda prompt: [END] if prompt != [4] or went_on.wait(30) else []
     keys = []
-    for reply in generate(connect(standin, target), ready, max_new_tokens=8, tokenizer=tokenizer):
+    for reply in replies_from(backend_of([standin], target, max_new_tokens=8), ready, tokenizer):
         keys.append(reply.key)
         ready.append(("second", [6])) if reply.key == "first" else went_on.set()
     assert keys == ["first", "second", "slow"]
@@ -188,8 +188,9 @@ def test_files_that_would_pile_up_on_another_host_are_an_error(standin, replies,
         replies()
 
 
-def test_a_dead_server_matters_only_if_there_are_prompts(standin, replies):
+def test_a_dead_server_matters_only_if_there_are_prompts(standin, replies, target):
     standin.die()
-    assert replies([]) == {}
+    with backend_of([standin], target):
+        pass
     with pytest.raises(ServerError, match=r"could not be reached.*\nvllm serve"):
         replies()

@@ -13,12 +13,11 @@ from safetensors.numpy import save_file
 from jaxdraft.backends.client import ServerError
 from jaxdraft.backends.command import server_command
 from jaxdraft.backends.connector import owner
-from jaxdraft.backends.vllm import ServedStates
 from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import BadSample
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import PARITY
-from tests.support.standin import StandIn, connect, made_up_states
+from tests.support.standin import StandIn, backend_of, made_up_states
 
 CONFIG = read_target_config(str(PARITY / "target"))
 SAMPLE = Sample(np.array([5, 6, 7, 8]), np.array([False, False, True, True]))
@@ -31,11 +30,13 @@ def standin(tmp_path):
 
 
 def start(standin, boundaries=(2, 4, 5), **limits):
-    return ServedStates(connect(standin, **limits), CONFIG, boundaries)
+    backend = backend_of([standin], CONFIG.name, boundaries, **limits)
+    backend.probe()
+    return backend
 
 
 def fetch(source):
-    return dict(source.examples([(0, SAMPLE)]))[0]
+    return dict(source.hidden_states([(0, SAMPLE)]))[0]
 
 
 def name_instead(standin, path):
@@ -77,7 +78,7 @@ def test_a_passing_fault_changes_nothing_and_leaves_nothing(standin, fault):
     standin.faults = lambda prompt, tries: None if tries else fault
     source = start(standin)
     np.testing.assert_array_equal(fetch(source).aux_states, made_up_states(SAMPLE.token_ids)[:, :3])
-    source.close()
+    source.__exit__(None, None, None)
     assert not list(standin.folder.iterdir())
 
 
@@ -103,7 +104,7 @@ def test_a_time_out_is_named_and_its_files_are_swept(standin, fault, cause):
     with pytest.raises(ServerError, match=f"{cause}.*--request-timeout"):
         fetch(source)
     standin.wait_until_idle()
-    source.close()
+    source.__exit__(None, None, None)
     assert list(standin.folder.iterdir()) == [others]
 
 
@@ -159,7 +160,7 @@ def test_no_other_file_is_taken_or_deleted(standin, tmp_path, monkeypatch, case)
     name_instead(standin, named.get(case, str(path)))
     with pytest.raises(ServerError, match="named"):
         fetch(source)
-    source.close()
+    source.__exit__(None, None, None)
     assert set(tmp_path.rglob("mine*")) == before
 
 
@@ -167,7 +168,7 @@ def test_no_more_states_are_in_flight_than_the_servers_folder_holds(standin, mon
     a_sample = made_up_states(SAMPLE.token_ids).nbytes
     monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=3 * a_sample))
     standin.faults = lambda prompt, tries: "slow"
-    assert len(list(start(standin, concurrency=8).examples(enumerate([SAMPLE] * 8)))) == 8
+    assert len(list(start(standin, concurrency=8).hidden_states(enumerate([SAMPLE] * 8)))) == 8
     assert standin.most_at_once <= 2
     assert "This host limits the server" in capsys.readouterr().err
 
@@ -186,8 +187,8 @@ def test_closing_cancels_what_is_under_way_and_waits_for_its_files(standin, monk
         return answer
 
     standin.rewrite, short = hold, Sample(SAMPLE.token_ids[:2], SAMPLE.loss_mask[:2])
-    next(source.examples(enumerate([short, SAMPLE])))
-    source.close()
+    next(source.hidden_states(enumerate([short, SAMPLE])))
+    source.__exit__(None, None, None)
     standin.wait_until_idle()
     assert not list(standin.folder.iterdir())
 
@@ -199,6 +200,6 @@ def test_the_files_of_a_killed_command_go_at_the_next_start_and_a_living_ones_st
     names = [owner().replace(f"-{os.getpid()}-", f"-{pid}-") for pid in (ended.pid, os.getppid())]
     for name in [*names, f"jaxdraft-elsewhere-{ended.pid}-"]:
         (standin.folder / f"cmpl-{name}0-0.safetensors").touch()
-    start(standin).close()
+    start(standin).__exit__(None, None, None)
     left = [path.name for path in standin.folder.iterdir()]
     assert len(left) == 2 and not any(names[0] in name for name in left)

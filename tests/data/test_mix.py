@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxdraft.backends.checks import probe_record
+from jaxdraft.backends.base import probe_record
 from jaxdraft.config.training import ScheduleSettings, TrainSettings
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, SampleIndex, Skips

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft import hub
+from jaxdraft.backends import backend_for
 from jaxdraft.config.commands import ExtractSettings
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.jobs.extract import open_writer
@@ -143,7 +144,7 @@ def test_bad_samples_are_listed_and_a_finished_store_needs_nothing(extract, stan
     assert_holds_once(store, SAMPLES[:3] + SAMPLES[5:])
 
     standin.die()
-    monkeypatch.setattr("jaxdraft.backends.base.load_target", None)
+    monkeypatch.setattr("jaxdraft.backends.builtin.load_target", None)
     before = {path: path.stat().st_mtime_ns for path in store.iterdir()}
     for server in (standin, None):
         assert "38 samples" in extract(samples=samples, server=server).out
@@ -176,7 +177,7 @@ def test_a_lost_shard_is_made_again(extract, standin, store, zeroed):
 
 def test_what_was_handed_to_the_writer_is_not_computed_again(extract, standin, store, tmp_path):
     settings = ExtractSettings(target=str(TARGET), data_path=str(tmp_path / "prepared"), save_path=store)
-    with open_writer(settings, read_target_config(settings.target)) as writer:
+    with open_writer(settings, backend_for(settings, (2, 4, 5))) as writer:
         for sample in SAMPLES[:9:-1]:
             states = made_up_states(sample.token_ids)
             writer.add(Example(sample.token_ids, sample.loss_mask, states[:, :3], states[:, 3]))

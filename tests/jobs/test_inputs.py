@@ -44,13 +44,13 @@ def week(tmp_path_factory):
 def project(week, tmp_path, monkeypatch):
     """A finished run on a.jsonl in out/. Returns the samples that the target reads from now on."""
     monkeypatch.chdir(shutil.copytree(week, tmp_path / "project"))
-    extracted, fill = [], extract._fill
+    extracted, fill = [], extract._Extraction._fill
 
-    def counted(writer, source, prepared, work, skips):
-        extracted.extend(work.numbers)
-        fill(writer, source, prepared, work, skips)
+    def counted(extraction):
+        extracted.extend(extraction.missing)
+        fill(extraction)
 
-    monkeypatch.setattr(extract, "_fill", counted)
+    monkeypatch.setattr(extract._Extraction, "_fill", counted)
     return extracted
 
 

@@ -1,8 +1,10 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.jobs.prepare import prepare
@@ -25,7 +27,9 @@ def test_regenerated_samples_are_handed_over_with_the_states_that_extraction_giv
         target=target, data_path=path, save_path=tmp_path / "out", regenerate=True, max_new_tokens=4
     )
     handed = []
-    assert prepare(settings, (2, 4, 5), handed.append)["replies_written"] == 3
+    with backend_for(settings, (2, 4, 5), reply_states=True) as backend:
+        store = SimpleNamespace(open=backend.probe, add=handed.append)
+        assert prepare(settings, backend, store)["replies_written"] == 3
     prepared = open_prepared(tmp_path / "out")
     extracted = compute_examples(load_target(target, np.float32), map(prepared.sample, range(2)), (2, 4, 5))
     for example, expected in zip(sorted(handed, key=lambda e: -len(e.token_ids)), extracted, strict=True):

@@ -43,7 +43,9 @@ def run(tmp_path_factory):
     arguments = [str(argument) for argument in arguments]
     with pytest.MonkeyPatch.context() as patch:
         # Every reply is generated, so no sample may pass through the target again.
-        patch.setattr("jaxdraft.jobs.extract.open_source", lambda *_: pytest.fail("extracted a second time"))
+        patch.setattr(
+            "jaxdraft.jobs.extract._Extraction._fill", lambda *_: pytest.fail("extracted a second time")
+        )
         assert main([*arguments, "--stop-after", "extract"]) == 0
     assert not (folder / "out" / "training").exists()
     assert main(arguments) == 0

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from jaxdraft import hub
-from jaxdraft.backends.checks import probe_record, probe_sample
+from jaxdraft.backends import BuiltinBackend, VllmBackend
+from jaxdraft.backends.base import probe_record, probe_sample
 from jaxdraft.config.arguments import parse_command
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, Sample
@@ -64,7 +65,9 @@ class Rig:
     starts: int = 0  # of the trainer, with steps to take
 
     def install(self, patch):
-        patch.setattr("jaxdraft.jobs.extract.open_source", lambda *given: _Source(self, *given[:2]))
+        for backend in (BuiltinBackend, VllmBackend):
+            patch.setattr(backend, "hidden_states", lambda *given: _hidden_states(self, *given))
+            patch.setattr(backend, "probe", lambda own: probe_record(_example(own, probe_sample(own.config))))
         patch.setattr("jaxdraft.jobs.train.Session.train", lambda session, _: self._train(session))
         patch.setattr("jaxdraft.jobs.train.check_features", lambda *_: None)
         patch.setattr("jaxdraft.jobs.train.start_devices", lambda _: SimpleNamespace(size=self.devices))
@@ -128,23 +131,17 @@ def _sum(arrays):
     return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
-class _Source:
-    def __init__(self, rig, config, boundaries):
-        hidden = config.layer.hidden_size
-        self._rig, self._channels = rig, np.outer([*boundaries, config.num_layers], np.arange(1, hidden + 1))
-        self.control = probe_record(self._example(probe_sample(config)))
+def _hidden_states(rig, backend, samples):
+    for number, each in samples:
+        rig.live()
+        rig.asked.append(each)
+        yield number, BadSample("refused") if each.token_ids[-1] == REFUSED else _example(backend, each)
 
-    def examples(self, samples):
-        for number, each in samples:
-            self._rig.live()
-            self._rig.asked.append(each)
-            yield number, BadSample("refused") if each.token_ids[-1] == REFUSED else self._example(each)
 
-    def close(self):
-        pass
-
-    def _example(self, each):
-        states = np.sin(each.token_ids.cumsum()[:, None, None] * self._channels).astype(np.float32)
-        if each.token_ids[-1] == NOT_FINITE:
-            states[-1, 0, 0] = np.nan
-        return Example(each.token_ids, each.loss_mask, states[:, :-1], states[:, -1])
+def _example(backend, each):
+    config = backend.config
+    channels = np.outer([*backend.boundaries, config.num_layers], np.arange(1, config.layer.hidden_size + 1))
+    states = np.sin(each.token_ids.cumsum()[:, None, None] * channels).astype(np.float32)
+    if each.token_ids[-1] == NOT_FINITE:
+        states[-1, 0, 0] = np.nan
+    return Example(each.token_ids, each.loss_mask, states[:, :-1], states[:, -1])

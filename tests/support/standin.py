@@ -18,11 +18,12 @@ import uuid
 import zlib
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 from safetensors.numpy import save
 
-from jaxdraft.backends.client import Server
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.data.codecs import BFLOAT16
 
 _STANDARD_FIELDS = {"model", "prompt", "max_tokens", "temperature", "top_p", "seed"}
@@ -219,7 +220,23 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def connect(standin, target="served-model", timeout=5.0, retries=3, concurrency=4):
+    from jaxdraft.backends.client import Server  # The package loads JAX, which a served stand-in can spare.
+
     return Server(standin.endpoint, target, timeout, retries, concurrency)
+
+
+def backend_of(standins, target, boundaries=(), timeout=5.0, retries=3, concurrency=4, **settings):
+    """With no stand-ins, it is the built-in target."""
+    from jaxdraft.backends import backend_for
+
+    settings |= {"request_timeout": timeout, "max_retries": retries, "concurrency": concurrency}
+    settings |= {"vllm_endpoint": [each.endpoint for each in standins] or None}
+    settings |= {"target": str(target), "data_path": "unused", "save_path": "unused"}
+    return backend_for(PrepareSettings(**settings), boundaries)
+
+
+def replies_from(backend, prompts, tokenizer, on_refusal=lambda key, reason: None):
+    return backend.generate(backend.settings, SimpleNamespace(tokenizer=tokenizer), iter(prompts), on_refusal)
 
 
 def shorten_pauses(monkeypatch):
