@@ -24,6 +24,7 @@ SHARED_BLOCK = 8
 # The kinds of rows: auxiliary states, one a token, and last states, one a supervised token.
 AUX, LAST = KINDS = 0, 1
 _LISTED_SKIPS = 20
+_LARGEST_VOCABULARY = 1 << 22
 
 Spans = Sequence[tuple[int, int, int]]  # (sample, start, stop)
 Counts = Int[np.ndarray, "ids"]
@@ -251,6 +252,36 @@ def digest(sample: Sample) -> bytes:
     """Equal for samples with the same tokens and mask."""
     content = np.asarray(sample.token_ids, "<i4").tobytes() + np.asarray(sample.loss_mask, bool).tobytes()
     return hashlib.blake2b(content, digest_size=16).digest()
+
+
+class TokenCounter:
+    """`Dataset.token_counts`, as the sparse table that stores and caches keep."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(0, np.int64)
+        self._possible = True
+
+    def add(self, sample: Sample) -> None:
+        size = int(sample.token_ids.max(initial=0)) + 1
+        if size > _LARGEST_VOCABULARY or sample.token_ids.min(initial=0) < 0:
+            self._possible = False  # A count by samples will name this one.
+            return
+        if size > len(self._counts):
+            self._counts = np.pad(self._counts, (0, size - len(self._counts)))
+        np.add.at(self._counts, sample.token_ids[np.asarray(sample.loss_mask, bool)], 1)
+
+    def table(self) -> Int[np.ndarray, "seen 2"]:
+        """Each supervised id with its count, and the largest id."""
+        if not (self._possible and len(self._counts)):
+            return np.zeros((0, 2), np.int64)
+        ids = np.union1d(np.flatnonzero(self._counts), [len(self._counts) - 1])
+        return np.stack([ids, self._counts[ids]], axis=1)
+
+
+def counts_of(table: Int[np.ndarray, "seen 2"]) -> Counts:
+    counts = np.zeros(table[:, 0].max(initial=-1) + 1, np.int64)
+    counts[table[:, 0]] = table[:, 1]
+    return counts
 
 
 class Skips:

@@ -1,51 +1,17 @@
-"""How often each token id is supervised in a whole data set, which the draft vocabulary is made from.
-
-Whether two sets of hidden states are the same, told from their projections on a few fixed directions.
-"""
+"""Whether two sets of hidden states are the same, told from their projections on a few fixed directions."""
 
 import base64
 import hashlib
 from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Counts as Counts
-from jaxdraft.data.dataset import Dataset, Example, Sample
-
-_LARGEST_VOCABULARY = 1 << 22
-
+from jaxdraft.data.dataset import Dataset, Example
 
 Counted = Dataset
-
-
-class Tally:
-    def __init__(self) -> None:
-        self._counts = np.zeros(0, np.int64)
-        self._possible = True
-
-    def add(self, sample: Sample) -> None:
-        size = int(sample.token_ids.max(initial=0)) + 1
-        if size > _LARGEST_VOCABULARY or sample.token_ids.min(initial=0) < 0:
-            self._possible = False  # A count by samples will name this one.
-            return
-        if size > len(self._counts):
-            self._counts = np.pad(self._counts, (0, size - len(self._counts)))
-        np.add.at(self._counts, sample.token_ids[np.asarray(sample.loss_mask, bool)], 1)
-
-    def table(self) -> Int[np.ndarray, "seen 2"]:
-        """Each supervised id with its count, and the largest id."""
-        if not (self._possible and len(self._counts)):
-            return np.zeros((0, 2), np.int64)
-        ids = np.union1d(np.flatnonzero(self._counts), [len(self._counts) - 1])
-        return np.stack([ids, self._counts[ids]], axis=1)
-
-
-def counts_of(table: Int[np.ndarray, "seen 2"]) -> Counts:
-    counts = np.zeros(table[:, 0].max(initial=-1) + 1, np.int64)
-    counts[table[:, 0]] = table[:, 1]
-    return counts
 
 
 States = Float[np.ndarray, "tokens states width"]

@@ -21,11 +21,12 @@ from jaxdraft.data.dataset import (
     SampleIndex,
     Skips,
     Spans,
+    TokenCounter,
+    counts_of,
 )
-from jaxdraft.data.fingerprint import Tally, counts_of
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.layouts import Layout, Record, find_layout
+from jaxdraft.storage.tensor_files import DiskCache
 
 _CACHE_VERSION = 2
 
@@ -55,7 +56,7 @@ class _Listing(NamedTuple):
     lengths: np.ndarray
     spans: np.ndarray
     state_bytes: np.ndarray  # one number: 2 if every state is bfloat16, and otherwise 4
-    token_counts: np.ndarray  # as `Tally.table` gives them
+    token_counts: np.ndarray  # as `TokenCounter.table` gives them
 
 
 class Dump(FeatureDataset):
@@ -123,7 +124,7 @@ def _open(layout: Layout, number: int) -> Record:
 def _scan(layout: Layout, skips: Skips) -> _Listing:
     forms: dict[int, _Form] = {}
     dtypes: set[np.dtype] = set()
-    tallies: dict[_Form, Tally] = defaultdict(Tally)
+    counters: dict[_Form, TokenCounter] = defaultdict(TokenCounter)
 
     def masks() -> Iterator[np.ndarray]:
         with console.progress("Indexing the dump", len(layout.paths)) as advance:
@@ -137,7 +138,7 @@ def _scan(layout: Layout, skips: Skips) -> _Listing:
                     continue
                 forms[number] = _Form.of(record)
                 dtypes.update(states.dtype for states in record.states)
-                tallies[forms[number]].add(record)
+                counters[forms[number]].add(record)
                 yield record.loss_mask
 
     index = SampleIndex.from_masks(masks())
@@ -148,7 +149,7 @@ def _scan(layout: Layout, skips: Skips) -> _Listing:
     fitting = np.flatnonzero([form == usual for form in forms.values()])
     kept, index = np.array(list(forms))[fitting], index.select(fitting)
     state_bytes = np.array([2 if dtypes == {BFLOAT16} else 4])
-    return _Listing(kept, index.lengths, index.spans, state_bytes, tallies[usual].table())
+    return _Listing(kept, index.lengths, index.spans, state_bytes, counters[usual].table())
 
 
 def _odd_one_out(form: _Form, usual: _Form) -> str:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from jaxdraft.data.dataset import Counts, Sample, SampleIndex, digest
-from jaxdraft.data.fingerprint import Tally, counts_of
+from jaxdraft.data.dataset import Counts, Sample, SampleIndex, TokenCounter, counts_of, digest
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.prefixes import Link, PrefixIndex
 from jaxdraft.storage.tensor_files import (
@@ -99,13 +98,13 @@ def write_index(
 
     Returns what the manifest records of the index.
     """
-    digests, tally, places = [], Tally(), stored.places
+    digests, counter, places = [], TokenCounter(), stored.places
 
     def stored_masks() -> Iterable[np.ndarray]:
         for sample in samples:
             if (key := digest(sample)) in places:
                 digests.append(key)
-                tally.add(sample)
+                counter.add(sample)
                 yield sample.loss_mask
 
     index = SampleIndex.from_masks(stored_masks())
@@ -122,7 +121,7 @@ def write_index(
         write_tensors(folder / INDEX, tables)
         return record
     tables["digests"] = [np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), -1)]
-    tables["token_counts"] = [tally.table()]
+    tables["token_counts"] = [counter.table()]
     if any(table[:, 2].any() for table in links):
         tables |= {name: [table] for name, table in zip(_LINKS, links, strict=True)}
     return record | {"index": write_checked(folder / INDEX, tables, {})}

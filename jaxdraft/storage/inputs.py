@@ -27,11 +27,11 @@ from jaxdraft.data.fingerprint import difference, probe_as_text, probe_from_text
 from jaxdraft.data.packing import supervised_samples
 from jaxdraft.data.views import Concat, ConcatFeatures, FeatureView
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.storage.cache import DiskCache
 from jaxdraft.storage.dumps import Dump
 from jaxdraft.storage.layouts import holds_dump
 from jaxdraft.storage.prepared import PREPARED, Prepared, open_prepared
 from jaxdraft.storage.store import Store, holds_store
+from jaxdraft.storage.tensor_files import DiskCache
 
 
 def kind_of(path: Path | str) -> Literal["prepared", "features", "text"]:

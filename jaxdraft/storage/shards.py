@@ -9,6 +9,7 @@ Reading a stretch of a stored sample, whose beginning may lie with other samples
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec, blocks
 from jaxdraft.data.dataset import AUX, LAST, CodedExample, Example, FeatureInfo, Part, Sample
 from jaxdraft.data.dataset import digest as digest
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.storage.backlog import Chunk
 from jaxdraft.storage.prefixes import Place
 from jaxdraft.storage.tensor_files import open_checked, open_tensors, write_checked, write_tensors
+
+Chunk = Future[tuple[np.ndarray, ...]]  # some rows of states, as they are being encoded
 
 FIELDS = ".codes", ".steps", ".outlier_channels", ".outlier_values"
 SCALES = ".scales"

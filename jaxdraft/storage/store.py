@@ -41,7 +41,6 @@ from jaxdraft.data.dataset import (
 )
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import shards
-from jaxdraft.storage.backlog import MOST_THREADS
 from jaxdraft.storage.index import INDEX, read_index
 from jaxdraft.storage.prefixes import Place, PrefixIndex
 from jaxdraft.storage.shards import Shard, StoredSample, origin_in
@@ -134,6 +133,7 @@ _TOKEN_BYTES = 5  # an id and a mask
 _SAMPLE_BYTES, _LINK_BYTES = 98, 96  # its rows in a shard's tables and the index; more if any sample borrows
 _STORE_BYTES = 4000  # about, for headers, the manifest and the counts of tokens
 _CHECKSUM_SHARE = 2048
+MOST_THREADS = 8  # Beyond this, the writer's threads mostly wait for the GIL.
 _ONE_THREADS_RATE = 2e9  # bytes of states a second, which the caller checks and copies
 _REMEMBERED_SHARDS = 4096  # about 5 kB each
 

@@ -1,11 +1,10 @@
 """Safetensors files, read a few rows at a time and written from pieces, with no copy in between.
 
-Safetensors files whose every byte is checked as it is read.
-
-The header starts with its own CRC-32. The last tensor holds a checksum for each block of the others' bytes,
-so a reader of a few rows checks just the blocks that they touch.
+In a *checked* file the header starts with its own CRC-32. The last tensor holds a checksum for each block of
+the others' bytes, so a reader of a few rows checks just the blocks that they touch.
 """
 
+import hashlib
 import itertools
 import json
 import math
@@ -21,9 +20,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from jaxtyping import UInt64
 
-from jaxdraft import files
+from jaxdraft import console, files
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.errors import DamagedFile
+from jaxdraft.errors import DamagedFile, UserError
 
 _MAX_HEADER_BYTES = 1 << 20
 _SMALLEST_MAP = 1 << 19  # Below this a plain read is quicker, and holds no file open.
@@ -40,6 +39,15 @@ _DTYPES: dict[str, np.dtype] = {
     **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+_BLOCK = 1 << 14
+_BYTES_AT_ONCE = 1 << 25
+_CHECKSUMS = "checksums"
+_OPENING = b'{"__metadata__":{"crc32":"'
+_SEALED_FROM = len(_OPENING) + 8
+_CHANGED = "it has changed since it was written"
+# An odd weight lets no change of one word go unseen, and distinct weights see words that changed places.
+_WEIGHTS = np.arange(1, _BLOCK // 4, 2, dtype=np.uint64)
 
 
 @dataclass(frozen=True)
@@ -71,116 +79,6 @@ class StoredArray:
 
     def _bytes(self, offset: int, count: int) -> memoryview:
         return read_bytes(self.path, offset, count)
-
-
-def shard_path(folder: Path, number: int) -> Path:
-    return folder / f"shard-{number:06d}.safetensors"
-
-
-def shard_numbers(folder: Path) -> list[int]:
-    names = (path.stem.removeprefix("shard-") for path in folder.glob("shard-*.safetensors"))
-    return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06d}")
-
-
-def read_bytes(path: Path, offset: int, count: int) -> memoryview:
-    try:
-        with path.open("rb", buffering=0) as file:
-            # Touching a map past the end of its file would kill the process.
-            if os.fstat(file.fileno()).st_size < offset + count:
-                raise DamagedFile(path, "it is cut short")
-            if count < _SMALLEST_MAP:
-                return memoryview(os.pread(file.fileno(), count, offset))
-            lead = offset % mmap.ALLOCATIONGRANULARITY
-            mapped = mmap.mmap(file.fileno(), lead + count, offset=offset - lead, **_MAP_OPTIONS)
-            return memoryview(mapped)[lead:]
-    except FileNotFoundError as error:
-        raise DamagedFile(path, "it is missing") from error
-    except OSError as error:
-        raise DamagedFile(path, str(error.strerror)) from error
-
-
-def read_header(path: Path) -> bytes:
-    size = int.from_bytes(read_bytes(path, 0, 8), "little")
-    if size > _MAX_HEADER_BYTES:
-        raise DamagedFile(path, "it is not a safetensors file of features")
-    return bytes(read_bytes(path, 8, size))
-
-
-def open_tensors(path: Path, header: bytes | None = None) -> dict[str, StoredArray]:
-    """Reads a safetensors header, and checks that the file holds all that it promises."""
-    header = read_header(path) if header is None else header
-    data_start = 8 + len(header)
-    tensors, extents = {}, [(0, 0)]
-    try:
-        for name, entry in json.loads(header).items():
-            if name == "__metadata__":
-                continue
-            dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-            if any(type(size) is not int or size < 0 for size in (*shape, start, stop)):
-                raise ValueError(name)
-            if stop - start != math.prod(shape) * dtype.itemsize:
-                raise ValueError(name)
-            tensors[name] = StoredArray(path, data_start + start, dtype, tuple(shape))
-            extents.append((start, stop))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamagedFile(path, "its safetensors header is malformed") from error
-    extents.sort()
-    if any(before[1] != after[0] for before, after in itertools.pairwise(extents)):
-        raise DamagedFile(path, "its tensors overlap or leave gaps")
-    read_bytes(path, data_start + extents[-1][1], 0)
-    return tensors
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Sequence[np.ndarray]]) -> None:
-    """Writes a safetensors file atomically. Each tensor is given as pieces that join along the first axis."""
-    header, _ = lay_out(tensors)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with files.atomic(path) as partial, partial.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        write_pieces(file, [tensors[name] for name in header])
-
-
-def lay_out(tensors: Mapping[str, Sequence[np.ndarray]]) -> tuple[dict[str, Any], int]:
-    """The header's entries in the order of the file, and the bytes of all tensors."""
-    names = sorted(tensors, key=lambda name: -tensors[name][0].itemsize)  # keeps every tensor aligned
-    header, end = {}, 0
-    for name in names:
-        pieces = tensors[name]
-        start, end = end, end + sum(piece.nbytes for piece in pieces)
-        shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
-        header[name] = {"dtype": _DTYPE_NAMES[pieces[0].dtype], "shape": shape, "data_offsets": [start, end]}
-    return header, end
-
-
-def write_pieces(file: BinaryIO, tensors: Sequence[Sequence[np.ndarray]]) -> None:
-    for piece in itertools.chain.from_iterable(tensors):
-        file.write(piece.ravel().view(np.uint8).data)
-
-
-_BLOCK = 1 << 14
-_BYTES_AT_ONCE = 1 << 25
-_CHECKSUMS = "checksums"
-_OPENING = b'{"__metadata__":{"crc32":"'
-_SEALED_FROM = len(_OPENING) + 8
-_CHANGED = "it has changed since it was written"
-# An odd weight lets no change of one word go unseen, and distinct weights see words that changed places.
-_WEIGHTS = np.arange(1, _BLOCK // 4, 2, dtype=np.uint64)
-
-
-def _sums(data: memoryview) -> UInt64[np.ndarray, "blocks"]:
-    """One call that frees the GIL and keeps up with memory. zlib's CRC has a third of the speed."""
-    whole = len(data) - len(data) % _BLOCK
-    parts = [data[:whole]] if whole or not data else []
-    if whole < len(data):
-        parts.append(memoryview(bytes(data[whole:]).ljust(_BLOCK, b"\0")))
-    words = (np.frombuffer(part, "<u8").reshape(-1, len(_WEIGHTS)) for part in parts)
-    return np.concatenate([np.einsum("bw,w->b", each, _WEIGHTS) for each in words])
-
-
-def _salts(seal: int, first: int, count: int) -> UInt64[np.ndarray, "blocks"]:
-    """They tie a checksum to its file and place, and make that of a block of zeros other than zero."""
-    return np.arange(first + 1, first + count + 1, dtype=np.uint64) + np.uint64(seal << 32)
 
 
 @dataclass(frozen=True)
@@ -225,6 +123,31 @@ class CheckedFile:
             blocks.read(offset, min(_BYTES_AT_ONCE, blocks.stop - offset))
 
 
+def open_tensors(path: Path, header: bytes | None = None) -> dict[str, StoredArray]:
+    """Reads a safetensors header, and checks that the file holds all that it promises."""
+    header = read_header(path) if header is None else header
+    data_start = 8 + len(header)
+    tensors, extents = {}, [(0, 0)]
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+            if any(type(size) is not int or size < 0 for size in (*shape, start, stop)):
+                raise ValueError(name)
+            if stop - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError(name)
+            tensors[name] = StoredArray(path, data_start + start, dtype, tuple(shape))
+            extents.append((start, stop))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedFile(path, "its safetensors header is malformed") from error
+    extents.sort()
+    if any(before[1] != after[0] for before, after in itertools.pairwise(extents)):
+        raise DamagedFile(path, "its tensors overlap or leave gaps")
+    read_bytes(path, data_start + extents[-1][1], 0)
+    return tensors
+
+
 def open_checked(path: Path) -> CheckedFile:
     text = read_header(path)
     seal = zlib.crc32(text[_SEALED_FROM:])
@@ -234,6 +157,16 @@ def open_checked(path: Path) -> CheckedFile:
     blocks = _Blocks(path, 8 + len(text), tensors.pop(_CHECKSUMS).offset, seal)
     checked = {name: _CheckedArray(path, t.offset, t.dtype, t.shape, blocks) for name, t in tensors.items()}
     return CheckedFile({**checked}, json.loads(json.loads(text)["__metadata__"]["notes"]), blocks)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Sequence[np.ndarray]]) -> None:
+    """Writes a safetensors file atomically. Each tensor is given as pieces that join along the first axis."""
+    header, _ = lay_out(tensors)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with files.atomic(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        write_pieces(file, [tensors[name] for name in header])
 
 
 def write_checked(path: Path, tensors: Mapping[str, Sequence[np.ndarray]], notes: dict[str, Any]) -> int:
@@ -258,3 +191,98 @@ def write_checked(path: Path, tensors: Mapping[str, Sequence[np.ndarray]], notes
         file.seek(0)
         file.write((start - 8).to_bytes(8, "little") + b"%s%08x%s" % (_OPENING, seal, text))
     return seal
+
+
+class DiskCache:
+    """Tables that are slow to make: a file for each `kind` and `name`, valid for one `fingerprint`."""
+
+    def __init__(self, kind: str, name: str, fingerprint: str, description: str) -> None:
+        stem = hashlib.sha256(os.fsencode(name)).hexdigest()[:32]
+        self._path = files.cache_folder() / kind / f"{stem}.safetensors"
+        self._notes, self._description = {"fingerprint": fingerprint}, description
+
+    def read(self) -> dict[str, np.ndarray] | None:
+        try:
+            file = open_checked(self._path)
+            if file.notes == self._notes:
+                return {name: np.array(tensor[:]) for name, tensor in file.tensors.items()}
+        except DamagedFile:
+            pass  # It is made again, as a missing one is.
+        return None
+
+    def write(self, tables: dict[str, np.ndarray]) -> None:
+        try:
+            with files.locked(self._path.parent):
+                write_checked(self._path, {name: [table] for name, table in tables.items()}, self._notes)
+        except UserError:
+            pass  # Another process holds the lock: most likely one of the same run, with the same tables.
+        except OSError as error:
+            console.warn(
+                f"{self._description} cannot be kept in {self._path.parent} ({error.strerror}), so each run "
+                "will build it again. Set JAXDRAFT_CACHE to a folder that can be written."
+            )
+
+
+def shard_path(folder: Path, number: int) -> Path:
+    return folder / f"shard-{number:06d}.safetensors"
+
+
+def shard_numbers(folder: Path) -> list[int]:
+    names = (path.stem.removeprefix("shard-") for path in folder.glob("shard-*.safetensors"))
+    return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06d}")
+
+
+def read_bytes(path: Path, offset: int, count: int) -> memoryview:
+    try:
+        with path.open("rb", buffering=0) as file:
+            # Touching a map past the end of its file would kill the process.
+            if os.fstat(file.fileno()).st_size < offset + count:
+                raise DamagedFile(path, "it is cut short")
+            if count < _SMALLEST_MAP:
+                return memoryview(os.pread(file.fileno(), count, offset))
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(file.fileno(), lead + count, offset=offset - lead, **_MAP_OPTIONS)
+            return memoryview(mapped)[lead:]
+    except FileNotFoundError as error:
+        raise DamagedFile(path, "it is missing") from error
+    except OSError as error:
+        raise DamagedFile(path, str(error.strerror)) from error
+
+
+def read_header(path: Path) -> bytes:
+    size = int.from_bytes(read_bytes(path, 0, 8), "little")
+    if size > _MAX_HEADER_BYTES:
+        raise DamagedFile(path, "it is not a safetensors file of features")
+    return bytes(read_bytes(path, 8, size))
+
+
+def lay_out(tensors: Mapping[str, Sequence[np.ndarray]]) -> tuple[dict[str, Any], int]:
+    """The header's entries in the order of the file, and the bytes of all tensors."""
+    names = sorted(tensors, key=lambda name: -tensors[name][0].itemsize)  # keeps every tensor aligned
+    header, end = {}, 0
+    for name in names:
+        pieces = tensors[name]
+        start, end = end, end + sum(piece.nbytes for piece in pieces)
+        shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
+        header[name] = {"dtype": _DTYPE_NAMES[pieces[0].dtype], "shape": shape, "data_offsets": [start, end]}
+    return header, end
+
+
+def write_pieces(file: BinaryIO, tensors: Sequence[Sequence[np.ndarray]]) -> None:
+    for piece in itertools.chain.from_iterable(tensors):
+        file.write(piece.ravel().view(np.uint8).data)
+
+
+def _sums(data: memoryview) -> UInt64[np.ndarray, "blocks"]:
+    """One call that frees the GIL and keeps up with memory. zlib's CRC has a third of the speed."""
+    whole = len(data) - len(data) % _BLOCK
+    parts = [data[:whole]] if whole or not data else []
+    if whole < len(data):
+        parts.append(memoryview(bytes(data[whole:]).ljust(_BLOCK, b"\0")))
+    words = (np.frombuffer(part, "<u8").reshape(-1, len(_WEIGHTS)) for part in parts)
+    return np.concatenate([np.einsum("bw,w->b", each, _WEIGHTS) for each in words])
+
+
+def _salts(seal: int, first: int, count: int) -> UInt64[np.ndarray, "blocks"]:
+    """They tie a checksum to its file and place, and make that of a block of zeros other than zero."""
+    return np.arange(first + 1, first + count + 1, dtype=np.uint64) + np.uint64(seal << 32)

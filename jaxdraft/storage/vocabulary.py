@@ -13,8 +13,7 @@ from jaxtyping import Bool, Float, Int
 from jaxdraft.data.dataset import Dataset, Sample, require_known_ids, stray_id
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage import torch_files
-from jaxdraft.storage.cache import DiskCache
-from jaxdraft.storage.tensor_files import read_bytes
+from jaxdraft.storage.tensor_files import DiskCache, read_bytes
 
 DraftIds = Int[np.ndarray, "draft_vocab"]
 

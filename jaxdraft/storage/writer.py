@@ -1,11 +1,11 @@
-"""What a feature store's shards hold, found from the shards themselves.
-
-Filling a feature store, going on with one, and mending one.
-"""
+"""Filling a feature store, continuing one, and repairing one."""
 
 import itertools
+import os
 import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,15 +14,26 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdraft import console, files, hub
-from jaxdraft.data.codecs import CODECS
+from jaxdraft.data.codecs import CODECS, Codec
 from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample, digest
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.storage.backlog import Backlog
 from jaxdraft.storage.index import Index, read_index, write_index
 from jaxdraft.storage.prefixes import Place, PrefixIndex
-from jaxdraft.storage.shards import OWN_ROWS, Entry, Shard, StoredSample, own_last_states, write_shard
-from jaxdraft.storage.store import DAMAGE_MARK, STORE, Storage, claim, read_info, store_bytes
+from jaxdraft.storage.shards import OWN_ROWS, Chunk, Entry, Shard, StoredSample, own_last_states, write_shard
+from jaxdraft.storage.store import DAMAGE_MARK, MOST_THREADS, STORE, Storage, claim, read_info, store_bytes
 from jaxdraft.storage.tensor_files import shard_numbers, shard_path
+
+# Of coded states. Small shards let the disk start early; large ones make few files.
+SHARD_BYTES = 64 << 20
+# Of states that wait to be encoded. With three shards and a sample, it bounds the writer's memory.
+WAITING_BYTES = 256 << 20
+# A shard also ends after this time, which bounds the work that a kill loses.
+_SHARD_SECONDS = 60
+
+_CHUNK_BYTES = 16 << 20
+# The host is called the limit when the caller has waited this long, and for this share of the time.
+_LONG_WAIT, _LARGE_SHARE = 2.0, 0.2
+_SECONDS_BETWEEN_NOTES = 600
 
 
 class Contents:
@@ -46,54 +57,6 @@ class Contents:
             else:  # Version 1 shares nothing.
                 self.places[key] = number, slot
         self.at_hand.clear()
-
-
-def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
-    """Names each damaged file. Without `read_all` or a reader's mark, it reads none of the shards' states."""
-    contents = Contents(folder, manifest["version"])
-    numbers, complete = shard_numbers(folder), manifest.get("complete")
-    try:
-        contents.index = read_index(folder, manifest)
-    except DamagedFile as error:
-        if complete:
-            console.warn(f"{error} It is made again.")
-    listed = contents.index if complete else None
-    seals, read_all = listed.seals if listed else {}, read_all or (folder / DAMAGE_MARK).exists()
-    numbers = sorted({*numbers, *(listed.sizes if listed else ())})
-    with console.progress("Checking shards", len(numbers)) as advance:
-        for number in numbers:
-            try:
-                shard = Shard(path := shard_path(folder, number), manifest["version"])
-                # The target's folder may have moved since.
-                strange = files.differences(manifest, shard.origin | {"target": manifest["target"]})
-                if strange or seals.get(number, shard.seal) != shard.seal:
-                    raise DamagedFile(path, "it is a copy of another shard")
-                if read_all:
-                    shard.read_all()
-                digests = shard.digests()
-                samples = shard.samples(range(len(digests))) if manifest["version"] > 1 else []
-            except DamagedFile as error:
-                console.warn(f"{error} Its samples are extracted again.")
-                contents.damaged.append(number)
-            else:
-                contents._add(number, shard, digests, samples)
-            advance()
-    if stranded := len(contents.prefixes.stranded()):
-        console.note(f"{stranded:,} other samples have lost their beginning. The rest of each is kept.")
-    with suppress(OSError):  # The store may be read-only.
-        if not contents.damaged:
-            (folder / DAMAGE_MARK).unlink(missing_ok=True)
-        elif read_all and manifest["version"] > 1:
-            (folder / DAMAGE_MARK).touch()
-    return contents
-
-
-# Of coded states. Small shards let the disk start early; large ones make few files.
-SHARD_BYTES = 64 << 20
-# Of states that wait to be encoded. With three shards and a sample, it bounds the writer's memory.
-WAITING_BYTES = 256 << 20
-# A shard also ends after this time, which bounds the work that a kill loses.
-_SHARD_SECONDS = 60
 
 
 class StoreWriter:
@@ -134,7 +97,7 @@ class StoreWriter:
             for partial in self._folder.glob(".shard-*.partial"):
                 partial.unlink()
             self._stored_info = read_info(self._folder, self.manifest)
-            self._backlog = stack.enter_context(closing(Backlog(self._stored_info.codec, WAITING_BYTES)))
+            self._backlog = stack.enter_context(closing(_Backlog(self._stored_info.codec, WAITING_BYTES)))
             self._lock = stack.pop_all()
         return self
 
@@ -281,6 +244,113 @@ class StoreWriter:
             ) from error
 
 
+def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
+    """Names each damaged file. Without `read_all` or a reader's mark, it reads none of the shards' states."""
+    contents = Contents(folder, manifest["version"])
+    numbers, complete = shard_numbers(folder), manifest.get("complete")
+    try:
+        contents.index = read_index(folder, manifest)
+    except DamagedFile as error:
+        if complete:
+            console.warn(f"{error} It is made again.")
+    listed = contents.index if complete else None
+    seals, read_all = listed.seals if listed else {}, read_all or (folder / DAMAGE_MARK).exists()
+    numbers = sorted({*numbers, *(listed.sizes if listed else ())})
+    with console.progress("Checking shards", len(numbers)) as advance:
+        for number in numbers:
+            try:
+                shard = Shard(path := shard_path(folder, number), manifest["version"])
+                # The target's folder may have moved since.
+                strange = files.differences(manifest, shard.origin | {"target": manifest["target"]})
+                if strange or seals.get(number, shard.seal) != shard.seal:
+                    raise DamagedFile(path, "it is a copy of another shard")
+                if read_all:
+                    shard.read_all()
+                digests = shard.digests()
+                samples = shard.samples(range(len(digests))) if manifest["version"] > 1 else []
+            except DamagedFile as error:
+                console.warn(f"{error} Its samples are extracted again.")
+                contents.damaged.append(number)
+            else:
+                contents._add(number, shard, digests, samples)
+            advance()
+    if stranded := len(contents.prefixes.stranded()):
+        console.note(f"{stranded:,} other samples have lost their beginning. The rest of each is kept.")
+    with suppress(OSError):  # The store may be read-only.
+        if not contents.damaged:
+            (folder / DAMAGE_MARK).unlink(missing_ok=True)
+        elif read_all and manifest["version"] > 1:
+            (folder / DAMAGE_MARK).touch()
+    return contents
+
+
 def _shortest(info: FeatureInfo, shard: Shard, slots: list[int]) -> Example:
     length, slot = min(zip((len(sample.token_ids) for sample in shard.samples(slots)), slots, strict=True))
     return StoredSample(info, lambda _: shard, (0, slot), lambda _: [(0, slot, 0)]).read(0, length)
+
+
+class _Backlog:
+    """Threads that encode states, and one that writes shards.
+
+    Between calls of `make_room` it holds at most `most_bytes` of states to encode, and two shards.
+    """
+
+    def __init__(self, codec: Codec, most_bytes: int) -> None:
+        self._codec, self._most_bytes = codec, most_bytes
+        self._encoders = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS), "encode")
+        self._disk = ThreadPoolExecutor(1, "write")  # Lenders reach the disk before their borrowers.
+        self._chunks: deque[tuple[Chunk, int]] = deque()
+        self._shards: deque[tuple[Future[int], Callable[[int], None]]] = deque()
+        self._since: float | None = None
+        self._waited, self._noted = {"encoding them": 0.0, "the disk": 0.0}, False
+
+    def encode(self, states: np.ndarray) -> list[Chunk]:
+        """The states are copied, so the caller may reuse them. Without rows, one chunk gives the shapes."""
+        rows, chunks = max(1, _CHUNK_BYTES * len(states) // max(1, states.nbytes)), []
+        for start in range(0, max(1, len(states)), rows):
+            own = states[start : start + rows].copy()
+            chunks.append(self._encoders.submit(self._codec.encode, own))
+            self._chunks.append((chunks[-1], own.nbytes))
+        return chunks
+
+    def write(self, shard: Callable[[], int], then: Callable[[int], None]) -> None:
+        """`then` gets the result, in the caller's thread."""
+        self._shards.append((self._disk.submit(shard), then))
+
+    def make_room(self) -> None:
+        """Raises what a thread has raised, now and at every later call."""
+        started = time.monotonic()
+        held = sum(size for _, size in self._chunks)
+        while self._chunks and (held > self._most_bytes or self._chunks[0][0].done()):
+            self._chunks[0][0].result()
+            held -= self._chunks.popleft()[1]
+        encoded = time.monotonic()
+        self.wait(shards_left=2)
+        self._waited["encoding them"] += encoded - started
+        self._waited["the disk"] += time.monotonic() - encoded
+        self._note_a_limit(started)
+
+    def wait(self, shards_left: int = 0) -> None:
+        """A shard stays listed until it is written, so that a wait can be interrupted and begun again."""
+        while self._shards and (len(self._shards) > shards_left or self._shards[0][0].done()):
+            written, then = self._shards[0]
+            then(written.result())
+            self._shards.popleft()
+
+    def close(self) -> None:
+        self._disk.shutdown()
+        self._encoders.shutdown()
+
+    def _note_a_limit(self, started: float) -> None:
+        if self._since is None:
+            self._since = started
+        waited, seconds = sum(self._waited.values()), time.monotonic() - self._since
+        if not self._noted and waited > max(_LONG_WAIT, _LARGE_SHARE * seconds):
+            self._noted, cause = True, max(self._waited, key=self._waited.__getitem__)
+            mend = "a faster disk or a smaller --hidden-states-dtype" if cause == "the disk" else "free cores"
+            console.note(
+                f"The host is the limit: the store's writer held up the target's states for "
+                f"{waited / seconds:.0%} of the time, mostly waiting for {cause}. It needs {mend}."
+            )
+        if seconds > _SECONDS_BETWEEN_NOTES:
+            self._since, self._waited, self._noted = None, dict.fromkeys(self._waited, 0.0), False

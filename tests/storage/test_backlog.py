@@ -7,7 +7,7 @@ import pytest
 
 from jaxdraft.data.codecs import Quantized
 from jaxdraft.errors import UserError
-from jaxdraft.storage import backlog, writer
+from jaxdraft.storage import writer
 from jaxdraft.storage.writer import StoreWriter
 from tests.support.features_kit import assert_holds, make_examples, make_info, opened, read_all, stored
 
@@ -26,7 +26,7 @@ class Held:
     """Holds a function up in other threads, until the caller is about to wait for one."""
 
     def __init__(self, monkeypatch, owner, name, on_wait=lambda: None):
-        self.free, function, result = threading.Event(), getattr(owner, name), backlog.Future.result
+        self.free, function, result = threading.Event(), getattr(owner, name), writer.Future.result
 
         def held(*arguments):
             assert threading.current_thread() is not threading.main_thread() and self.free.wait(PATIENCE)
@@ -40,7 +40,7 @@ class Held:
             return result(future)
 
         monkeypatch.setattr(owner, name, held)
-        monkeypatch.setattr(backlog.Future, "result", waiting)
+        monkeypatch.setattr(writer.Future, "result", waiting)
 
 
 def added_without_waiting(folder, held):
@@ -63,7 +63,7 @@ def test_the_caller_goes_on_until_too_many_bytes_wait_to_be_encoded(tmp_path, mo
 
 def test_chunks_give_the_states_that_whole_samples_do(tmp_path, monkeypatch):
     whole = read_all(stored(tmp_path / "whole", EXAMPLES, "int4"))
-    monkeypatch.setattr(backlog, "_CHUNK_BYTES", 300)
+    monkeypatch.setattr(writer, "_CHUNK_BYTES", 300)
     assert_holds(stored(tmp_path / "chunks", EXAMPLES, "int4"), whole)
 
 
