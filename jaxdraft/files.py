@@ -11,15 +11,64 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from jaxdraft.errors import DamagedFile, UserError
 
 MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
-_SEAL = "jaxdraft_crc32"
+_CHECKSUM = "jaxdraft_crc32"
 
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of folder that jaxdraft writes, told by its manifest, which has a checksum from version 2 on."""
+
+    kind: str
+    version: int
+
+    def holds(self, folder: Path) -> bool:
+        """Raises `DamagedFile` if a manifest is there, but cannot be trusted to say."""
+        path = folder / MANIFEST
+        return path.is_file() and self._load(path).get("kind") == self.kind
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        if not self.holds(folder):
+            raise UserError(f"{folder} is not a {self.kind} folder: it has no {MANIFEST} of that kind.")
+        manifest = self._load(folder / MANIFEST)
+        version = manifest.get("version")
+        if not isinstance(version, int) or not 1 <= version <= self.version:
+            raise UserError(
+                f"{folder / MANIFEST} has format version {version}, and this jaxdraft reads up to version "
+                f"{self.version}. Upgrade jaxdraft."
+            )
+        return manifest
+
+    def write(self, folder: Path, fields: dict[str, Any]) -> None:
+        """`fields` may name an earlier version, for a folder that keeps it."""
+        manifest = {"kind": self.kind, "version": self.version, **fields}
+        write_json(folder / MANIFEST, with_checksum(manifest) if manifest["version"] > 1 else manifest)
+
+    def claim(self, folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
+        """Starts a folder, or reopens one that was started with the same `identity`. Returns its manifest."""
+        if not self.holds(folder):
+            require_empty(folder)
+            self.write(folder, identity)
+        manifest = self.read(folder)
+        require_same(folder, manifest, json.loads(json.dumps(identity)))
+        return manifest
+
+    def _load(self, path: Path) -> dict[str, Any]:
+        """A later version may have another kind of checksum."""
+        manifest = read_json(path)
+        version = manifest.get("version")
+        if manifest.get("kind") != self.kind or not isinstance(version, int):
+            return verified(manifest, path, required=False)
+        return manifest if version > self.version else verified(manifest, path, required=version > 1)
 
 
 @contextmanager
@@ -64,21 +113,20 @@ def read_json(path: Path) -> dict[str, Any]:
 def with_checksum(record: dict[str, Any]) -> dict[str, Any]:
     """The record with a checksum of its content, which does not depend on how its JSON is laid out."""
     text = json.dumps(json.loads(json.dumps(record)), sort_keys=True)
-    return record | {_SEAL: f"{zlib.crc32(text.encode()):08x}"}
+    return record | {_CHECKSUM: f"{zlib.crc32(text.encode()):08x}"}
 
 
 def verified(stored: dict[str, Any], path: Path, required: bool = True) -> dict[str, Any]:
-    """The inverse of `with_checksum`. Unless a seal is `required`, a record without one passes as it is."""
-    record = {key: value for key, value in stored.items() if key != _SEAL}
-    if (required or _SEAL in stored) and with_checksum(record)[_SEAL] != stored.get(_SEAL):
+    """The inverse of `with_checksum`. Unless one is `required`, a record without one passes as it is."""
+    record = {key: value for key, value in stored.items() if key != _CHECKSUM}
+    if (required or _CHECKSUM in stored) and with_checksum(record)[_CHECKSUM] != stored.get(_CHECKSUM):
         raise DamagedFile(path, "it has changed since it was written")
     return record
 
 
 def cache_folder() -> Path:
     """For what can be made again."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    return Path(os.environ.get("JAXDRAFT_CACHE") or Path(home) / "jaxdraft")
+    return Path(os.environ.get("JAXDRAFT_CACHE") or platformdirs.user_cache_dir("jaxdraft"))
 
 
 def natural_order(path: Path | str) -> tuple[str, str]:
@@ -106,75 +154,6 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _lock(descriptor: int, folder: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return os.path.samestat(os.fstat(descriptor), folder.stat())  # Its last holder may have removed it.
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    except OSError:
-        return True  # Some network file systems cannot lock a folder, and must still be usable.
-
-
-def _remove_empty(folders: list[Path]) -> None:
-    with suppress(OSError):
-        for folder in folders:
-            folder.rmdir()
-
-
-@dataclass(frozen=True)
-class Format:
-    """A kind of folder that jaxdraft writes, told by its manifest. From version 2 on, that is sealed."""
-
-    kind: str
-    version: int
-
-    def holds(self, folder: Path) -> bool:
-        """Raises `DamagedFile` if a manifest is there, but cannot be trusted to say."""
-        path = folder / MANIFEST
-        return path.is_file() and self._load(path).get("kind") == self.kind
-
-    def read(self, folder: Path) -> dict[str, Any]:
-        if not self.holds(folder):
-            raise UserError(f"{folder} is not a {self.kind} folder: it has no {MANIFEST} of that kind.")
-        manifest = self._load(folder / MANIFEST)
-        version = manifest.get("version")
-        if not isinstance(version, int) or not 1 <= version <= self.version:
-            raise UserError(
-                f"{folder / MANIFEST} has format version {version}, and this jaxdraft reads up to version "
-                f"{self.version}. Upgrade jaxdraft."
-            )
-        return manifest
-
-    def write(self, folder: Path, fields: dict[str, Any]) -> None:
-        """`fields` may name an earlier version, for a folder that keeps it."""
-        manifest = {"kind": self.kind, "version": self.version, **fields}
-        write_json(folder / MANIFEST, with_checksum(manifest) if manifest["version"] > 1 else manifest)
-
-    def claim(self, folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
-        """Starts a folder, or reopens one that was started with the same `identity`. Returns its manifest."""
-        if not self.holds(folder):
-            require_empty(folder)
-            self.write(folder, identity)
-        manifest = self.read(folder)
-        require_same(folder, manifest, json.loads(json.dumps(identity)))
-        return manifest
-
-    def _load(self, path: Path) -> dict[str, Any]:
-        """A later version may seal itself in another way."""
-        manifest = read_json(path)
-        version = manifest.get("version")
-        ours = manifest.get("kind") == self.kind
-        if ours and isinstance(version, int) and version > self.version:
-            return manifest
-        return verified(manifest, path, required=ours and isinstance(version, int) and version > 1)
-
-
-def _require_no_file(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. --save-path must name a folder.")
-
-
 def require_empty(folder: Path) -> None:
     _require_no_file(folder)
     if folder.exists() and any(not entry.name.endswith(_PARTIAL) for entry in folder.iterdir()):
@@ -199,3 +178,24 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
         elif old != value:
             found.append(f"{key} was {old}, and is now {value}")
     return found
+
+
+def _lock(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), folder.stat())  # Its last holder may have removed it.
+    except (BlockingIOError, FileNotFoundError):
+        return False
+    except OSError:
+        return True  # Some network file systems cannot lock a folder, and must still be usable.
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
+def _require_no_file(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. --save-path must name a folder.")

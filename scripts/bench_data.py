@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Times the input side: planning a run, and writing and reading a store of Kimi-K2.5's width.
 
-With --baseline, it compares the store with another checkout's, whose Python runs this same file.
+With --baseline, it compares the store with another checkout's, whose Python runs its own copy of this file.
 """
 
 import argparse
@@ -56,10 +56,10 @@ def time_writing(folder: Path, storage: Storage, examples: list[Example]) -> dic
 
 
 def time_reading(store: Store) -> dict[str, float]:
-    """The row holds the last samples, which are those that borrow the most."""
+    """The row holds the last samples, which are those that share the longest prefixes."""
     length, numbers = SAMPLES * TOKENS, np.arange(len(store.index.lengths))[-SAMPLES:]
-    pieces = cut_segments(store.index, numbers, length, steps=3, overlap=2)
-    plan = pack(pieces, np.arange(len(pieces)), length, None, np.random.RandomState(0))
+    segments = cut_segments(store.index, numbers, length, steps=3, overlap=2)
+    plan = pack(segments, np.arange(len(segments)), length, None, np.random.RandomState(0))
     reader = RowReader(store, plan, length, Skips(0))
     started, cpu_started = time.perf_counter(), time.process_time()
     batches = read_ahead(Collator(reader), np.zeros((ROWS, 1), int), np.full(ROWS, length), 4 * 2**30)
@@ -87,13 +87,17 @@ def show(name: str, passes: list[dict[str, float]]) -> dict[str, float]:
 
 
 def compare(baseline: str, samples: int, passes: int) -> None:
-    """Each pass of each case has a process of its own, and the cases take turns."""
-    cases = {"baseline int8": (baseline, "int8"), **{n: (sys.executable, n) for n in ("int8", "int4")}}
+    """Each pass of each case has a process of its own, and the cases alternate."""
+    # -I keeps this checkout off the baseline's path.
+    package = subprocess.check_output([baseline, "-I", "-c", "import jaxdraft; print(jaxdraft.__file__)"])
+    script = Path(os.fsdecode(package.strip())).parents[1] / "scripts" / Path(__file__).name
+    cases = {
+        "baseline int8": [baseline, "-I", str(script), "--once", "int8"],
+        **{storage: [sys.executable, __file__, "--once", storage] for storage in ("int8", "int4")},
+    }
     found: dict[str, list[dict[str, float]]] = {name: [] for name in cases}
-    for name, (python, storage) in [*cases.items()] * passes:
-        command = [python, __file__, "--once", storage, "--samples", str(samples)]
-        environment = os.environ | {"PYTHONPATH": ""} if name.startswith("baseline") else None
-        found[name].append(json.loads(subprocess.check_output(command, env=environment)))
+    for name, command in [*cases.items()] * passes:
+        found[name].append(json.loads(subprocess.check_output([*command, "--samples", str(samples)])))
     before, int8, int4 = (show(name, each) for name, each in found.items())
     print(f"int8 is written {int8[WRITTEN] / before[WRITTEN]:.2f} times as fast as the baseline's")
     print(f"int4 is written {int4[WRITTEN] / int8[WRITTEN]:.2f} times as fast as int8")
@@ -108,9 +112,9 @@ def time_planning(samples: int) -> float:
     settings, repeats = RecipeSettings(target="any"), 1_000_000 // samples
 
     def plan() -> DataSchedule:
-        pieces = cut_for_rows(index, split_samples(index, 1, settings.seed).training, settings, 0)
+        segments = cut_for_rows(index, split_samples(index, 1, settings.seed).training, settings, 0)
         return plan_schedule(
-            pieces, settings, Grouping.choose(settings, devices=8), settings.seed, Position()
+            segments, settings, Grouping.choose(settings, devices=8), settings.seed, Position()
         )
 
     seconds = min(timeit.repeat(plan, number=repeats, repeat=3)) / repeats

@@ -1,6 +1,4 @@
-"""Reading planned rows.
-
-A row as it travels to a device: only the states that the step reads, and still coded.
+"""Reading planned rows, and collating each for a device: only the states that the step reads, still coded.
 
 A device's shapes are fixed, so states go in blocks, and the blocks that a row does not fill are not sent.
 Blocks also stay far below the 1 GiB from which JAX copies without pinned memory.
@@ -33,6 +31,9 @@ S = TypeVar("S", bound=Sample)
 # Stands for a row of padding, which a device gets when a step has no row left for it.
 NO_ROW = -1
 
+_MOST_BLOCKS = 16
+_SMALLEST_BLOCK = 1 << 20  # Values. A smaller copy costs more to start than to make.
+
 
 class Row(NamedTuple, Generic[A]):
     """Shifted samples, end to end, then padding. Position t of a sample holds its token t + 1, that token's
@@ -62,6 +63,14 @@ class Marks(NamedTuple, Generic[A]):
 _MARK_TYPES = Marks[Any](np.int32, np.bool_, np.int32, np.int32)
 
 
+class HostBatch(NamedTuple, Generic[A]):
+    """A block is a tuple of arrays, as the features' codec lays them out."""
+
+    marks: Marks[A]
+    aux_states: list[tuple[A, ...]]  # of every token
+    last_states: list[tuple[A, ...]]  # of the supervised tokens alone, end to end
+
+
 def row_layout(length: int, info: FeatureInfo) -> Row[tuple[tuple[int, ...], Any]]:
     """The shape and type of each array."""
     states = (length, info.num_boundaries, info.hidden_size), (length, info.hidden_size)
@@ -74,7 +83,7 @@ def row_bytes(length: int, info: FeatureInfo) -> int:
 
 @dataclass(frozen=True)
 class RowReader:
-    """Segment s of a row is its planned piece s - 1. A bad sample's segment is left out."""
+    """A row's segment ids count its planned segments from 1. A bad sample's segment is left out."""
 
     features: FeatureDataset
     plan: RowPlan
@@ -82,11 +91,11 @@ class RowReader:
     skips: Skips
 
     def read(self, number: int, length: int) -> Row[np.ndarray]:
-        """The whole row on the host. Training sends `batches`, which unpack to the same."""
+        """The whole row on the host. Training sends a `HostBatch`, which unpacks to the same."""
         row = Row(*(np.zeros(shape, dtype) for shape, dtype in row_layout(length, self.features.info)))
-        for place, example in self.segments(number, Marks(*row[:-2]), self.features.read):
-            row.aux_states[place] = example.aux_states[:-1]
-            row.last_state[place] = example.last_state[1:]
+        for positions, example in self.segments(number, Marks(*row[:-2]), self.features.read):
+            row.aux_states[positions] = example.aux_states[:-1]
+            row.last_state[positions] = example.last_state[1:]
         return row
 
     def segments(
@@ -95,39 +104,63 @@ class RowReader:
         marks: Marks[np.ndarray],
         read: Callable[[Spans], Iterable[S | BadSample]],
     ) -> Iterator[tuple[slice, S]]:
-        """Fills in `marks`, and yields each segment's place in the row with what `read` gave, unshifted."""
+        """Fills in `marks`, and yields each segment's positions with what `read` gave, unshifted."""
         if number == NO_ROW:
             return
-        pieces = self.plan.row(number)
-        stretches = np.stack([pieces.sample, pieces.start, pieces.stop + 1], axis=1).tolist()
+        segments = self.plan.row(number)
+        spans = np.stack([segments.sample, segments.start, segments.stop + 1], axis=1).tolist()
         used = 0
-        for piece, example in enumerate(read([tuple(stretch) for stretch in stretches])):
-            sample, start, stop = stretches[piece]
+        for segment, example in enumerate(read([tuple(span) for span in spans])):
+            sample, start, stop = spans[segment]
             if isinstance(example, BadSample):
                 self.skips.add(self.features.place(sample), example, sample)
                 continue
             require_known_ids(example.token_ids, self.vocab_size, partial(self.features.place, sample))
-            place = slice(used, used + stop - 1 - start)
-            marks.token_ids[place] = example.token_ids[1:]
-            marks.loss_mask[place] = example.loss_mask[1:]
-            marks.loss_mask[used : used + pieces.own[piece] - start] = False
-            marks.positions[place] = np.arange(start, stop - 1)
-            marks.segment_ids[place] = piece + 1
-            yield place, example
-            used = place.stop
+            positions = slice(used, used + stop - 1 - start)
+            marks.token_ids[positions] = example.token_ids[1:]
+            marks.loss_mask[positions] = example.loss_mask[1:]
+            marks.loss_mask[used : used + segments.own[segment] - start] = False
+            marks.positions[positions] = np.arange(start, stop - 1)
+            marks.segment_ids[positions] = segment + 1
+            yield positions, example
+            used = positions.stop
         self.skips.check(len(self.features.index.lengths))
 
 
-_MOST_BLOCKS = 16
-_SMALLEST_BLOCK = 1 << 20  # Values. A smaller copy costs more to start than to make.
+@dataclass(frozen=True)
+class Collator:
+    reader: RowReader
+    # Those of the latest row length only, so that a stage's memory is freed in the next.
+    _buffers: Callable[[int], "_Buffers"] = field(
+        default_factory=lambda: lru_cache(1)(lambda length: _Buffers()), init=False, compare=False
+    )
 
+    def pack(self, number: int, length: int) -> HostBatch[np.ndarray]:
+        features = self.reader.features
+        read = features.read_coded if features.info.coding else partial(FeatureDataset.read_coded, features)
+        marks = Marks.empty(length)
+        aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
+        for positions, example in self.reader.segments(number, marks, read):
+            mask = marks.loss_mask[positions]
+            count = int(mask.sum())
+            aux.expect(0, len(mask))
+            # The row's mask is the example's from some token on: it lacks the first, and any overlap.
+            last.expect(int(example.loss_mask.sum()) - count, count)
+            for part in example.parts:
+                kinds[part.kind].add(part)
+        return HostBatch(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
 
-class HostBatch(NamedTuple, Generic[A]):
-    """A block is a tuple of arrays, as the features' codec lays them out."""
+    def blank(self, length: int) -> HostBatch[np.ndarray]:
+        """Zeros in every block that a row of this length can have."""
+        return HostBatch(Marks.empty(length), *(_blocks(arrays) for arrays in self._arrays(length, np.zeros)))
 
-    marks: Marks[A]
-    aux_states: list[tuple[A, ...]]  # of every token
-    last_states: list[tuple[A, ...]]  # of the supervised tokens alone, end to end
+    def _arrays(self, length: int, make: Callable[..., np.ndarray]) -> list[tuple[np.ndarray, ...]]:
+        """Pages that are never written cost no memory."""
+        info = self.reader.features.info
+        shapes = (info.num_boundaries, info.hidden_size), (info.hidden_size,)
+        counts = (_whole_blocks(length, info.codec.layout(shape)[0][0]) for shape in shapes)
+        layouts = (info.codec.layout((count, *shape)) for count, shape in zip(counts, shapes, strict=True))
+        return [tuple(make(*array) for array in layout) for layout in layouts]
 
 
 class _Buffers:
@@ -168,46 +201,10 @@ class _Filling:
     def add(self, part: Part) -> None:
         taken = [array[self._skip :][: self._stop - self.rows] for array in part.arrays]
         self._skip = max(self._skip - len(part.arrays[0]), 0)
-        place = slice(self.rows, self.rows + len(taken[0]))
+        positions = slice(self.rows, self.rows + len(taken[0]))
         for array, values in zip(self.arrays, taken, strict=True):
-            array[place] = values
-        self.rows = place.stop
-
-
-@dataclass(frozen=True)
-class Collator:
-    reader: RowReader
-    # Those of the latest row length only, so that a stage's memory is freed in the next.
-    _buffers: Callable[[int], _Buffers] = field(
-        default_factory=lambda: lru_cache(1)(lambda length: _Buffers()), init=False, compare=False
-    )
-
-    def pack(self, number: int, length: int) -> HostBatch[np.ndarray]:
-        features = self.reader.features
-        read = features.read_coded if features.info.coding else partial(FeatureDataset.read_coded, features)
-        marks = Marks.empty(length)
-        aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
-        for place, example in self.reader.segments(number, marks, read):
-            mask = marks.loss_mask[place]
-            count = int(mask.sum())
-            aux.expect(0, len(mask))
-            # The row's mask is the example's from some token on: the first has no place, an overlap no mask.
-            last.expect(int(example.loss_mask.sum()) - count, count)
-            for part in example.parts:
-                kinds[part.kind].add(part)
-        return HostBatch(marks, *(_filled(kind.arrays, kind.rows) for kind in kinds))
-
-    def blank(self, length: int) -> HostBatch[np.ndarray]:
-        """Zeros in every block that a row of this length can have."""
-        return HostBatch(Marks.empty(length), *(_blocks(arrays) for arrays in self._arrays(length, np.zeros)))
-
-    def _arrays(self, length: int, make: Callable[..., np.ndarray]) -> list[tuple[np.ndarray, ...]]:
-        """Pages that are never written cost no memory."""
-        info = self.reader.features.info
-        shapes = (info.num_boundaries, info.hidden_size), (info.hidden_size,)
-        counts = (_whole_blocks(length, info.codec.layout(shape)[0][0]) for shape in shapes)
-        layouts = (info.codec.layout((count, *shape)) for count, shape in zip(counts, shapes, strict=True))
-        return [tuple(make(*array) for array in layout) for layout in layouts]
+            array[positions] = values
+        self.rows = positions.stop
 
 
 def _block_count(count: int, shape: tuple[int, ...]) -> int:

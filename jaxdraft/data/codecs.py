@@ -1,22 +1,13 @@
-"""Hidden states in a few bits a value.
+"""The types that hidden states are stored in.
 
-A state is coded from its own values alone, so it decodes the same in whichever shard or store it lies.
-
-A few channels of a residual stream are always large, and a few tokens are huge in a few channels. So a
-state's largest values are kept aside in bfloat16. Each other value is a sign and a level of the state's own
-grid. Levels are even up to the grid's *knee*, a few times the state's small values, and beyond it they grow
-like a float's, so that large values cannot drown the small ones. Level `n` is the float32 whose bits are
-those of the knee plus `n` steps, less the knee.
-
-The types that hidden states are stored in.
-
-A new one is a class like `Plain`, a line in `CODECS`, and its name in the settings' `Storage`.
+A new one is a subclass of `Codec` and a line in `CODECS`. The settings' `Storage` repeats the names, so that
+the command line need not load NumPy.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -36,16 +27,48 @@ _KNEE_EXPONENTS = 16, 246  # Between these no level is subnormal, which devices 
 _KNEE_CHANNELS = 128  # are enough to find a state's small values
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """A `Codec` of four or eight bits a value."""
+@dataclass(frozen=True, kw_only=True)
+class Codec:
+    """Turns states into arrays with the same leading axes, and back. This one only casts them to `dtype`.
+
+    A state is coded from its own values alone, so it decodes the same in whichever shard or store it lies.
+    """
 
     name: Storage
-    bits: int
-    error: float
-    write_rate: float
+    write_rate: float  # bytes of bfloat16 states that one core stores in a second, by scripts/bench_data.py
+    dtype: np.dtype = BFLOAT16  # of the decoded states
+    error: float = 0.0  # the most that coding usually moves a bfloat16 state, as a share of its length
 
-    dtype: ClassVar[np.dtype] = BFLOAT16
+    fields: ClassVar[tuple[str, ...]] = ("",)  # what each array adds to the name of the states in a shard
+
+    def layout(self, shape: tuple[int, ...]) -> Layout:
+        """The shape and type of each array, for states of this shape."""
+        return [(shape, self.dtype)]
+
+    def encode(self, states: Float[np.ndarray, "tokens *states hidden"]) -> tuple[np.ndarray, ...]:
+        return (states.astype(self.dtype, copy=False),)
+
+    def decode(self, arrays: Sequence[np.ndarray], hidden_size: int) -> np.ndarray:
+        return arrays[0]
+
+    def decode_on_device(self, arrays: Sequence[A], hidden_size: int, jnp: Any) -> A:
+        """`decode`, to the bit. It is handed `jax.numpy`, which this package does not import."""
+        return arrays[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantized(Codec):
+    """Four or eight bits a value.
+
+    A few channels of a residual stream are always large, and a few tokens are huge in a few channels. So a
+    state's largest values are kept aside in bfloat16. Each other value is a sign and a level of the state's
+    own grid. Levels are even up to the grid's *knee*, a few times the state's small values, and beyond it
+    they grow like a float's, so that large values cannot drown the small ones. Level `n` is the float32 whose
+    bits are those of the knee plus `n` steps, less the knee.
+    """
+
+    bits: int
+
     fields: ClassVar[tuple[str, ...]] = ".codes", ".grid", ".outlier_channels", ".outlier_values"
 
     def outliers(self, hidden_size: int) -> int:
@@ -155,75 +178,21 @@ class Quantized:
         return (16 << _MANTISSA) // (256 * self._sign)
 
 
-def blocks(shape: tuple[int, ...]) -> list[slice]:
-    """Of the tokens, for states of this shape."""
-    size = max(1, _BLOCK_VALUES // math.prod(shape[1:]))
-    return [slice(start, start + size) for start in range(0, shape[0], size)]
-
-
-class Codec(Hashable, Protocol):
-    """Turns states into arrays with the same leading axes, and back. Each state is coded by itself."""
-
-    # What each array adds to the name of the states in a shard.
-    fields: ClassVar[tuple[str, ...]]
-
-    @property
-    def name(self) -> Storage: ...
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Of the decoded states."""
-
-    @property
-    def error(self) -> float:
-        """The most that coding usually moves a bfloat16 state, as a share of its length."""
-
-    @property
-    def write_rate(self) -> float:
-        """Bytes of bfloat16 states that one core stores in a second, by scripts/bench_data.py."""
-
-    def layout(self, shape: tuple[int, ...]) -> Layout:
-        """The shape and type of each array, for states of this shape."""
-
-    def encode(self, states: Float[np.ndarray, "tokens *states hidden"]) -> tuple[np.ndarray, ...]: ...
-
-    def decode(self, arrays: Sequence[np.ndarray], hidden_size: int) -> np.ndarray: ...
-
-    def decode_on_device(self, arrays: Sequence[A], hidden_size: int, jnp: Any) -> A:
-        """`decode`, to the bit. It is handed `jax.numpy`, which this package does not import."""
-
-
-@dataclass(frozen=True)
-class Plain:
-    name: Storage
-    dtype: np.dtype
-    write_rate: float
-
-    error: ClassVar[float] = 0.0
-    fields: ClassVar[tuple[str, ...]] = ("",)
-
-    def layout(self, shape: tuple[int, ...]) -> Layout:
-        return [(shape, self.dtype)]
-
-    def encode(self, states: np.ndarray) -> tuple[np.ndarray, ...]:
-        return (states.astype(self.dtype, copy=False),)
-
-    def decode(self, arrays: Sequence[np.ndarray], hidden_size: int) -> np.ndarray:
-        return arrays[0]
-
-    def decode_on_device(self, arrays: Sequence[A], hidden_size: int, jnp: Any) -> A:
-        return arrays[0]
-
-
 # From the largest to the smallest.
 _ALL: list[Codec] = [
-    Plain("float32", np.dtype(np.float32), write_rate=0.28e9),
-    Plain("bfloat16", BFLOAT16, write_rate=0.54e9),
-    Quantized("int8", bits=8, error=0.01, write_rate=0.38e9),
-    Quantized("int4", bits=4, error=0.12, write_rate=0.42e9),
+    Codec(name="float32", dtype=np.dtype(np.float32), write_rate=0.28e9),
+    Codec(name="bfloat16", write_rate=0.54e9),
+    Quantized(name="int8", bits=8, error=0.01, write_rate=0.38e9),
+    Quantized(name="int4", bits=4, error=0.12, write_rate=0.42e9),
 ]
 CODECS: dict[Any, Codec] = {codec.name: codec for codec in _ALL}
 
 
 def state_bytes(codec: Codec, hidden_size: int) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in codec.layout((hidden_size,)))
+
+
+def blocks(shape: tuple[int, ...]) -> list[slice]:
+    """Slices of the tokens, for states of this shape, that each fit the processor's cache."""
+    size = max(1, _BLOCK_VALUES // math.prod(shape[1:]))
+    return [slice(start, start + size) for start in range(0, shape[0], size)]

@@ -19,7 +19,7 @@ from jaxdraft import console
 from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec
 from jaxdraft.errors import BadSample, UserError
 
-# A store shares a beginning in whole blocks of so many rows, so only a stretch's ends have shorter parts.
+# A store shares a prefix in whole blocks of so many rows, so only a span's ends have shorter parts.
 SHARED_BLOCK = 8
 # The kinds of rows: auxiliary states, one a token, and last states, one a supervised token.
 AUX, LAST = KINDS = 0, 1
@@ -41,7 +41,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Example(Sample):
-    """A sample, or a stretch of one, with the target's states at each token. Nothing is shifted.
+    """A sample, or a span of one, with the target's states at each token. Nothing is shifted.
 
     `last_state` means something only where the mask is set.
     """
@@ -78,37 +78,9 @@ class CodedExample(Sample):
     parts: Iterator[Part]
 
 
-def _all_finite(states: np.ndarray) -> bool:
-    if states.dtype != BFLOAT16 or states.size == 0:
-        return bool(np.isfinite(states).all())
-    # NumPy has no fast bfloat16 loops. NaN and infinity are the largest bit patterns of each sign.
-    return bool(states.view(np.int16).max() < 0x7F80 and states.view(np.uint16).max() < 0xFF80)
-
-
-def supervised_spans(mask: Bool[np.ndarray, "tokens"]) -> Int[np.ndarray, "spans 2"]:
-    """The start and stop of each stretch that the mask marks."""
-    return np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False)).reshape(-1, 2)
-
-
-def stray_id(token_ids: Int[np.ndarray, "tokens"], vocab_size: int) -> int | None:
-    """The first id outside the vocabulary. JAX would read it from an embedding without a word."""
-    return next(iter(token_ids[(token_ids < 0) | (token_ids >= vocab_size)].tolist()), None)
-
-
-def require_known_ids(
-    token_ids: Int[np.ndarray, "tokens"], vocab_size: int, place: Callable[[], str]
-) -> None:
-    """A stray id means not a bad sample but another tokenizer's data, whose other ids are wrong too."""
-    if (stray := stray_id(token_ids, vocab_size)) is not None:
-        raise UserError(
-            f"{place()} has the token id {stray}, outside the target's vocabulary of {vocab_size:,}. "
-            "Give the --target that the data was made for."
-        )
-
-
 @dataclass(frozen=True)
 class SampleIndex:
-    """All that planning needs to know of a data set: each sample's length and supervised stretches."""
+    """All that planning needs to know of a dataset: each sample's length and supervised spans."""
 
     lengths: Int[np.ndarray, "samples"]
     spans: Int[np.ndarray, "spans 3"]  # (sample, start, stop), in ascending order
@@ -152,7 +124,7 @@ class FeatureInfo:
         return self.coding or CODECS[np.dtype(self.dtype).name]
 
     def reading(self, infos: Sequence["FeatureInfo"]) -> "FeatureInfo":
-        """For these features, read as one. Only stores of one type can hand over their parts as they are."""
+        """For `infos` read as one dataset. Only stores of one codec hand over their parts undecoded."""
         codings = {info.coding for info in infos}
         dtype = max((info.dtype for info in infos), key=lambda dtype: dtype.itemsize, default=self.dtype)
         return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None)
@@ -238,50 +210,9 @@ class FeatureDataset(Dataset):
 
 
 SampleSet = Dataset
+
+
 FeatureSet = FeatureDataset
-
-
-def readable_samples(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
-    """In the order of `numbers`, which are taken one at a time."""
-    for number in numbers:
-        with suppress(BadSample):  # Whoever reads its features reports it.
-            yield number, dataset.sample(number)
-
-
-def digest(sample: Sample) -> bytes:
-    """Equal for samples with the same tokens and mask."""
-    content = np.asarray(sample.token_ids, "<i4").tobytes() + np.asarray(sample.loss_mask, bool).tobytes()
-    return hashlib.blake2b(content, digest_size=16).digest()
-
-
-class TokenCounter:
-    """`Dataset.token_counts`, as the sparse table that stores and caches keep."""
-
-    def __init__(self) -> None:
-        self._counts = np.zeros(0, np.int64)
-        self._possible = True
-
-    def add(self, sample: Sample) -> None:
-        size = int(sample.token_ids.max(initial=0)) + 1
-        if size > _LARGEST_VOCABULARY or sample.token_ids.min(initial=0) < 0:
-            self._possible = False  # A count by samples will name this one.
-            return
-        if size > len(self._counts):
-            self._counts = np.pad(self._counts, (0, size - len(self._counts)))
-        np.add.at(self._counts, sample.token_ids[np.asarray(sample.loss_mask, bool)], 1)
-
-    def table(self) -> Int[np.ndarray, "seen 2"]:
-        """Each supervised id with its count, and the largest id."""
-        if not (self._possible and len(self._counts)):
-            return np.zeros((0, 2), np.int64)
-        ids = np.union1d(np.flatnonzero(self._counts), [len(self._counts) - 1])
-        return np.stack([ids, self._counts[ids]], axis=1)
-
-
-def counts_of(table: Int[np.ndarray, "seen 2"]) -> Counts:
-    counts = np.zeros(table[:, 0].max(initial=-1) + 1, np.int64)
-    counts[table[:, 0]] = table[:, 1]
-    return counts
 
 
 class Skips:
@@ -324,11 +255,11 @@ class Skips:
             bad, total = len(self) + self._bad_others, total + self._others
             if self.reasons and (bad > self.max_share * total or bad >= total):
                 key, reason = next(iter(self.reasons.items()))
-                mend = "Mend the data" + ("" if bad >= total else ", or raise --max-bad-share")
+                advice = "Fix the data" + ("" if bad >= total else ", or raise --max-bad-share")
                 raise UserError(
                     f"{bad:,} of {total:,} samples are unusable, and {self.max_share:.0%} may be. "
                     f"{'One' if self._bad_others else 'The first'} is {self._places.get(key, key)}: "
-                    f"{reason}. {mend}."
+                    f"{reason}. {advice}."
                 )
 
     def report(self, total: int) -> None:
@@ -336,3 +267,74 @@ class Skips:
         self.check(total)
         if self.reasons:
             console.warn(f"skipped {len(self) + self._bad_others:,} of {total + self._others:,} samples")
+
+
+class TokenCounter:
+    """`Dataset.token_counts`, as the sparse table that stores and caches keep."""
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(0, np.int64)
+        self._possible = True
+
+    def add(self, sample: Sample) -> None:
+        size = int(sample.token_ids.max(initial=0)) + 1
+        if size > _LARGEST_VOCABULARY or sample.token_ids.min(initial=0) < 0:
+            self._possible = False  # A count by samples will name this one.
+            return
+        if size > len(self._counts):
+            self._counts = np.pad(self._counts, (0, size - len(self._counts)))
+        np.add.at(self._counts, sample.token_ids[np.asarray(sample.loss_mask, bool)], 1)
+
+    def table(self) -> Int[np.ndarray, "seen 2"]:
+        """Each supervised id with its count, and the largest id."""
+        if not (self._possible and len(self._counts)):
+            return np.zeros((0, 2), np.int64)
+        ids = np.union1d(np.flatnonzero(self._counts), [len(self._counts) - 1])
+        return np.stack([ids, self._counts[ids]], axis=1)
+
+
+def counts_of(table: Int[np.ndarray, "seen 2"]) -> Counts:
+    counts = np.zeros(table[:, 0].max(initial=-1) + 1, np.int64)
+    counts[table[:, 0]] = table[:, 1]
+    return counts
+
+
+def supervised_spans(mask: Bool[np.ndarray, "tokens"]) -> Int[np.ndarray, "spans 2"]:
+    """The start and stop of each span that the mask marks."""
+    return np.flatnonzero(np.diff(np.asarray(mask, bool), prepend=False, append=False)).reshape(-1, 2)
+
+
+def stray_id(token_ids: Int[np.ndarray, "tokens"], vocab_size: int) -> int | None:
+    """The first id outside the vocabulary. JAX would read it from an embedding without a word."""
+    return next(iter(token_ids[(token_ids < 0) | (token_ids >= vocab_size)].tolist()), None)
+
+
+def require_known_ids(
+    token_ids: Int[np.ndarray, "tokens"], vocab_size: int, place: Callable[[], str]
+) -> None:
+    """A stray id means not a bad sample but another tokenizer's data, whose other ids are wrong too."""
+    if (stray := stray_id(token_ids, vocab_size)) is not None:
+        raise UserError(
+            f"{place()} has the token id {stray}, outside the target's vocabulary of {vocab_size:,}. "
+            "Give the --target that the data was made for."
+        )
+
+
+def readable_samples(dataset: Dataset, numbers: Iterable[int]) -> Iterator[tuple[int, Sample]]:
+    """In the order of `numbers`, which are taken one at a time."""
+    for number in numbers:
+        with suppress(BadSample):  # Whoever reads its features reports it.
+            yield number, dataset.sample(number)
+
+
+def digest(sample: Sample) -> bytes:
+    """Equal for samples with the same tokens and mask."""
+    content = np.asarray(sample.token_ids, "<i4").tobytes() + np.asarray(sample.loss_mask, bool).tobytes()
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _all_finite(states: np.ndarray) -> bool:
+    if states.dtype != BFLOAT16 or states.size == 0:
+        return bool(np.isfinite(states).all())
+    # NumPy has no fast bfloat16 loops. NaN and infinity are the largest bit patterns of each sign.
+    return bool(states.view(np.int16).max() < 0x7F80 and states.view(np.uint16).max() < 0xFF80)

@@ -17,7 +17,7 @@ Counted = Dataset
 States = Float[np.ndarray, "tokens states width"]
 
 PROBE_DIRECTIONS = 32
-# Of a state's length. docs/server.md has the figures behind this limit.
+# Of a state's length. The manual has the figures behind this limit.
 MOST_DIFFERENCE = 0.1
 
 

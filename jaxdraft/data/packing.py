@@ -28,18 +28,18 @@ def seeded(*seed: int) -> np.random.RandomState:
 
 @dataclass(frozen=True)
 class Segments:
-    """Stretches of samples, each short enough for a row.
+    """Spans of samples, each short enough for a row.
 
-    A piece covers [start, stop), and trains on the targets in [own, stop). What lies before `own` is an
-    overlap with the piece before, there for context.
+    A segment covers [start, stop), and trains on the targets in [own, stop). What lies before `own` is an
+    overlap with the segment before, there for context.
     """
 
-    sample: Int[np.ndarray, "pieces"]
-    start: Int[np.ndarray, "pieces"]
-    own: Int[np.ndarray, "pieces"]
-    stop: Int[np.ndarray, "pieces"]
-    targets: Int[np.ndarray, "pieces steps"]  # how many count at each step of the unroll
-    anchors: Int[np.ndarray, "pieces"]  # an upper bound
+    sample: Int[np.ndarray, "segments"]
+    start: Int[np.ndarray, "segments"]
+    own: Int[np.ndarray, "segments"]
+    stop: Int[np.ndarray, "segments"]
+    targets: Int[np.ndarray, "segments steps"]  # how many count at each step of the unroll
+    anchors: Int[np.ndarray, "segments"]  # an upper bound
 
     def __len__(self) -> int:
         return len(self.sample)
@@ -50,7 +50,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class RowPlan:
-    """Rows in the order of training. Row r holds the pieces numbered `order[bounds[r] : bounds[r + 1]]`."""
+    """Rows in the order of training. Row r holds the segments numbered `order[bounds[r] : bounds[r + 1]]`."""
 
     pieces: Segments
     order: Int[np.ndarray, "placed"]
@@ -63,8 +63,8 @@ class RowPlan:
     def row(self, number: int) -> Segments:
         return self.pieces[self.order[self.bounds[number] : self.bounds[number + 1]]]
 
-    def sums(self, per_piece: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(per_piece[self.order], self.bounds[:-1], dtype=np.int64)
+    def sums(self, per_segment: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(per_segment[self.order], self.bounds[:-1], dtype=np.int64)
 
     @property
     def tokens(self) -> Int[np.ndarray, "rows"]:
@@ -85,8 +85,8 @@ class RowPlan:
     def select(self, rows: Int[np.ndarray, "chosen"]) -> "RowPlan":
         sizes = np.diff(self.bounds)[rows]
         bounds = np.concatenate([[0], np.cumsum(sizes)])
-        places = np.arange(bounds[-1]) + np.repeat(self.bounds[rows] - bounds[:-1], sizes)
-        return RowPlan(self.pieces, self.order[places], bounds, self.lengths[rows])
+        positions = np.arange(bounds[-1]) + np.repeat(self.bounds[rows] - bounds[:-1], sizes)
+        return RowPlan(self.pieces, self.order[positions], bounds, self.lengths[rows])
 
     @staticmethod
     def join(plans: Sequence["RowPlan"]) -> "RowPlan":
@@ -123,8 +123,8 @@ def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, o
     lengths, stride = index.lengths[samples] - 1, row_length - overlap
     counts = 1 + np.maximum(0, -(-(lengths - row_length) // stride))
     sample = np.repeat(samples, counts)
-    pieces_after = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(sample))
-    stop = np.repeat(lengths, counts) - pieces_after * stride
+    segments_after = np.repeat(np.cumsum(counts), counts) - 1 - np.arange(len(sample))
+    stop = np.repeat(lengths, counts) - segments_after * stride
     start = np.maximum(stop - row_length, 0)
     own = np.where(start > 0, start + overlap, 0)
 
@@ -149,27 +149,27 @@ def _cut(index: SampleIndex, samples: np.ndarray, row_length: int, steps: int, o
 
 
 def pack(
-    pieces: Segments,
+    segments: Segments,
     chosen: Int[np.ndarray, "chosen"],
     row_length: int,
-    max_pieces: int | None,
+    max_segments: int | None,
     rng: np.random.RandomState,
 ) -> RowPlan:
     """Best fit, longest first. Lengths are blurred for the sort, so that each epoch has other rows."""
-    all_sizes = (pieces.stop - pieces.start).astype(np.int32)
+    all_sizes = (segments.stop - segments.start).astype(np.int32)
     orders, counts = [], [np.zeros(1, np.int64)]
     for window in _windows(rng.permutation(chosen)):
         sizes = all_sizes[window]
         longest_first = np.argsort(-sizes * rng.uniform(0.9, 1.1, len(window)), kind="stable")
-        rows = _best_fit(sizes[longest_first].tolist(), row_length, max_pieces)
+        rows = _best_fit(sizes[longest_first].tolist(), row_length, max_segments)
         orders.append(window[longest_first[np.argsort(rows, kind="stable")]])
         counts.append(np.bincount(rows))
     bounds = np.cumsum(np.concatenate(counts))
-    return RowPlan(pieces, np.concatenate(orders), bounds, np.full(len(bounds) - 1, row_length))
+    return RowPlan(segments, np.concatenate(orders), bounds, np.full(len(bounds) - 1, row_length))
 
 
-def _best_fit(sizes: list[int], row_length: int, max_pieces: int | None) -> Int[np.ndarray, "pieces"]:
-    """Gives each piece the row with the smallest gap that holds it."""
+def _best_fit(sizes: list[int], row_length: int, max_segments: int | None) -> Int[np.ndarray, "segments"]:
+    """Gives each segment the row with the smallest gap that holds it."""
     gaps: list[int] = []  # distinct, ascending
     rows_with_gap: dict[int, list[int]] = defaultdict(list)
     held: list[int] = []
@@ -186,7 +186,7 @@ def _best_fit(sizes: list[int], row_length: int, max_pieces: int | None) -> Int[
                 del gaps[found]
         rows.append(row)
         held[row] += 1
-        if (gap := gap - size) and held[row] != max_pieces:
+        if (gap := gap - size) and held[row] != max_segments:
             if not rows_with_gap[gap]:
                 bisect.insort(gaps, gap)
             rows_with_gap[gap].append(row)

@@ -28,7 +28,7 @@ _SPLIT, _EPOCH, _DRAW = 0, 1, 2
 
 
 class Position(NamedTuple):
-    """How far a run is. `row` alone is its place in the data, on any number of devices."""
+    """How far a run is. `row` alone is its position in the data, on any number of devices."""
 
     step: int = 0
     row: int = 0
@@ -72,18 +72,18 @@ class Repeats(NamedTuple):
     owners: Int[np.ndarray, "samples"]
     weights: Float[np.ndarray, "inputs"]
 
-    def draw(self, pieces: Segments, rng: np.random.RandomState) -> Int[np.ndarray, "chosen"]:
-        """An epoch's pieces. A weight's fraction takes whole samples, and at least one of an input."""
-        times, samples = self.weights.astype(int)[self.owners], np.unique(pieces.sample)
+    def draw(self, segments: Segments, rng: np.random.RandomState) -> Int[np.ndarray, "chosen"]:
+        """An epoch's segments. A weight's fraction takes whole samples, and at least one of an input."""
+        times, samples = self.weights.astype(int)[self.owners], np.unique(segments.sample)
         for number, weight in enumerate(self.weights.tolist()):
             if weight % 1:
                 own = samples[self.owners[samples] == number]
                 times[rng.permutation(own)[: max(round(weight % 1 * len(own)), int(weight < 1))]] += 1
-        return np.repeat(np.arange(len(pieces)), times[pieces.sample])
+        return np.repeat(np.arange(len(segments)), times[segments.sample])
 
-    def supervised_tokens(self, pieces: Segments) -> int:
+    def supervised_tokens(self, segments: Segments) -> int:
         """Of a mean epoch."""
-        return round(self.weights[self.owners[pieces.sample]] @ pieces.targets[:, 0])
+        return round(self.weights[self.owners[segments.sample]] @ segments.targets[:, 0])
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class DataSchedule:
     start: Position
     step_ends: Int[np.ndarray, "remaining"]
     learning_rates: Float[np.ndarray, "remaining"]
-    budget: Budget  # all supervised tokens, and the mean batch and peak step size of the last stage
+    budget: Budget  # all supervised tokens, and the mean batch and peak learning rate of the last stage
 
     @property
     def last_step(self) -> int:
@@ -105,8 +105,8 @@ class DataSchedule:
         return self.rows.select(np.arange(self.epoch_ends[0]))
 
     def steps(self) -> list[PlannedStep]:
-        numbers, sizes = itertools.count(self.start.step + 1), self.learning_rates.tolist()
-        return list(map(PlannedStep, numbers, self.step_rows(), sizes, self.step_ends.tolist()))
+        numbers, rates = itertools.count(self.start.step + 1), self.learning_rates.tolist()
+        return list(map(PlannedStep, numbers, self.step_rows(), rates, self.step_ends.tolist()))
 
     def steps_at_hand(self, features: FeatureDataset) -> int:
         """How many of the next steps need no more extraction."""
@@ -115,14 +115,60 @@ class DataSchedule:
         return int(self.step_ends.searchsorted(rows, side="right"))
 
     def step_rows(self) -> list[Int[np.ndarray, "rows"]]:
-        """Each remaining step's rows, those with the most anchors first, so that a round's are alike."""
+        """Each remaining step's rows, by falling anchor count, so that a microbatch's rows are alike."""
         anchors = self.rows.anchors
         spans = itertools.pairwise([self.start.row, *self.step_ends.tolist()])
         return [first + np.argsort(-anchors[first:end], kind="stable") for first, end in spans]
 
 
-def microbatches(rows: Int[np.ndarray, "rows"], devices: int) -> Int[np.ndarray, "rounds devices"]:
-    """A round is one row for each device."""
+def plan_schedule(
+    segments: Segments,
+    settings: ScheduleSettings,
+    grouping: Grouping,
+    seed: int,
+    start: Position,
+    repeats: Repeats | None = None,
+) -> DataSchedule:
+    """Replays the run from its first row, so that a resumed run has the rows of an unbroken one."""
+    epochs: list[RowPlan] = []
+    steps: list[_Step] = []
+    ahead, stages = 0, settings.all_stages
+    limit = settings.max_steps - start.step if settings.max_steps else math.inf
+    most_epochs = settings.epochs or (math.inf if settings.max_steps else 1)
+    while len(epochs) < most_epochs and (not epochs or ahead < limit or steps[-1].end < start.row):
+        rng = seeded(seed, _EPOCH, len(epochs))
+        before = steps[-1] if steps else _Step(0, 0, stages[0])
+        chosen = np.arange(len(segments))
+        if repeats:
+            chosen = repeats.draw(segments, seeded(seed, _DRAW, len(epochs)))
+        rows, more = _plan_epoch(segments, chosen, settings, stages, grouping, rng, before, start.row)
+        epochs.append(rows)
+        steps += more
+        ahead += sum(step.end > start.row for step in more)
+    epoch_ends = np.cumsum([len(rows) for rows in epochs])
+    per_epoch = sum(step.end <= len(epochs[0]) for step in steps)
+    past = len(steps) - ahead
+    steps = steps[: past + int(max(min(limit, ahead), 0))]
+    total, tokens = start.step + len(steps) - past, np.diff([0, *(step.trained for step in steps)])
+    peaks = np.array(
+        [default_peak(settings, total) if step.stage.lr is None else step.stage.lr for step in steps]
+    )
+    # A staged run resumes with the batches that it had, so its replayed steps are its real ones.
+    shares = schedule(settings, total, tokens if settings.stages and len(tokens) == total else None)
+    last_batch = round(tokens[[step.stage is steps[-1].stage for step in steps]].mean())
+    return DataSchedule(
+        RowPlan.join(epochs),
+        epoch_ends,
+        per_epoch,
+        start,
+        step_ends=np.array([step.end for step in steps[past:]], int),
+        learning_rates=peaks[past:] * shares[start.step :],
+        budget=Budget(steps[-1].trained, last_batch, float(peaks[-1])),
+    )
+
+
+def microbatches(rows: Int[np.ndarray, "rows"], devices: int) -> Int[np.ndarray, "microbatches devices"]:
+    """A microbatch is one row for each device."""
     return np.append(rows, np.full(-len(rows) % devices, NO_ROW)).reshape(-1, devices).astype(np.int32)
 
 
@@ -158,64 +204,18 @@ def cut_for_rows(
     samples: np.ndarray,
     settings: RowSettings,
     reach: int,
-    idle_pieces: bool = False,
+    idle_segments: bool = False,
 ) -> Segments:
     """An overlap of K - 1 keeps every target; the `reach` of a drafter's windows keeps their context too.
 
-    Idle pieces have no target. Runs of format version 1 have them in their rows.
+    Idle segments have no target. Runs of format version 1 have them in their rows.
     """
     length, least = settings.total_seq_len, settings.ttt_steps - 1
     if length <= least:
         raise UserError(f"--total-seq-len must be at least --ttt-steps, which is {settings.ttt_steps}.")
     overlap = max(least, min(least + reach, length // 2))
-    pieces = cut_segments(index, samples, length, settings.ttt_steps, overlap)
-    return pieces if idle_pieces else pieces[pieces.targets[:, 0] > 0]
-
-
-def plan_schedule(
-    pieces: Segments,
-    settings: ScheduleSettings,
-    grouping: Grouping,
-    seed: int,
-    start: Position,
-    repeats: Repeats | None = None,
-) -> DataSchedule:
-    """Replays the run from its first row, so that a resumed run has the rows of an unbroken one."""
-    epochs: list[RowPlan] = []
-    steps: list[_Step] = []
-    ahead, stages = 0, settings.all_stages
-    limit = settings.max_steps - start.step if settings.max_steps else math.inf
-    most_epochs = settings.epochs or (math.inf if settings.max_steps else 1)
-    while len(epochs) < most_epochs and (not epochs or ahead < limit or steps[-1].end < start.row):
-        rng = seeded(seed, _EPOCH, len(epochs))
-        before = steps[-1] if steps else _Step(0, 0, stages[0])
-        chosen = np.arange(len(pieces))
-        if repeats:
-            chosen = repeats.draw(pieces, seeded(seed, _DRAW, len(epochs)))
-        rows, more = _plan_epoch(pieces, chosen, settings, stages, grouping, rng, before, start.row)
-        epochs.append(rows)
-        steps += more
-        ahead += sum(step.end > start.row for step in more)
-    epoch_ends = np.cumsum([len(rows) for rows in epochs])
-    per_epoch = sum(step.end <= len(epochs[0]) for step in steps)
-    past = len(steps) - ahead
-    steps = steps[: past + int(max(min(limit, ahead), 0))]
-    total, tokens = start.step + len(steps) - past, np.diff([0, *(step.trained for step in steps)])
-    peaks = np.array(
-        [default_peak(settings, total) if step.stage.lr is None else step.stage.lr for step in steps]
-    )
-    # A staged run resumes with the batches that it had, so its replayed steps are its real ones.
-    shares = schedule(settings, total, tokens if settings.stages and len(tokens) == total else None)
-    last_batch = round(tokens[[step.stage is steps[-1].stage for step in steps]].mean())
-    return DataSchedule(
-        RowPlan.join(epochs),
-        epoch_ends,
-        per_epoch,
-        start,
-        step_ends=np.array([step.end for step in steps[past:]], int),
-        learning_rates=peaks[past:] * shares[start.step :],
-        budget=Budget(steps[-1].trained, last_batch, float(peaks[-1])),
-    )
+    segments = cut_segments(index, samples, length, settings.ttt_steps, overlap)
+    return segments if idle_segments else segments[segments.targets[:, 0] > 0]
 
 
 class _Step(NamedTuple):
@@ -225,7 +225,7 @@ class _Step(NamedTuple):
 
 
 def _plan_epoch(
-    pieces: Segments,
+    segments: Segments,
     drawn: Int[np.ndarray, "drawn"],
     settings: ScheduleSettings,
     stages: tuple[Stage, ...],
@@ -235,7 +235,7 @@ def _plan_epoch(
     resumed_row: int,
 ) -> tuple[RowPlan, list[_Step]]:
     def packed(chosen: np.ndarray, length: int) -> RowPlan:
-        return shuffle_rows(pack(pieces, chosen, length, settings.batch_size, rng), grouping.rows, rng)
+        return shuffle_rows(pack(segments, chosen, length, settings.batch_size, rng), grouping.rows, rng)
 
     rows, steps, first, trained = packed(drawn, before.stage.total_seq_len), [], 0, 0
     totals = _running_total(rows)

@@ -1,4 +1,4 @@
-"""Another trainer's dump as a feature set: indexed once, and then read where it lies."""
+"""Another trainer's dump as a dataset: indexed once, and then read where it lies."""
 
 import hashlib
 import marshal
@@ -25,28 +25,10 @@ from jaxdraft.data.dataset import (
     counts_of,
 )
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.storage.layouts import Layout, Record, find_layout
+from jaxdraft.storage.layouts import Form, Layout, Record, find_layout
 from jaxdraft.storage.tensor_files import DiskCache
 
 _CACHE_VERSION = 2
-
-
-class _Form(NamedTuple):
-    """What all samples of a feature set must share."""
-
-    num_boundaries: int
-    hidden_size: int
-    last_state_normed: bool
-
-    @classmethod
-    def of(cls, record: Record) -> "_Form":
-        return cls(record.num_boundaries, record.hidden_size, record.last_state_normed)
-
-    def __str__(self) -> str:
-        side = "after" if self.last_state_normed else "before"
-        return (
-            f"{self.num_boundaries} auxiliary states of {self.hidden_size} and a last state {side} the norm"
-        )
 
 
 class _Listing(NamedTuple):
@@ -76,7 +58,7 @@ class Dump(FeatureDataset):
 
         self._kept, self._counts = listing.kept, listing.token_counts
         self.index = SampleIndex(listing.lengths, listing.spans)
-        self._form = form = _Form.of(_open(layout, self._kept[0]))
+        self._form = form = _open(layout, self._kept[0]).form
         dtype = BFLOAT16 if listing.state_bytes[0] == 2 else np.dtype(np.float32)
         self.info = FeatureInfo(*layout.origin(form.num_boundaries), **form._asdict(), dtype=dtype)
 
@@ -84,7 +66,7 @@ class Dump(FeatureDataset):
         return counts_of(self._counts)
 
     def place(self, number: int) -> str:
-        return str(self._layout.paths[self._kept[number]])
+        return self._layout.paths[self._kept[number]]
 
     def sample(self, number: int) -> Sample:
         record = self._record(number)
@@ -101,12 +83,12 @@ class Dump(FeatureDataset):
 
     def _record(self, number: int) -> Record:
         record = _open(self._layout, self._kept[number])
-        if len(record.token_ids) != self.index.lengths[number] or _Form.of(record) != self._form:
+        if len(record.token_ids) != self.index.lengths[number] or record.form != self._form:
             raise BadSample("it has changed since this run began")
         return record
 
     def _example(self, record: Record, rows: slice) -> Example:
-        token_ids, hidden_size = record.token_ids[rows], record.hidden_size
+        token_ids, hidden_size = record.token_ids[rows], record.form.hidden_size
         parts = [states[rows].astype(self.info.dtype, copy=False) for states in record.states]
         parts = [part.reshape(len(token_ids), -1, hidden_size) for part in parts]
         *aux, last = parts if len(parts) > 1 else np.split(parts[0], [-1], axis=1)
@@ -122,9 +104,9 @@ def _open(layout: Layout, number: int) -> Record:
 
 
 def _scan(layout: Layout, skips: Skips) -> _Listing:
-    forms: dict[int, _Form] = {}
+    forms: dict[int, Form] = {}
     dtypes: set[np.dtype] = set()
-    counters: dict[_Form, TokenCounter] = defaultdict(TokenCounter)
+    counters: dict[Form, TokenCounter] = defaultdict(TokenCounter)
 
     def masks() -> Iterator[np.ndarray]:
         with console.progress("Indexing the dump", len(layout.paths)) as advance:
@@ -133,51 +115,51 @@ def _scan(layout: Layout, skips: Skips) -> _Listing:
                 try:
                     record = _open(layout, number)
                 except BadSample as error:
-                    skips.add(str(path), error)
+                    skips.add(path, error)
                     skips.check(len(layout.paths))
                     continue
-                forms[number] = _Form.of(record)
+                forms[number] = record.form
                 dtypes.update(states.dtype for states in record.states)
-                counters[forms[number]].add(record)
+                counters[record.form].add(record)
                 yield record.loss_mask
 
     index = SampleIndex.from_masks(masks())
     ((usual, _),) = Counter(forms.values()).most_common(1)
     for number, form in forms.items():
         if form != usual:
-            skips.add(str(layout.paths[number]), _odd_one_out(form, usual))
+            skips.add(layout.paths[number], _odd_one_out(form, usual))
     fitting = np.flatnonzero([form == usual for form in forms.values()])
     kept, index = np.array(list(forms))[fitting], index.select(fitting)
     state_bytes = np.array([2 if dtypes == {BFLOAT16} else 4])
     return _Listing(kept, index.lengths, index.spans, state_bytes, counters[usual].table())
 
 
-def _odd_one_out(form: _Form, usual: _Form) -> str:
+def _odd_one_out(form: Form, usual: Form) -> str:
     return f"it has {form}, and most samples have {usual}"
 
 
 def _report_left_out(layout: Layout, kept: np.ndarray, skips: Skips) -> bool:
     """Opens the samples that a cached listing lacks, since a fault may pass. False if one has passed."""
     try:
-        usual = _Form.of(_open(layout, kept[0]))
+        usual = _open(layout, kept[0]).form
     except BadSample:
         return False
     for number in np.flatnonzero(np.bincount(kept, minlength=len(layout.paths)) == 0).tolist():
         try:
-            form = _Form.of(_open(layout, number))
+            form = _open(layout, number).form
         except BadSample as error:
-            skips.add(str(layout.paths[number]), error)
+            skips.add(layout.paths[number], error)
             continue
         if form == usual:
             return False
-        skips.add(str(layout.paths[number]), _odd_one_out(form, usual))
+        skips.add(layout.paths[number], _odd_one_out(form, usual))
     return True
 
 
 def _fingerprint(root: Path, layout: Layout) -> str:
     """Changes when a file is added, removed or changed."""
     content = hashlib.sha256(bytes([_CACHE_VERSION]))
-    names = [*map(str, layout.shared_paths), *layout.paths.names]
+    names = [*map(str, layout.shared_paths), *layout.paths]
     # The dump may be named in another way the next time.
     content.update(os.fsencode("\0".join(["", *names]).replace(f"\0{root}/", "\0")))
     facts: list[int] = []

@@ -33,13 +33,82 @@ from jaxdraft.storage.prepared import PREPARED, Prepared, open_prepared
 from jaxdraft.storage.store import Store, holds_store
 from jaxdraft.storage.tensor_files import DiskCache
 
+UNREADABLE = 0
 
-def kind_of(path: Path | str) -> Literal["prepared", "features", "text"]:
-    """What a `--data-path` names. Features are a store, finished or not, or another trainer's dump."""
-    path = Path(path).expanduser()
-    if holds_store(path):
-        return "features"
-    return "prepared" if PREPARED.holds(path) else "features" if holds_dump(path) else "text"
+
+@dataclass(frozen=True)
+class Input:
+    path: Path
+    name: str  # as the user knows it, which for `run` is what `path` was made from
+    weight: float | None  # None for a validation set
+
+
+@dataclass(frozen=True)
+class OpenInputs:
+    """Samples are numbered through all inputs, in their order."""
+
+    inputs: tuple[Input, ...]
+    parts: tuple[Dataset, ...]
+    samples: Dataset
+    features: FeatureDataset | None  # the same samples, unless an input is prepared data
+    info: FeatureInfo
+    prepared: Mapping[Input, Prepared] = field(default_factory=dict)  # the inputs that have no states
+
+    def with_parts(self, parts: Sequence[Dataset]) -> "OpenInputs":
+        """With these datasets for the inputs."""
+        stored = [part.features for part in parts if part.features is not None]
+        if len(stored) < len(parts):
+            return replace(self, parts=tuple(parts), samples=Concat.of(parts), features=None)
+        features = ConcatFeatures(stored, self.info) if len(parts) > 1 else stored[0]
+        return replace(self, parts=tuple(parts), samples=features, features=features)
+
+    @property
+    def owners(self) -> Int[np.ndarray, "samples"]:
+        """The number of each sample's input."""
+        return np.repeat(np.arange(len(self.parts)), [len(part) for part in self.parts])
+
+    @property
+    def weights(self) -> Float[np.ndarray, "inputs"]:
+        return np.array([each.weight or 0.0 for each in self.inputs])
+
+    @property
+    def named_for_validation(self) -> np.ndarray:
+        """Whether each sample is in a validation set."""
+        return np.array([each.weight is None for each in self.inputs])[self.owners]
+
+
+def inputs_of(settings: MixSettings, data: Sequence[str | Path]) -> tuple[Input, ...]:
+    """Those to train on, and then the validation sets."""
+    weights = [*(settings.data_weights or [1.0] * len(data)), *[None] * len(settings.val_data_path)]
+    return tuple(
+        Input(Path(given).expanduser(), str(given), weight)
+        for given, weight in zip((*data, *settings.val_data_path), weights, strict=True)
+    )
+
+
+def open_inputs(
+    inputs: Sequence[Input],
+    boundaries: tuple[int, ...] | None,
+    new_info: Callable[[tuple[int, ...] | None], FeatureInfo],
+    skips: Skips,
+) -> OpenInputs:
+    """`new_info` describes the features that prepared data will get at the given boundaries."""
+    prepared = {each: open_prepared(each.path) for each in inputs if kind_of(each.path) == "prepared"}
+    stored = {each: _open_stored(each, boundaries, skips) for each in inputs if each not in prepared}
+    boundaries = boundaries or next((part.info.boundaries for part in stored.values()), None)
+    parts = [prepared[each] if each in prepared else stored[each] for each in inputs]
+    infos = [
+        prepared[each].feature_info(new_info(boundaries)) if each in prepared else stored[each].info
+        for each in inputs
+    ]
+    if len(parts) > 1:
+        require_mixable([each.name for each in inputs], infos)
+        _require_one_tokenizer(prepared)
+        for each, part in zip(inputs, parts, strict=True):
+            if not len(supervised_samples(part.index)):
+                raise UserError(f"{each.name} has no supervised token. `jaxdraft inspect` shows the masks.")
+    info = new_info(boundaries) if prepared else _common_info(inputs, infos)
+    return OpenInputs(tuple(inputs), (), Concat(()), None, info, prepared).with_parts(parts)
 
 
 def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureDataset:
@@ -58,11 +127,60 @@ def open_features(path: Path | str, boundaries: tuple[int, ...] | None, skips: S
     return features if boundaries is None else _with_boundaries(features, tuple(boundaries), path)
 
 
+def kind_of(path: Path | str) -> Literal["prepared", "features", "text"]:
+    """What a `--data-path` names. Features are a store, finished or not, or another trainer's dump."""
+    path = Path(path).expanduser()
+    if holds_store(path):
+        return "features"
+    return "prepared" if PREPARED.holds(path) else "features" if holds_dump(path) else "text"
+
+
 def no_states(path: Path) -> UserError:
     return UserError(
         f"{path} holds prepared data, which has no hidden states. Run `jaxdraft extract` on it, or train "
         "with --online."
     )
+
+
+def require_mixable(names: Sequence[str], infos: Sequence[FeatureInfo]) -> None:
+    for (one, first), (other, second) in itertools.combinations(zip(names, infos, strict=True), 2):
+        if reason := _difference(first, second):
+            raise UserError(f"{one} and {other} cannot be mixed: {reason}.")
+
+
+def sample_keys(samples: Dataset) -> Keys:
+    """Equal for samples with the same tokens and mask."""
+    if (keys := samples.known_keys()) is not None:
+        return keys
+    total = len(samples)
+    kept = DiskCache("keys", samples.fingerprint, samples.fingerprint, "the list of the samples")
+    if tables := kept.read():
+        return tables["keys"].view(np.uint64)
+    keys = np.full(total, UNREADABLE, np.uint64)
+    with console.progress("Listing the samples", total) as advance:
+        for number, sample in samples.samples(range(total)):
+            keys[number] = int.from_bytes(digest(sample)[:8])
+            advance()
+    if UNREADABLE not in keys:
+        kept.write({"keys": keys.view(np.int64)})
+    return keys
+
+
+def first_copies(keys: Keys, among: Bool[np.ndarray, "samples"]) -> Bool[np.ndarray, "samples"]:
+    numbers = np.flatnonzero(among)
+    return np.bincount(numbers[np.unique(keys[numbers], return_index=True)[1]], minlength=len(keys)) > 0
+
+
+def _open_stored(given: Input, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureDataset:
+    own = Skips(skips.max_share)  # A dump holds its bad samples against its own size.
+    features = open_features(given.path, boundaries, own)
+    skips.reasons |= own.reasons
+    if features.info.boundaries is None:
+        raise UserError(
+            f"{given.path} does not record which layers its states come from, and a wrong guess would train "
+            "well and serve badly. Give --target-layer-ids, as boundaries: i is the state after i layers."
+        )
+    return features
 
 
 def _with_boundaries(features: FeatureDataset, wanted: tuple[int, ...], path: Path) -> FeatureDataset:
@@ -112,99 +230,6 @@ class _SelectBoundaries(FeatureView):
             yield example
 
 
-@dataclass(frozen=True)
-class Input:
-    path: Path
-    name: str  # as the user knows it, which for `run` is what `path` was made from
-    weight: float | None  # None for a validation set
-
-
-def inputs_of(settings: MixSettings, data: Sequence[str | Path]) -> tuple[Input, ...]:
-    """Those to train on, and then the validation sets."""
-    weights = [*(settings.data_weights or [1.0] * len(data)), *[None] * len(settings.val_data_path)]
-    return tuple(
-        Input(Path(given).expanduser(), str(given), weight)
-        for given, weight in zip((*data, *settings.val_data_path), weights, strict=True)
-    )
-
-
-@dataclass(frozen=True)
-class OpenInputs:
-    """Samples are numbered through all inputs, in their order."""
-
-    inputs: tuple[Input, ...]
-    parts: tuple[Dataset, ...]
-    samples: Dataset
-    features: FeatureDataset | None  # the same samples, unless an input is prepared data
-    info: FeatureInfo
-    prepared: Mapping[Input, Prepared] = field(default_factory=dict)  # the inputs that have no states
-
-    def with_parts(self, parts: Sequence[Dataset]) -> "OpenInputs":
-        """With these datasets for the inputs."""
-        stored = [part.features for part in parts if part.features is not None]
-        if len(stored) < len(parts):
-            return replace(self, parts=tuple(parts), samples=Concat.of(parts), features=None)
-        features = ConcatFeatures(stored, self.info) if len(parts) > 1 else stored[0]
-        return replace(self, parts=tuple(parts), samples=features, features=features)
-
-    @property
-    def owners(self) -> Int[np.ndarray, "samples"]:
-        """The number of each sample's input."""
-        return np.repeat(np.arange(len(self.parts)), [len(part) for part in self.parts])
-
-    @property
-    def weights(self) -> Float[np.ndarray, "inputs"]:
-        return np.array([each.weight or 0.0 for each in self.inputs])
-
-    @property
-    def named_for_validation(self) -> np.ndarray:
-        """Whether each sample is in a validation set."""
-        return np.array([each.weight is None for each in self.inputs])[self.owners]
-
-
-def open_inputs(
-    inputs: Sequence[Input],
-    boundaries: tuple[int, ...] | None,
-    new_info: Callable[[tuple[int, ...] | None], FeatureInfo],
-    skips: Skips,
-) -> OpenInputs:
-    """`new_info` describes the features that prepared data will get at the given boundaries."""
-    prepared = {each: open_prepared(each.path) for each in inputs if kind_of(each.path) == "prepared"}
-    stored = {each: _open_stored(each, boundaries, skips) for each in inputs if each not in prepared}
-    boundaries = boundaries or next((part.info.boundaries for part in stored.values()), None)
-    parts = [prepared[each] if each in prepared else stored[each] for each in inputs]
-    infos = [
-        prepared[each].feature_info(new_info(boundaries)) if each in prepared else stored[each].info
-        for each in inputs
-    ]
-    if len(parts) > 1:
-        require_mixable([each.name for each in inputs], infos)
-        _require_one_tokenizer(prepared)
-        for each, part in zip(inputs, parts, strict=True):
-            if not len(supervised_samples(part.index)):
-                raise UserError(f"{each.name} has no supervised token. `jaxdraft inspect` shows the masks.")
-    info = new_info(boundaries) if prepared else _common_info(inputs, infos)
-    return OpenInputs(tuple(inputs), (), Concat(()), None, info, prepared).with_parts(parts)
-
-
-def _open_stored(given: Input, boundaries: tuple[int, ...] | None, skips: Skips) -> FeatureDataset:
-    own = Skips(skips.max_share)  # A dump holds its bad samples against its own size.
-    features = open_features(given.path, boundaries, own)
-    skips.reasons |= own.reasons
-    if features.info.boundaries is None:
-        raise UserError(
-            f"{given.path} does not record which layers its states come from, and a wrong guess would train "
-            "well and serve badly. Give --target-layer-ids, as boundaries: i is the state after i layers."
-        )
-    return features
-
-
-def require_mixable(names: Sequence[str], infos: Sequence[FeatureInfo]) -> None:
-    for (one, first), (other, second) in itertools.combinations(zip(names, infos, strict=True), 2):
-        if reason := _difference(first, second):
-            raise UserError(f"{one} and {other} cannot be mixed: {reason}.")
-
-
 def _difference(first: FeatureInfo, second: FeatureInfo) -> str | None:
     fingerprints = first.target_fingerprint, second.target_fingerprint
     if first.target and second.target and not hub.same_model(first.target, second.target, *fingerprints):
@@ -221,7 +246,7 @@ def _difference(first: FeatureInfo, second: FeatureInfo) -> str | None:
         sides = ("after", "before") if first.last_state_normed else ("before", "after")
         return (
             f"one has its last states from {sides[0]} the target's final norm and the other from {sides[1]} "
-            "it, and a run has one teacher. Train on them in turn, with --continue-from"
+            "it, and a run has one teacher. Train on them one after the other, with --continue-from"
         )
     if first.control and second.control:
         probes = [probe_from_text(info.control or "", info.num_boundaries) for info in (first, second)]
@@ -254,29 +279,3 @@ def _common_info(inputs: Sequence[Input], infos: Sequence[FeatureInfo]) -> Featu
             f"The inputs are not stored in one type, so the host decodes {', '.join(coded)}, which is slower."
         )
     return replace(common, target=next((info.target for info in infos if info.target), None))
-
-
-UNREADABLE = 0
-
-
-def sample_keys(samples: Dataset) -> Keys:
-    """Equal for samples with the same tokens and mask."""
-    if (keys := samples.known_keys()) is not None:
-        return keys
-    total = len(samples)
-    kept = DiskCache("keys", samples.fingerprint, samples.fingerprint, "the list of the samples")
-    if tables := kept.read():
-        return tables["keys"].view(np.uint64)
-    keys = np.full(total, UNREADABLE, np.uint64)
-    with console.progress("Listing the samples", total) as advance:
-        for number, sample in samples.samples(range(total)):
-            keys[number] = int.from_bytes(digest(sample)[:8])
-            advance()
-    if UNREADABLE not in keys:
-        kept.write({"keys": keys.view(np.int64)})
-    return keys
-
-
-def first_copies(keys: Keys, among: Bool[np.ndarray, "samples"]) -> Bool[np.ndarray, "samples"]:
-    numbers = np.flatnonzero(among)
-    return np.bincount(numbers[np.unique(keys[numbers], return_index=True)[1]], minlength=len(keys)) > 0

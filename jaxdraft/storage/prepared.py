@@ -1,7 +1,4 @@
-"""One shard of prepared data: the samples of consecutive conversations, in a safetensors file.
-
-Prepared data: token ids and loss masks in numbered shards, and a manifest that says when all are there.
-"""
+"""Prepared data: token ids and loss masks in numbered shards, and a manifest that says when all are there."""
 
 import hashlib
 import itertools
@@ -27,6 +24,8 @@ from jaxdraft.storage.tensor_files import open_tensors, shard_path
 _ID_BYTES = 4
 _CHANGED = "it is damaged"
 
+PREPARED = files.Format("prepared-data", 2)
+
 
 @dataclass
 class Outcome:
@@ -38,50 +37,61 @@ class Outcome:
     skipped: str | None = None  # the reason
 
 
-def write_shard(path: Path, outcomes: list[Outcome], origin: dict[str, Any] | None = None) -> None:
-    """`origin` is the part of the manifest that says what the data is made from."""
-    samples = [sample for outcome in outcomes for sample in outcome.samples]
-    index = SampleIndex.from_masks(sample.loss_mask for sample in samples)
-    counts = sum((outcome.counts for outcome in outcomes), Counter[str]())
-    counts.update(
-        conversations=len(outcomes),
-        samples=len(samples),
-        tokens=int(index.lengths.sum()),
-        supervised_tokens=index.supervised_tokens,
-    )
-    notes = {
-        "name": path.name,
-        "origin": origin or {},
-        "places": [outcome.place for outcome in outcomes for _ in outcome.samples],
-        "skipped": [(outcome.place, outcome.skipped) for outcome in outcomes if outcome.skipped],
-        "counts": counts,
-    }
-    text = json.dumps(notes, sort_keys=True)
-    ids = [np.ascontiguousarray(sample.token_ids, np.int32) for sample in samples]
-    tables = {
-        "lengths": index.lengths,
-        "spans": np.ascontiguousarray(index.spans),
-        "checksums": np.array([zlib.crc32(each.data) for each in ids], np.int64),
-    }
-    tensors = tables | {
-        "seal": np.array([_seal(text, tables)], np.int64),
-        "token_ids": np.concatenate([np.zeros(0, np.int32), *ids]),
-    }
-    with files.atomic(path) as partial:
-        partial.write_bytes(save(tensors, {"notes": text}))
+class Prepared(Concat):
+    """A finished folder. Only the index is kept in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        if not manifest["complete"]:
+            raise UserError(f"{folder} is unfinished. Run the same `jaxdraft prepare` again to continue it.")
+        self.folder = folder
+        self.target_fingerprint: str = manifest.get(hub.FINGERPRINT, "")
+        self.target: str = hub.locate(manifest["target"], folder, self.target_fingerprint)
+        self.tokenizer_digest: str | None = manifest.get("tokenizer_vocabulary_digest")  # if made from text
+        self._shards = [
+            own_shard(shard_path(folder, number), manifest) for number in range(manifest["shards"])
+        ]
+        super().__init__(self._shards)
+        if self.index.lengths.sum() != manifest["counts"]["tokens"]:
+            raise _damaged(folder / files.MANIFEST, "it does not fit the shards")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells this data from any other, without reading its samples one by one."""
+        content = hashlib.sha256()
+        for shard in self._shards:
+            tensors = open_tensors(shard.path)
+            # Version 1 has no checksums of its samples.
+            for name in ("lengths", "spans", "checksums" if "checksums" in tensors else "token_ids"):
+                content.update(tensors[name][:].tobytes())
+        return content.hexdigest()
+
+    def feature_info(self, new: FeatureInfo) -> FeatureInfo:
+        """Of features like the `new` ones, from the target that this data was prepared for."""
+        return replace(new, target=self.target, target_fingerprint=self.target_fingerprint)
 
 
-def _seal(notes: str, tables: dict[str, np.ndarray]) -> int:
-    return zlib.crc32(notes.encode() + b"".join(tables[name].tobytes() for name in sorted(tables)))
+def open_prepared(folder: Path | str) -> Prepared:
+    return Prepared(Path(folder).expanduser())
 
 
-def damaged(path: Path, reason: str) -> DamagedFile:
-    return DamagedFile(path, f"{reason}. Run the `jaxdraft prepare` that made it again, which mends it")
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Version 1 has no checksum, so the fields that every reader needs are looked for."""
+    try:
+        manifest = PREPARED.read(folder)
+    except DamagedFile as error:
+        raise _damaged(error.path, error.reason) from None
+    match manifest:
+        case {"target": str(), "complete": True, "shards": int(n), "counts": {"tokens": int()}} if n:
+            return manifest
+        case {"target": str(), "complete": False}:
+            return manifest
+    raise DamagedFile(folder / files.MANIFEST, "it is damaged. Prepare the data again, in a new folder")
 
 
 @dataclass(eq=False)
 class Shard(Dataset):
-    """Knows where its samples lie, by their slot. Holds no file open, and checks ids as they are read."""
+    """The samples of consecutive conversations. Holds no file open, and checks ids as they are read."""
 
     path: Path
     index: SampleIndex
@@ -123,17 +133,50 @@ class Shard(Dataset):
                 file.seek(self.offset + _ID_BYTES * int(self.starts[first]))
                 count = file.readinto(ids.data)
         except OSError as error:
-            raise damaged(self.path, str(error.strerror)) from None
+            raise _damaged(self.path, str(error.strerror)) from None
         if count < ids.nbytes:
-            raise damaged(self.path, "it is cut short")
+            raise _damaged(self.path, "it is cut short")
         if self.checksums is None:
             sound = ids.min(initial=0) >= 0
         else:
             found = [zlib.crc32(ids.data[start:end]) for start, end in itertools.pairwise(edges)]
             sound = found == self.checksums[first:stop].tolist()
         if not sound:
-            raise damaged(self.path, _CHANGED)
+            raise _damaged(self.path, _CHANGED)
         return ids
+
+
+def write_shard(path: Path, outcomes: list[Outcome], origin: dict[str, Any] | None = None) -> None:
+    """`origin` is the part of the manifest that says what the data is made from."""
+    samples = [sample for outcome in outcomes for sample in outcome.samples]
+    index = SampleIndex.from_masks(sample.loss_mask for sample in samples)
+    counts = sum((outcome.counts for outcome in outcomes), Counter[str]())
+    counts.update(
+        conversations=len(outcomes),
+        samples=len(samples),
+        tokens=int(index.lengths.sum()),
+        supervised_tokens=index.supervised_tokens,
+    )
+    notes = {
+        "name": path.name,
+        "origin": origin or {},
+        "places": [outcome.place for outcome in outcomes for _ in outcome.samples],
+        "skipped": [(outcome.place, outcome.skipped) for outcome in outcomes if outcome.skipped],
+        "counts": counts,
+    }
+    text = json.dumps(notes, sort_keys=True)
+    ids = [np.ascontiguousarray(sample.token_ids, np.int32) for sample in samples]
+    tables = {
+        "lengths": index.lengths,
+        "spans": np.ascontiguousarray(index.spans),
+        "checksums": np.array([zlib.crc32(each.data) for each in ids], np.int64),
+    }
+    tensors = tables | {
+        "seal": np.array([_checksum(text, tables)], np.int64),
+        "token_ids": np.concatenate([np.zeros(0, np.int32), *ids]),
+    }
+    with files.atomic(path) as partial:
+        partial.write_bytes(save(tensors, {"notes": text}))
 
 
 def open_shard(path: Path) -> tuple[Shard, dict[str, Any]]:
@@ -146,18 +189,39 @@ def open_shard(path: Path) -> tuple[Shard, dict[str, Any]]:
         if len(tables) == 2:
             sound = _adds_up(index, tokens, notes)
         else:
-            sound, checksums = tables.pop("seal").item() == _seal(text, tables), tables["checksums"]
+            sound, checksums = tables.pop("seal").item() == _checksum(text, tables), tables["checksums"]
     except FileNotFoundError:
-        raise damaged(path, "it is missing") from None
+        raise _damaged(path, "it is missing") from None
     except (SafetensorError, OSError, LookupError, TypeError, ValueError):
         sound = False
     if not sound:
-        raise damaged(path, _CHANGED)
+        raise _damaged(path, _CHANGED)
     # safetensors stores the narrowest type last.
     offset = path.stat().st_size - _ID_BYTES * tokens
-    return Shard(
-        path, index, np.cumulative_sum(index.lengths, include_initial=True), offset, checksums
-    ), notes
+    starts = np.cumulative_sum(index.lengths, include_initial=True)
+    return Shard(path, index, starts, offset, checksums), notes
+
+
+def own_shard(path: Path, manifest: dict[str, Any]) -> Shard:
+    """Refuses a sound shard too, if it was written for another folder or under another name."""
+    shard, notes = open_shard(path)
+    if shard.checksums is None:
+        belongs = manifest["version"] == 1
+    else:
+        # The target's folder may have moved since.
+        origin = notes["origin"] | {"target": manifest["target"]}
+        belongs = notes["name"] == path.name and not files.differences(manifest, origin)
+    if not belongs:
+        raise _damaged(path, "it is a copy of another shard")
+    return shard
+
+
+def _checksum(notes: str, tables: dict[str, np.ndarray]) -> int:
+    return zlib.crc32(notes.encode() + b"".join(tables[name].tobytes() for name in sorted(tables)))
+
+
+def _damaged(path: Path, reason: str) -> DamagedFile:
+    return DamagedFile(path, f"{reason}. Run the `jaxdraft prepare` that made it again, which repairs it")
 
 
 def _adds_up(index: SampleIndex, tokens: int, notes: dict[str, Any]) -> bool:
@@ -173,72 +237,3 @@ def _adds_up(index: SampleIndex, tokens: int, notes: dict[str, Any]) -> bool:
         and (np.diff(edges, prepend=0) >= 0).all()
         and (stops <= index.lengths[slots]).all()
     )
-
-
-PREPARED = files.Format("prepared-data", 2)
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Version 1 has no checksum, so the fields that every reader needs are looked for."""
-    try:
-        manifest = PREPARED.read(folder)
-    except DamagedFile as error:
-        raise damaged(error.path, error.reason) from None
-    match manifest:
-        case {"target": str(), "complete": True, "shards": int(n), "counts": {"tokens": int()}} if n:
-            return manifest
-        case {"target": str(), "complete": False}:
-            return manifest
-    raise DamagedFile(folder / files.MANIFEST, "it is damaged. Prepare the data again, in a new folder")
-
-
-def own_shard(path: Path, manifest: dict[str, Any]) -> Shard:
-    """Refuses a sound shard too, if it was written for another folder or under another name."""
-    shard, notes = open_shard(path)
-    if shard.checksums is None:
-        belongs = manifest["version"] == 1
-    else:
-        # The target's folder may have moved since.
-        origin = notes["origin"] | {"target": manifest["target"]}
-        belongs = notes["name"] == path.name and not files.differences(manifest, origin)
-    if not belongs:
-        raise damaged(path, "it is a copy of another shard")
-    return shard
-
-
-class Prepared(Concat):
-    """A finished folder. Only the index is kept in memory."""
-
-    def __init__(self, folder: Path) -> None:
-        manifest = read_manifest(folder)
-        if not manifest["complete"]:
-            raise UserError(f"{folder} is unfinished. Run the same `jaxdraft prepare` again to continue it.")
-        self.folder = folder
-        self.target_fingerprint: str = manifest.get(hub.FINGERPRINT, "")
-        self.target: str = hub.locate(manifest["target"], folder, self.target_fingerprint)
-        self.tokenizer_digest: str | None = manifest.get("tokenizer_vocabulary_digest")  # if made from text
-        self._shards = [
-            own_shard(shard_path(folder, number), manifest) for number in range(manifest["shards"])
-        ]
-        super().__init__(self._shards)
-        if self.index.lengths.sum() != manifest["counts"]["tokens"]:
-            raise damaged(folder / files.MANIFEST, "it does not fit the shards")
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Tells this data from any other, without reading its samples one by one."""
-        content = hashlib.sha256()
-        for shard in self._shards:
-            tensors = open_tensors(shard.path)
-            # Version 1 has no checksums of its samples.
-            for name in ("lengths", "spans", "checksums" if "checksums" in tensors else "token_ids"):
-                content.update(tensors[name][:].tobytes())
-        return content.hexdigest()
-
-    def feature_info(self, new: FeatureInfo) -> FeatureInfo:
-        """Of features like the `new` ones, from the target that this data was prepared for."""
-        return replace(new, target=self.target, target_fingerprint=self.target_fingerprint)
-
-
-def open_prepared(folder: Path | str) -> Prepared:
-    return Prepared(Path(folder).expanduser())

@@ -44,7 +44,7 @@ _BLOCK = 1 << 14
 _BYTES_AT_ONCE = 1 << 25
 _CHECKSUMS = "checksums"
 _OPENING = b'{"__metadata__":{"crc32":"'
-_SEALED_FROM = len(_OPENING) + 8
+_CHECKED_FROM = len(_OPENING) + 8
 _CHANGED = "it has changed since it was written"
 # An odd weight lets no change of one word go unseen, and distinct weights see words that changed places.
 _WEIGHTS = np.arange(1, _BLOCK // 4, 2, dtype=np.uint64)
@@ -86,14 +86,14 @@ class _Blocks:
     path: Path
     start: int
     stop: int  # The checksums start here.
-    seal: int
+    checksum: int
 
     def read(self, offset: int, count: int) -> memoryview:
         first, lead = divmod(offset - self.start, _BLOCK)
         blocks = -(-(lead + count) // _BLOCK)
         data = read_bytes(self.path, offset - lead, min(blocks * _BLOCK, self.stop - offset + lead))
         written = read_bytes(self.path, self.stop + 8 * first, 8 * blocks)
-        if (_sums(data) + _salts(self.seal, first, blocks)).tobytes() != bytes(written):
+        if (_sums(data) + _salts(self.checksum, first, blocks)).tobytes() != bytes(written):
             raise DamagedFile(self.path, _CHANGED)
         return data[lead : lead + count]
 
@@ -113,9 +113,9 @@ class CheckedFile:
     _blocks: _Blocks
 
     @property
-    def seal(self) -> int:
+    def checksum(self) -> int:
         """Tells this file from one with other content."""
-        return self._blocks.seal
+        return self._blocks.checksum
 
     def read_all(self) -> None:
         blocks = self._blocks
@@ -125,7 +125,7 @@ class CheckedFile:
 
 def open_tensors(path: Path, header: bytes | None = None) -> dict[str, StoredArray]:
     """Reads a safetensors header, and checks that the file holds all that it promises."""
-    header = read_header(path) if header is None else header
+    header = _read_header(path) if header is None else header
     data_start = 8 + len(header)
     tensors, extents = {}, [(0, 0)]
     try:
@@ -149,48 +149,48 @@ def open_tensors(path: Path, header: bytes | None = None) -> dict[str, StoredArr
 
 
 def open_checked(path: Path) -> CheckedFile:
-    text = read_header(path)
-    seal = zlib.crc32(text[_SEALED_FROM:])
-    if text[:_SEALED_FROM] != b"%s%08x" % (_OPENING, seal):
+    text = _read_header(path)
+    checksum = zlib.crc32(text[_CHECKED_FROM:])
+    if text[:_CHECKED_FROM] != b"%s%08x" % (_OPENING, checksum):
         raise DamagedFile(path, _CHANGED)
     tensors = open_tensors(path, text)
-    blocks = _Blocks(path, 8 + len(text), tensors.pop(_CHECKSUMS).offset, seal)
+    blocks = _Blocks(path, 8 + len(text), tensors.pop(_CHECKSUMS).offset, checksum)
     checked = {name: _CheckedArray(path, t.offset, t.dtype, t.shape, blocks) for name, t in tensors.items()}
     return CheckedFile({**checked}, json.loads(json.loads(text)["__metadata__"]["notes"]), blocks)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Sequence[np.ndarray]]) -> None:
     """Writes a safetensors file atomically. Each tensor is given as pieces that join along the first axis."""
-    header, _ = lay_out(tensors)
+    header, _ = _lay_out(tensors)
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with files.atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        write_pieces(file, [tensors[name] for name in header])
+        _write_pieces(file, [tensors[name] for name in header])
 
 
 def write_checked(path: Path, tensors: Mapping[str, Sequence[np.ndarray]], notes: dict[str, Any]) -> int:
-    """As `write_tensors`. Returns the seal."""
-    entries, size = lay_out(tensors)
+    """As `write_tensors`. Returns the file's checksum."""
+    entries, size = _lay_out(tensors)
     blocks = -(-size // _BLOCK)
     table = {"dtype": "U8", "shape": [blocks, 8], "data_offsets": [size, size + 8 * blocks]}
 
     def header(content: int) -> bytes:
         metadata = {"crc32": "0" * 8, "content": f"{content:08x}", "notes": json.dumps(notes)}
         text = json.dumps({"__metadata__": metadata, **entries, _CHECKSUMS: table}, separators=(",", ":"))
-        return (text + " " * (-len(text) % 8)).encode()[_SEALED_FROM:]
+        return (text + " " * (-len(text) % 8)).encode()[_CHECKED_FROM:]
 
-    start = 8 + _SEALED_FROM + len(header(0))
+    start = 8 + _CHECKED_FROM + len(header(0))
     with files.atomic(path) as partial, partial.open("wb") as file:
         file.write(bytes(start))
-        write_pieces(file, [tensors[name] for name in entries])
+        _write_pieces(file, [tensors[name] for name in entries])
         file.flush()
         sums = _sums(read_bytes(partial, start, size))
-        seal = zlib.crc32(text := header(zlib.crc32(sums.data)))
-        file.write((sums + _salts(seal, 0, blocks)).data)
+        checksum = zlib.crc32(text := header(zlib.crc32(sums.data)))
+        file.write((sums + _salts(checksum, 0, blocks)).data)
         file.seek(0)
-        file.write((start - 8).to_bytes(8, "little") + b"%s%08x%s" % (_OPENING, seal, text))
-    return seal
+        file.write((start - 8).to_bytes(8, "little") + b"%s%08x%s" % (_OPENING, checksum, text))
+    return checksum
 
 
 class DiskCache:
@@ -249,14 +249,14 @@ def read_bytes(path: Path, offset: int, count: int) -> memoryview:
         raise DamagedFile(path, str(error.strerror)) from error
 
 
-def read_header(path: Path) -> bytes:
+def _read_header(path: Path) -> bytes:
     size = int.from_bytes(read_bytes(path, 0, 8), "little")
     if size > _MAX_HEADER_BYTES:
         raise DamagedFile(path, "it is not a safetensors file of features")
     return bytes(read_bytes(path, 8, size))
 
 
-def lay_out(tensors: Mapping[str, Sequence[np.ndarray]]) -> tuple[dict[str, Any], int]:
+def _lay_out(tensors: Mapping[str, Sequence[np.ndarray]]) -> tuple[dict[str, Any], int]:
     """The header's entries in the order of the file, and the bytes of all tensors."""
     names = sorted(tensors, key=lambda name: -tensors[name][0].itemsize)  # keeps every tensor aligned
     header, end = {}, 0
@@ -268,7 +268,7 @@ def lay_out(tensors: Mapping[str, Sequence[np.ndarray]]) -> tuple[dict[str, Any]
     return header, end
 
 
-def write_pieces(file: BinaryIO, tensors: Sequence[Sequence[np.ndarray]]) -> None:
+def _write_pieces(file: BinaryIO, tensors: Sequence[Sequence[np.ndarray]]) -> None:
     for piece in itertools.chain.from_iterable(tensors):
         file.write(piece.ravel().view(np.uint8).data)
 
@@ -283,6 +283,6 @@ def _sums(data: memoryview) -> UInt64[np.ndarray, "blocks"]:
     return np.concatenate([np.einsum("bw,w->b", each, _WEIGHTS) for each in words])
 
 
-def _salts(seal: int, first: int, count: int) -> UInt64[np.ndarray, "blocks"]:
-    """They tie a checksum to its file and place, and make that of a block of zeros other than zero."""
-    return np.arange(first + 1, first + count + 1, dtype=np.uint64) + np.uint64(seal << 32)
+def _salts(checksum: int, first: int, count: int) -> UInt64[np.ndarray, "blocks"]:
+    """They tie a block's checksum to its file and position, and keep that of zeros from being zero."""
+    return np.arange(first + 1, first + count + 1, dtype=np.uint64) + np.uint64(checksum << 32)

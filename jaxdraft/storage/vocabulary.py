@@ -27,7 +27,7 @@ def count_draft_ids(
     draft_vocab_size: int,
     weights: Float[np.ndarray, "samples"] | None = None,
 ) -> DraftIds:
-    """The ids that the numbered samples supervise most often. Ties, and unused places, go to lower ids.
+    """The ids that the numbered samples supervise most often. Ties, and unused slots, go to lower ids.
 
     `weights` says how often each sample of the whole set counts.
     """
@@ -37,6 +37,70 @@ def count_draft_ids(
     for weight in np.unique(times):
         counts += weight * _kept_count(samples, chosen[times == weight], vocab_size)
     return _most_frequent(counts, draft_vocab_size)
+
+
+def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:
+    """The draft vocabulary that a dump brings, if it has the given size, or any size for None.
+
+    Maps come first, and then speculators' token counts.
+    """
+    folder = Path(folder)
+    if draft_vocab_size is not None and draft_vocab_size >= vocab_size:
+        return None
+    found: dict[int, DraftIds] = {}
+    for d2t, t2d in _map_files(folder, draft_vocab_size):
+        ids = read_draft_ids(d2t, t2d if t2d.is_file() else None, vocab_size)
+        if draft_vocab_size == len(ids):
+            return ids
+        found.setdefault(len(ids), ids)
+    if draft_vocab_size is not None:
+        counts = folder / "token_freq.pt"
+        return (
+            _most_frequent(_read_counts(counts, vocab_size), draft_vocab_size) if counts.is_file() else None
+        )
+    if len(found) > 1:
+        raise UserError(
+            f"{folder} has draft vocabularies of the sizes {sorted(found)}. Choose with --draft-vocab-size."
+        )
+    return next(iter(found.values()), None)
+
+
+def read_draft_ids(d2t_path: Path | None, t2d_path: Path | None, vocab_size: int) -> DraftIds:
+    """Each file is a NumPy array, or a PyTorch file with the map or, as SpecForge writes, a dict of both."""
+    d2t = None if d2t_path is None else _read_map(Path(d2t_path), "d2t")
+    t2d = None if t2d_path is None else _read_map(Path(t2d_path), "t2d")
+    source = " and ".join(dict.fromkeys(str(path) for path in (d2t_path, t2d_path) if path))
+    return draft_ids_from_maps(d2t, t2d, vocab_size, source)
+
+
+def maps_of(draft_ids: DraftIds, vocab_size: int) -> tuple[DraftIds, Bool[np.ndarray, "vocab"]]:
+    """The maps that engines load: `d2t`, each draft id's offset to its target id, and the mask `t2d`."""
+    t2d = np.zeros(vocab_size, bool)
+    t2d[draft_ids] = True
+    return np.asarray(draft_ids, np.int64) - np.arange(len(draft_ids)), t2d
+
+
+def draft_ids_from_maps(
+    d2t: np.ndarray | None, t2d: np.ndarray | None, vocab_size: int, source: str
+) -> DraftIds:
+    """The inverse of `maps_of`, from either map or both. With neither, it is the whole vocabulary."""
+    masked = None if t2d is None else _masked_ids(np.asarray(t2d), vocab_size, source)
+    if d2t is None:
+        return np.arange(vocab_size) if masked is None else masked
+    d2t = np.asarray(d2t)
+    if d2t.ndim != 1 or d2t.size == 0 or d2t.dtype.kind not in "iu":
+        raise UserError(f"{source}: d2t must be a list of integers, and is {d2t.dtype} {list(d2t.shape)}.")
+    ids = d2t.astype(np.int64) + np.arange(len(d2t))
+    if ids.min() < 0 or ids.max() >= vocab_size or (np.diff(ids) <= 0).any():
+        raise UserError(
+            f"{source}: d2t must hold offsets, so that i + d2t[i] ascends within the target's {vocab_size:,} "
+            f"ids, and those run from {ids.min():,} to {ids.max():,}. Give the maps made for this target."
+        )
+    if masked is not None and not np.array_equal(ids, masked):
+        raise UserError(
+            f"{source}: d2t and t2d name different tokens. Give two maps that were made together."
+        )
+    return ids
 
 
 def _kept_count(samples: Dataset, chosen: np.ndarray, vocab_size: int) -> Int[np.ndarray, "vocab"]:
@@ -81,36 +145,6 @@ def _most_frequent(counts: np.ndarray, draft_vocab_size: int) -> DraftIds:
     return np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
 
 
-def maps_of(draft_ids: DraftIds, vocab_size: int) -> tuple[DraftIds, Bool[np.ndarray, "vocab"]]:
-    """The maps that engines load: `d2t`, each draft id's offset to its target id, and the mask `t2d`."""
-    t2d = np.zeros(vocab_size, bool)
-    t2d[draft_ids] = True
-    return np.asarray(draft_ids, np.int64) - np.arange(len(draft_ids)), t2d
-
-
-def draft_ids_from_maps(
-    d2t: np.ndarray | None, t2d: np.ndarray | None, vocab_size: int, source: str
-) -> DraftIds:
-    """The inverse of `maps_of`, from either map or both. With neither, it is the whole vocabulary."""
-    masked = None if t2d is None else _masked_ids(np.asarray(t2d), vocab_size, source)
-    if d2t is None:
-        return np.arange(vocab_size) if masked is None else masked
-    d2t = np.asarray(d2t)
-    if d2t.ndim != 1 or d2t.size == 0 or d2t.dtype.kind not in "iu":
-        raise UserError(f"{source}: d2t must be a list of integers, and is {d2t.dtype} {list(d2t.shape)}.")
-    ids = d2t.astype(np.int64) + np.arange(len(d2t))
-    if ids.min() < 0 or ids.max() >= vocab_size or (np.diff(ids) <= 0).any():
-        raise UserError(
-            f"{source}: d2t must hold offsets, so that i + d2t[i] ascends within the target's {vocab_size:,} "
-            f"ids, and those run from {ids.min():,} to {ids.max():,}. Give the maps made for this target."
-        )
-    if masked is not None and not np.array_equal(ids, masked):
-        raise UserError(
-            f"{source}: d2t and t2d name different tokens. Give two maps that were made together."
-        )
-    return ids
-
-
 def _masked_ids(t2d: np.ndarray, vocab_size: int, source: str) -> DraftIds:
     if t2d.shape != (vocab_size,) or not np.isin(t2d, (0, 1)).all() or not t2d.any():
         raise UserError(
@@ -118,14 +152,6 @@ def _masked_ids(t2d: np.ndarray, vocab_size: int, source: str) -> DraftIds:
             f"{t2d.dtype} {list(t2d.shape)}. Give the maps made for this target."
         )
     return np.flatnonzero(t2d)
-
-
-def read_draft_ids(d2t_path: Path | None, t2d_path: Path | None, vocab_size: int) -> DraftIds:
-    """Each file is a NumPy array, or a PyTorch file with the map or, as SpecForge writes, a dict of both."""
-    d2t = None if d2t_path is None else _read_map(Path(d2t_path), "d2t")
-    t2d = None if t2d_path is None else _read_map(Path(t2d_path), "t2d")
-    source = " and ".join(dict.fromkeys(str(path) for path in (d2t_path, t2d_path) if path))
-    return draft_ids_from_maps(d2t, t2d, vocab_size, source)
 
 
 def _read_map(path: Path, name: str) -> np.ndarray:
@@ -143,36 +169,10 @@ def _read_map(path: Path, name: str) -> np.ndarray:
     return values
 
 
-def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:
-    """The draft vocabulary that a dump brings, if it has the given size, or any size for None.
-
-    Maps come first, and then speculators' token counts.
-    """
-    folder = Path(folder)
-    if draft_vocab_size is not None and draft_vocab_size >= vocab_size:
-        return None
-    found: dict[int, DraftIds] = {}
-    for d2t, t2d in _map_files(folder, draft_vocab_size):
-        ids = read_draft_ids(d2t, t2d if t2d.is_file() else None, vocab_size)
-        if draft_vocab_size == len(ids):
-            return ids
-        found.setdefault(len(ids), ids)
-    if draft_vocab_size is not None:
-        counts = folder / "token_freq.pt"
-        return (
-            _most_frequent(_read_counts(counts, vocab_size), draft_vocab_size) if counts.is_file() else None
-        )
-    if len(found) > 1:
-        raise UserError(
-            f"{folder} has draft vocabularies of the sizes {sorted(found)}. Choose with --draft-vocab-size."
-        )
-    return next(iter(found.values()), None)
-
-
 def _map_files(folder: Path, draft_vocab_size: int | None) -> list[tuple[Path, Path]]:
     patterns = (f"d2t-{draft_vocab_size or '*'}.npy", "d2t.npy", "d2t.pt", "vocab_mapping.pt")
-    places = (folder, folder / "vocab_mapping")
-    paths = [path for pattern in patterns for place in places for path in sorted(place.glob(pattern))]
+    folders = (folder, folder / "vocab_mapping")
+    paths = [path for pattern in patterns for each in folders for path in sorted(each.glob(pattern))]
     return [(path, path.with_name(path.name.replace("d2t", "t2d"))) for path in paths]
 
 

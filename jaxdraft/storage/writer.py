@@ -29,6 +29,7 @@ SHARD_BYTES = 64 << 20
 WAITING_BYTES = 256 << 20
 # A shard also ends after this time, which bounds the work that a kill loses.
 _SHARD_SECONDS = 60
+_OF_THE_INDEX = "samples", "tokens", "index"  # keys that only a complete store's manifest has
 
 _CHUNK_BYTES = 16 << 20
 # The host is called the limit when the caller has waited this long, and for this share of the time.
@@ -37,9 +38,11 @@ _SECONDS_BETWEEN_NOTES = 600
 
 
 class Contents:
+    """What a store's shards hold, found from the shards themselves."""
+
     def __init__(self, folder: Path, version: int) -> None:
         self.index: Index | None = None  # the last one written, if it is sound
-        self.seals: dict[int, int] = {}  # of the sound shards, by their number
+        self.checksums: dict[int, int] = {}  # of the sound shards, by their number
         self.damaged: list[int] = []
         self.at_hand: dict[Place, Sample] = {}  # those that are not on the disk yet, or are being surveyed
         at_hand, shard_of = self.at_hand, lru_cache(256)(lambda number: Shard(shard_path(folder, number)))
@@ -47,13 +50,13 @@ class Contents:
         self.prefixes = PrefixIndex(lambda place: at_hand.get(place) or on_disk(place), version < 3)
         self.places = self.prefixes.places  # of each digest whose states are all there
 
-    def _add(self, number: int, shard: Shard, digests: list[bytes], samples: list[Sample]) -> None:
-        self.seals[number] = shard.seal
+    def add_shard(self, number: int, shard: Shard, digests: list[bytes], samples: list[Sample]) -> None:
+        self.checksums[number] = shard.checksum
         self.at_hand |= {(number, slot): sample for slot, sample in enumerate(samples)}
         for slot, key in enumerate(digests):
             if samples:
-                own_last, borrowed = shard.last_source(slot) is None, shard.borrowed[slot].tolist()
-                self.prefixes.add(key, (number, slot), samples[slot], own_last, borrowed)
+                own_last, shared_rows = shard.last_source(slot) is None, shard.shared_rows[slot].tolist()
+                self.prefixes.add(key, (number, slot), samples[slot], own_last, shared_rows)
             else:  # Version 1 shares nothing.
                 self.places[key] = number, slot
         self.at_hand.clear()
@@ -68,7 +71,7 @@ class StoreWriter:
     """
 
     def __init__(self, folder: Path, info: FeatureInfo, storage: Storage, command: str | None = None) -> None:
-        self._folder, self._info, self._storage = folder, info, storage
+        self._folder, self._info = folder, info
         self.codec = CODECS[storage]
         self._identity = {
             "target": info.target,
@@ -112,8 +115,8 @@ class StoreWriter:
     def survey(self, read_all: bool) -> Contents:
         """Finds the samples in the sound shards. States are read if asked, or if a reader has met damage."""
         self._flush()
-        self._contents = survey(self._folder, self.manifest, read_all)
-        sound = (shard_path(self._folder, number) for number in self._contents.seals)
+        self._contents = _survey(self._folder, self.manifest, read_all)
+        sound = (shard_path(self._folder, number) for number in self._contents.checksums)
         self._stored_bytes = sum(path.stat().st_size for path in sound)
         return self._contents
 
@@ -127,11 +130,11 @@ class StoreWriter:
         return digest(sample) in self.contents.places
 
     def shortest(self) -> Example | None:
-        """The shortest sample that borrows nothing, in the first shard that has one."""
+        """The shortest sample that shares no prefix, in the first shard that has one."""
         self._flush()
-        for number in sorted(self.contents.seals):
+        for number in sorted(self.contents.checksums):
             shard = Shard(shard_path(self._folder, number), self.manifest["version"])
-            if slots := np.flatnonzero(~shard.borrowed.any(axis=1)).tolist():
+            if slots := np.flatnonzero(~shard.shared_rows.any(axis=1)).tolist():
                 return _shortest(self._stored_info, shard, slots)
         return None
 
@@ -147,7 +150,7 @@ class StoreWriter:
             self._pending_since = time.monotonic()
             # A damaged or missing shard's number is used again.
             self._next_shard = next(
-                n for n in itertools.count(self._next_shard) if n not in self.contents.seals
+                n for n in itertools.count(self._next_shard) if n not in self.contents.checksums
             )
         self._pending.append(self._entry(example, (self._next_shard, len(self._pending))))
         if self._pending_bytes >= SHARD_BYTES or time.monotonic() - self._pending_since > _SHARD_SECONDS:
@@ -163,27 +166,27 @@ class StoreWriter:
             self._delete_damaged()
             self._record_fingerprint()  # The built-in target may have been downloaded only since.
             self._mark(complete=False)
-            seal_of = contents.seals.__getitem__ if self.manifest["version"] > 1 else None
-            self._mark(complete=True, **write_index(self._folder, samples, contents.prefixes, seal_of))
+            checksums = contents.checksums if self.manifest["version"] > 1 else None
+            self._mark(complete=True, **write_index(self._folder, samples, contents.prefixes, checksums))
             (self._folder / DAMAGE_MARK).unlink(missing_ok=True)
 
     def _entry(self, example: Example, place: Place) -> Entry:
-        """Gives the example its place, and starts to encode the states that it does not borrow."""
+        """Gives the example its place, and starts to encode the states that it does not share."""
         sample = Sample(np.array(example.token_ids, np.int32), np.array(example.loss_mask, bool))
         last_source, last_rows = own_last_states(example, self.codec.dtype)
-        contents, borrowed = self.contents, [0, 0]
+        contents, shared_rows = self.contents, [0, 0]
         if self.manifest["version"] > 1:
             contents.at_hand[place] = sample
             contents.prefixes.add(digest(sample), place, sample, last_source == OWN_ROWS)
-            borrowed = contents.prefixes.borrowed(place)
+            shared_rows = contents.prefixes.shared_rows(place)
         else:
             contents.places[digest(sample)] = place
-        aux, last = np.asarray(example.aux_states)[borrowed[AUX] :], last_rows[borrowed[LAST] :]
-        size = store_bytes(self._info, len(sample.token_ids), len(last), self._storage, borrowed[AUX])
+        aux, last = np.asarray(example.aux_states)[shared_rows[AUX] :], last_rows[shared_rows[LAST] :]
+        size = store_bytes(self._info, len(sample.token_ids), len(last), self.codec.name, shared_rows[AUX])
         self._pending_bytes += size
         self._stored_bytes += size
         states = [self._backlog.encode(rows) for rows in (aux, last)]
-        return Entry(sample.token_ids, sample.loss_mask, last_source, borrowed, states)
+        return Entry(sample.token_ids, sample.loss_mask, last_source, shared_rows, states)
 
     def _flush(self) -> None:
         """Returns when all samples are on the disk."""
@@ -206,8 +209,8 @@ class StoreWriter:
 
         slots = range(len(entries))
 
-        def written(seal: int) -> None:
-            contents.seals[number] = seal
+        def written(checksum: int) -> None:
+            contents.checksums[number] = checksum
             for slot in slots:
                 contents.at_hand.pop((number, slot), None)
 
@@ -224,9 +227,7 @@ class StoreWriter:
             self.manifest[hub.FINGERPRINT] = hub.fingerprint(self._info.target or "")
 
     def _marked(self, **state: Any) -> dict[str, Any]:
-        kept = {
-            key: value for key, value in self.manifest.items() if key not in ("samples", "tokens", "index")
-        }
+        kept = {key: value for key, value in self.manifest.items() if key not in _OF_THE_INDEX}
         return kept | self._identity | state
 
     def _mark(self, **state: Any) -> None:
@@ -240,11 +241,11 @@ class StoreWriter:
         except OSError as error:
             raise UserError(
                 f"{self._folder} cannot be written: {error.strerror}. "
-                "Mend that and run the command again: it keeps the shards that are whole."
+                "Fix that and run the command again: it keeps the shards that are whole."
             ) from error
 
 
-def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
+def _survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
     """Names each damaged file. Without `read_all` or a reader's mark, it reads none of the shards' states."""
     contents = Contents(folder, manifest["version"])
     numbers, complete = shard_numbers(folder), manifest.get("complete")
@@ -254,7 +255,7 @@ def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
         if complete:
             console.warn(f"{error} It is made again.")
     listed = contents.index if complete else None
-    seals, read_all = listed.seals if listed else {}, read_all or (folder / DAMAGE_MARK).exists()
+    checksums, read_all = listed.checksums if listed else {}, read_all or (folder / DAMAGE_MARK).exists()
     numbers = sorted({*numbers, *(listed.sizes if listed else ())})
     with console.progress("Checking shards", len(numbers)) as advance:
         for number in numbers:
@@ -262,7 +263,7 @@ def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
                 shard = Shard(path := shard_path(folder, number), manifest["version"])
                 # The target's folder may have moved since.
                 strange = files.differences(manifest, shard.origin | {"target": manifest["target"]})
-                if strange or seals.get(number, shard.seal) != shard.seal:
+                if strange or checksums.get(number, shard.checksum) != shard.checksum:
                     raise DamagedFile(path, "it is a copy of another shard")
                 if read_all:
                     shard.read_all()
@@ -272,10 +273,10 @@ def survey(folder: Path, manifest: dict[str, Any], read_all: bool) -> Contents:
                 console.warn(f"{error} Its samples are extracted again.")
                 contents.damaged.append(number)
             else:
-                contents._add(number, shard, digests, samples)
+                contents.add_shard(number, shard, digests, samples)
             advance()
     if stranded := len(contents.prefixes.stranded()):
-        console.note(f"{stranded:,} other samples have lost their beginning. The rest of each is kept.")
+        console.note(f"{stranded:,} other samples have lost their shared prefix. The rest of each is kept.")
     with suppress(OSError):  # The store may be read-only.
         if not contents.damaged:
             (folder / DAMAGE_MARK).unlink(missing_ok=True)
@@ -298,7 +299,7 @@ class _Backlog:
     def __init__(self, codec: Codec, most_bytes: int) -> None:
         self._codec, self._most_bytes = codec, most_bytes
         self._encoders = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_THREADS), "encode")
-        self._disk = ThreadPoolExecutor(1, "write")  # Lenders reach the disk before their borrowers.
+        self._disk = ThreadPoolExecutor(1, "write")  # Parents reach the disk before their children.
         self._chunks: deque[tuple[Chunk, int]] = deque()
         self._shards: deque[tuple[Future[int], Callable[[int], None]]] = deque()
         self._since: float | None = None
@@ -347,10 +348,10 @@ class _Backlog:
         waited, seconds = sum(self._waited.values()), time.monotonic() - self._since
         if not self._noted and waited > max(_LONG_WAIT, _LARGE_SHARE * seconds):
             self._noted, cause = True, max(self._waited, key=self._waited.__getitem__)
-            mend = "a faster disk or a smaller --hidden-states-dtype" if cause == "the disk" else "free cores"
+            need = "a faster disk or a smaller --hidden-states-dtype" if cause == "the disk" else "free cores"
             console.note(
                 f"The host is the limit: the store's writer held up the target's states for "
-                f"{waited / seconds:.0%} of the time, mostly waiting for {cause}. It needs {mend}."
+                f"{waited / seconds:.0%} of the time, mostly waiting for {cause}. It needs {need}."
             )
         if seconds > _SECONDS_BETWEEN_NOTES:
             self._since, self._waited, self._noted = None, dict.fromkeys(self._waited, 0.0), False

@@ -140,7 +140,10 @@ def test_the_printed_command_mends_a_moved_project_where_it_is(project, jaxdraft
     with pytest.raises(UserError, match=f"{SHARD} cannot be read: it is missing") as error:
         opened(moved / "store")
     project.standin.requests.clear()
-    jaxdraft(*shlex.split(str(error.value).partition("run: jaxdraft ")[2]))
+    words = shlex.split(str(error.value).partition("run: jaxdraft ")[2])
+    for flag, name in {"--target": "target", "--data-path": project.data.name}.items():
+        words[words.index(flag) + 1] = str(moved / name)  # The user names what has moved with the store.
+    jaxdraft(*words)
     assert project.asked() == [2] and not project.store.parent.exists()
     assert len(read_all(opened(moved / "store"))) == 6
 

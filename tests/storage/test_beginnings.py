@@ -59,9 +59,9 @@ def family(seed, count=14, hidden=8):
 
 def rows_on_disk(folder):
     shards = [Shard(path) for path in folder.glob("shard-*")]
-    samples = [sample for shard in shards for sample in shard.samples(range(len(shard.borrowed)))]
+    samples = [sample for shard in shards for sample in shard.samples(range(len(shard.shared_rows)))]
     every = np.sum([(len(sample.token_ids), sample.loss_mask.sum()) for sample in samples], axis=0)
-    return (every - sum(shard.borrowed.sum(axis=0) for shard in shards)).tolist()
+    return (every - sum(shard.shared_rows.sum(axis=0) for shard in shards)).tolist()
 
 
 def fewest_rows(examples):
@@ -251,7 +251,7 @@ def test_memory_does_not_grow_with_the_length_of_samples():
         prefixes.add(bytes([slot]), (0, slot), sample((0, slot)), True)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert prefixes.borrowed((0, 99)) == [4000, 2000] and held < 100 * 1500
+    assert prefixes.shared_rows((0, 99)) == [4000, 2000] and held < 100 * 1500
 
 
 def stored_examples():

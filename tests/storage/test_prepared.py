@@ -78,7 +78,7 @@ def test_a_changed_token_id_is_found_by_every_reader(project):
     path.write_bytes(flipped(sound, 8 * (len(sound) - 4)))
     prepared = open_prepared("out")
     for use in (lambda: prepared.sample(2), prepared.token_counts):
-        with pytest.raises(UserError, match=f"{SHARDS[1]}.*`jaxdraft prepare`.* mends it"):
+        with pytest.raises(UserError, match=f"{SHARDS[1]}.*`jaxdraft prepare`.* repairs it"):
             use()
     prepare()
     assert path.read_bytes() == sound

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.storage.shards import FIELDS, SCALES, decode, encode
+from jaxdraft.storage.shards import SCALED_FIELDS, SCALES, decode_scaled, encode_scaled
 
 
 def coded(states):
-    tensors = encode([states])
-    return [np.concatenate(tensors[field]) for field in FIELDS], tensors[SCALES][0]
+    tensors = encode_scaled([states])
+    return [np.concatenate(tensors[field]) for field in SCALED_FIELDS], tensors[SCALES][0]
 
 
 def round_trip(states):
-    return decode(*coded(states)).astype(np.float32)
+    return decode_scaled(*coded(states)).astype(np.float32)
 
 
 def noise(*shape):
@@ -60,4 +60,4 @@ def test_decoding_in_blocks_equals_the_plain_formula():
     plain = (codes * steps.astype(np.float32) * scales).astype(BFLOAT16)
     for token, state in np.ndindex(400, 3):
         plain[token, state, channels[token, state]] = outliers[token, state]
-    np.testing.assert_array_equal(decode(*stored), plain)
+    np.testing.assert_array_equal(decode_scaled(*stored), plain)
