@@ -1,42 +1,43 @@
-"""What the drafters of every family have: a shape, and three weights that come from the target.
-
-A new drafter's decoder layer, from the settings and the target; and a pretrained one's, against them.
-
-The weights that a new drafter of any family starts from.
-"""
+"""What the drafters of every family have: a shape, and a module with an embedding and an output layer."""
 
 import dataclasses
+import functools
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Int
+from jaxtyping import Array, Float
 
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope, restored_fields
-from jaxdraft.models.layers import Weights, weights_of
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.layers import Linear, Weights, weights_of, with_weights
+from jaxdraft.ops.products import product
 from jaxdraft.ops.rope import Rope
 
 EMBEDDING = "embed_tokens.embedding"
 LM_HEAD = "lm_head.kernel"
+FC = "fc.kernel"
 DRAFT_IDS = "draft_ids"
 
+_FLASHINFER_HEAD_DIMS = (64, 128, 256)
+
 HostWeights = dict[str, np.ndarray]
+Config = TypeVar("Config", bound="DrafterConfig")
 
 
 @dataclass(frozen=True)
 class DrafterConfig:
     """A family adds its own fields."""
 
-    family: ClassVar[str]
+    family: ClassVar[str]  # as in --speculator-type
+    title: ClassVar[str]  # for people
     layer: LayerConfig
     windows: tuple[int | None, ...]  # one a layer; a window of W keys includes the query's own
     boundaries: tuple[int, ...]
@@ -69,7 +70,7 @@ class DrafterConfig:
 
     def require_exportable(self, format: str) -> None:
         if format == "speculators" and self.layer.latent:
-            raise UserError("The speculators format has no MLA head. Use --format hf.")
+            raise UserError("The speculators format has no MLA drafter. Use --format hf.")
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
@@ -77,11 +78,48 @@ class DrafterConfig:
         return cls(**restored_fields(stored))
 
 
+class DraftModel(nnx.Module):
+    """A family adds the layers between these two. It computes in the type of its weights."""
+
+    lm_head: Linear
+
+    def __init__(self, config: DrafterConfig, rngs: nnx.Rngs) -> None:
+        self.embed_tokens = nnx.Embed(config.vocab_size, config.layer.hidden_size, rngs=rngs)
+        # The target's id of each draft token, in ascending order.
+        self.draft_ids = nnx.Variable(jnp.arange(config.draft_vocab_size))
+
+    @classmethod
+    def build(cls, config: DrafterConfig, weights: Weights) -> Self:
+        return with_weights(abstract_module(cls, config), weights)
+
+    @classmethod
+    def weight_shapes(cls, config: DrafterConfig) -> dict[str, tuple[int, ...]]:
+        return {name: weight.shape for name, weight in weights_of(abstract_module(cls, config)).items()}
+
+    @classmethod
+    def guided_weights(cls, config: Any, random: HostWeights) -> HostWeights:
+        """What `--init guided` changes. Random weights at full strength make confident, wrong logits, which
+        the first steps must undo."""
+        return {name: random[name] / 5 for name in random if name.endswith("down_proj.kernel")}
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.embed_tokens.embedding[...].dtype
+
+    @jax.named_scope("lm_head")
+    def logits(self, normed: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens draft_vocab"]:
+        """In float32, since bfloat16 cannot tell nearly equal logits apart."""
+        return product(normed, self.lm_head.kernel.get_value(), jnp.float32)
+
+
+@functools.cache
+def abstract_module(kind: type[DraftModel], config: DrafterConfig) -> Any:
+    """With shapes in place of its weights."""
+    return jax.eval_shape(lambda: kind(config, nnx.Rngs(0)))
+
+
 def cast_weights(weights: Weights, dtype: jax.typing.DTypeLike) -> Weights:
     return {name: weight if name == DRAFT_IDS else weight.astype(dtype) for name, weight in weights.items()}
-
-
-_FLASHINFER_HEAD_DIMS = (64, 128, 256)
 
 
 def new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
@@ -123,40 +161,6 @@ def with_own_defaults(settings: HeadSettings, begun: DrafterConfig) -> HeadSetti
     return dataclasses.replace(settings, **{n: own[n] for n in own if getattr(settings, n) is None})
 
 
-def _default_head_dim(base: LayerConfig) -> int:
-    """An MLA target's `head_dim` is a mere quotient, such as 56, for which SGLang may have no kernel."""
-    return next(
-        (n for n in (base.head_dim, base.value_shape[1]) if n in _FLASHINFER_HEAD_DIMS), base.head_dim
-    )
-
-
-def _default_heads(settings: HeadSettings, base: LayerConfig) -> int:
-    """The engines want a count that divides the hidden size, but not of a Qwen3-style drafter."""
-    if settings.draft_arch == "qwen3":
-        return base.num_heads
-    # In these steps, the heads can still be divided between as many cards as the target's.
-    counts = range(base.num_heads, 0, -math.gcd(base.num_heads, base.hidden_size))
-    group = settings.num_key_value_heads or 1
-    return next((n for n in counts if base.hidden_size % n == 0 and n % group == 0), base.num_heads)
-
-
-def _default_width(target: TargetConfig) -> int:
-    """Where a config gives the width of one small expert, a token passes through several."""
-    width, hidden = target.layer.intermediate_size, target.layer.hidden_size
-    return 4 * hidden if width == target.expert_width and width < 2 * hidden else width
-
-
-def _rope(settings: HeadSettings, base: Rope) -> Rope:
-    if settings.rope_theta is None and settings.rope_scaling is None:
-        return base
-    try:
-        scaling = dict(json.loads(settings.rope_scaling or "{}"))
-    except (ValueError, TypeError):
-        raise UserError(f"--rope-scaling must be a JSON object, not {settings.rope_scaling!r}.") from None
-    theta = settings.rope_theta or base.rope_theta
-    return read_rope({"rope_theta": theta, "rope_scaling": scaling}, "--rope-scaling")
-
-
 def require_same_shape(
     settings: HeadSettings, config: DrafterConfig, own: dict[str, object], source: str
 ) -> None:
@@ -186,17 +190,35 @@ def require_same_shape(
             )
 
 
-def random_weights(
-    build: Callable[[nnx.Rngs], nnx.Module],
-    ends: TargetHead,
-    draft_ids: Int[np.ndarray, "draft_vocab"],
-    seed: int,
-) -> HostWeights:
-    """But for the embedding and the output layer, which are the target's."""
-    copied = {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T, DRAFT_IDS: draft_ids}
+def _default_head_dim(base: LayerConfig) -> int:
+    """An MLA target's `head_dim` is a mere quotient, such as 56, for which SGLang may have no kernel."""
+    return next(
+        (n for n in (base.head_dim, base.value_shape[1]) if n in _FLASHINFER_HEAD_DIMS), base.head_dim
+    )
 
-    def random() -> dict[str, jax.Array]:
-        weights = weights_of(build(nnx.Rngs(seed)))
-        return {name: weight for name, weight in weights.items() if name not in copied}
 
-    return jax.device_get(jax.jit(random)()) | copied
+def _default_heads(settings: HeadSettings, base: LayerConfig) -> int:
+    """The engines want a count that divides the hidden size, but not of a Qwen3-style drafter."""
+    if settings.draft_arch == "qwen3":
+        return base.num_heads
+    # In these steps, the heads can still be divided between as many GPUs as the target's.
+    counts = range(base.num_heads, 0, -math.gcd(base.num_heads, base.hidden_size))
+    group = settings.num_key_value_heads or 1
+    return next((n for n in counts if base.hidden_size % n == 0 and n % group == 0), base.num_heads)
+
+
+def _default_width(target: TargetConfig) -> int:
+    """Where a config gives the width of one small expert, a token passes through several."""
+    width, hidden = target.layer.intermediate_size, target.layer.hidden_size
+    return 4 * hidden if width == target.expert_width and width < 2 * hidden else width
+
+
+def _rope(settings: HeadSettings, base: Rope) -> Rope:
+    if settings.rope_theta is None and settings.rope_scaling is None:
+        return base
+    try:
+        scaling = dict(json.loads(settings.rope_scaling or "{}"))
+    except (ValueError, TypeError):
+        raise UserError(f"--rope-scaling must be a JSON object, not {settings.rope_scaling!r}.") from None
+    theta = settings.rope_theta or base.rope_theta
+    return read_rope({"rope_theta": theta, "rope_scaling": scaling}, "--rope-scaling")

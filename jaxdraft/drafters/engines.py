@@ -1,10 +1,7 @@
-"""The one place that makes a command to start an engine, with the flags that the target needs.
+"""Serving a drafter with vLLM 0.32 and 0.36 or SGLang 1.0.1: their commands, the GPUs that those need, and
+where an engine would misread or refuse a drafter of any family."""
 
-The programs that read an export, and what a family says of serving a drafter with them.
-
-Where vLLM 0.32 and 0.36, and SGLang 1.0.1, would misread or refuse a drafter of any family.
-"""
-
+import json
 import math
 import os
 import shlex
@@ -17,15 +14,24 @@ from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
 from jaxdraft.models.architecture import LayerConfig, TargetConfig
 from jaxdraft.ops.rope import Rope
 
-VLLM, SGLANG = "vLLM", "SGLang"
-OLD_VLLM = "vLLM 0.32"  # for what 0.36 has mended
+ExportFormat = Literal["hf", "speculators"]
+
+# The key that marks jaxdraft's own exports, and names their target.
+STAMP = "jaxdraft"
+STAMP_VERSION = 1
+# The weights that an engine may take from the target, and the stamp's key that lists those that differ.
+SHARED_WEIGHTS = {EMBEDDING: "embedding", LM_HEAD: "output layer"}
+OWN_ENDS = "own_weights"
+
+VLLM, SGLANG, SPECULATORS = "vLLM", "SGLang", "speculators"
+OLD_VLLM = "vLLM 0.32"  # for what 0.36 has fixed
 _PROGRAMS = {VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
 
-_CARD_BYTES = 95 * 2**30  # of a card of 96 GB
+_GPU_BYTES = 95 * 2**30  # of a GPU of 96 GB
 # For activations, CUDA graphs and collectives. It gives Kimi's published FP8 cache of 480,000 tokens.
 _RESERVED_BYTES = 10.4 * 2**30
-# vLLM 0.32 takes only 92% of a card, which leaves less. A command must start in either version.
-_OLD_CARD_BYTES = _CARD_BYTES - 3.2 * 2**30
+# vLLM 0.32 takes only 92% of a GPU, which leaves less. A command must start in either version.
+_OLD_GPU_BYTES = _GPU_BYTES - 3.2 * 2**30
 _LEAST_TOKENS = 16_384
 
 # Architectures whose code hands no states to a drafter.
@@ -36,12 +42,14 @@ _WITHOUT_TAPS = {
     OLD_VLLM: ("Exaone", "Gemma", "GraniteMoe", "Olmoe", "Qwen2Moe"),
     SGLANG: (*NEVER_IN_SGLANG, "KimiLinear", "NemotronH"),
 }
+# The targets that SGLang runs with its DeepSeek code, by how their architecture's name starts.
+_DEEPSEEK_FAMILY = ("DeepseekV2", "DeepseekV3", "KimiK25", "Glm4MoeLite", "GlmMoeDsa", "MistralLarge")
 _VERSIONS = {VLLM: "in versions 0.32 and 0.36, ", OLD_VLLM: "", SGLANG: "in version 1.0.1, "}
 
 
 @dataclass(frozen=True)
 class Host:
-    """The cards that serve a target. Beside its cache they hold a drafter's, or so many `states` a token."""
+    """The GPUs that serve a target. Beside its cache they hold a drafter's, or so many `states` a token."""
 
     target: TargetConfig
     drafter: DrafterConfig | None = None
@@ -61,13 +69,13 @@ class Host:
 
     def remarks(self) -> list[str]:
         old = [
-            f"{OLD_VLLM} would {problem}" for problem in without_taps(OLD_VLLM, self.target) if self.states
+            f"{OLD_VLLM} would {problem}" for problem in _without_taps(OLD_VLLM, self.target) if self.states
         ]
         if not self._is_large:
             return old
         hosts = ", on several hosts that need the engine's own flags too" if self.cards > 8 else ""
         plain, fp8 = (
-            round(self._tokens(self.cards, _CARD_BYTES, each) / 5000) * 5000 for each in (False, True)
+            round(self._tokens(self.cards, _GPU_BYTES, each) / 5000) * 5000 for each in (False, True)
         )
         narrower = f", or {fp8:,} with --kv-cache-dtype fp8" if fp8 > plain else ""
         return [
@@ -79,79 +87,32 @@ class Host:
 
     @property
     def cards(self) -> int:
-        cards = 1
-        while cards < 64 and self._tokens(cards) < min(_LEAST_TOKENS, self.target.max_positions):
-            cards *= 2
-        return cards
+        gpus = 1
+        while gpus < 64 and self._tokens(gpus) < min(_LEAST_TOKENS, self.target.max_positions):
+            gpus *= 2
+        return gpus
 
     @property
     def _is_large(self) -> bool:
         return self.cards > 1 or self._tokens(1) < self.target.max_positions
 
-    def cache_bytes(self, cards: int, card_memory: float = _CARD_BYTES) -> float:
-        """What vLLM 0.36 has left for the cache, on each card."""
-        return card_memory - _RESERVED_BYTES - self.target.weight_bytes / cards
+    def cache_bytes(self, gpus: int, gpu_memory: float = _GPU_BYTES) -> float:
+        """What vLLM 0.36 has left for the cache, on each GPU."""
+        return gpu_memory - _RESERVED_BYTES - self.target.weight_bytes / gpus
 
-    def token_bytes(self, cards: int, fp8: bool = False) -> int:
-        """In each card's cache. Every card holds the states whole, and in 16 bits."""
+    def token_bytes(self, gpus: int, fp8: bool = False) -> int:
+        """In each GPU's cache. Every GPU holds the states whole, and in 16 bits."""
         target, drafter = self.target, self.drafter
         each = 1 if fp8 or target.fp8_cache else 2
-        layer, states = each * _cached_values(target.layer, cards), 2 * self.states * target.layer.hidden_size
+        layer, states = each * _cached_values(target.layer, gpus), 2 * self.states * target.layer.hidden_size
         if states and 0 < target.cached_layers < target.num_layers:
             # Beside sliding or linear layers, states take whole blocks, with a page for each full layer.
             states = target.cached_layers * layer * 2 ** max(math.ceil(math.log2(states / layer)), 0)
-        own = each * drafter.num_layers * _cached_values(drafter.layer, cards) if drafter else 0
+        own = each * drafter.num_layers * _cached_values(drafter.layer, gpus) if drafter else 0
         return max(target.cached_layers * layer + states + own, 1)
 
-    def _tokens(self, cards: int, card_memory: float = _OLD_CARD_BYTES, fp8: bool = False) -> int:
-        return int(self.cache_bytes(cards, card_memory) / self.token_bytes(cards, fp8))
-
-
-def _cached_values(layer: LayerConfig, cards: int) -> int:
-    """For one token on one card. Cards divide the key heads between them, but not MLA's latent."""
-    if layer.latent:
-        return layer.latent.kv_lora_rank + layer.latent.qk_rope_head_dim
-    return 2 * max(layer.num_kv_heads // cards, 1) * layer.head_dim
-
-
-def without_taps(engine: str, target: TargetConfig, untapped: tuple[str, ...] = ()) -> Iterator[str]:
-    """Each problem is what follows "vLLM would" or "SGLang would" in a warning. `untapped` are the
-    architectures, for a family that has other ones than EAGLE-3."""
-    for name in target.architectures[:1]:
-        if name.removesuffix("ForCausalLM") in (untapped or _WITHOUT_TAPS[engine]):
-            yield f"not start: {_VERSIONS[engine]}its code for {name} hands out no hidden states."
-
-
-def is_tapped(target: TargetConfig) -> bool:
-    return not (any(without_taps(VLLM, target)) and any(without_taps(SGLANG, target)))
-
-
-def untapped_in_vllm(target: TargetConfig, boundaries: tuple[int, ...]) -> Iterator[str]:
-    yield from without_taps(VLLM, target)
-    # Its DeepSeek code adds a residual, and there is none before the first layer.
-    if 0 in boundaries and target.model_type in ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25"):
-        yield "crash on boundary 0 of a Kimi or DeepSeek target. Start --target-layer-ids at 2."
-    if target.num_layers in boundaries and target.model_type in ("deepseek_v32", "glm_moe_dsa"):
-        yield f"not tap boundary {target.num_layers}, this target's last: its code skips it."
-
-
-def quoted(word: str) -> str:
-    """For a shell, on one line. A word with control characters takes the quoting of bash and zsh."""
-    if console.printable(word) == word:
-        return shlex.quote(word)
-    plain = {*range(32, 127)} - {*b"'\\"}
-    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
-
-
-ExportFormat = Literal["hf", "speculators"]
-
-SPECULATORS = "speculators"
-
-# The key that tells jaxdraft's own exports, and names their target.
-STAMP = "jaxdraft"
-STAMP_VERSION = 1
-# The weights that an engine may take from the target. Under the stamp, this key lists those that differ.
-ENDS, OWN_ENDS = {EMBEDDING: "embedding", LM_HEAD: "output layer"}, "own_weights"
+    def _tokens(self, gpus: int, gpu_memory: float = _OLD_GPU_BYTES, fp8: bool = False) -> int:
+        return int(self.cache_bytes(gpus, gpu_memory) / self.token_bytes(gpus, fp8))
 
 
 class Fault(NamedTuple):
@@ -202,8 +163,26 @@ class Serving:
         return [fault for fault in self.faults if format in fault.formats]
 
 
-# The targets that SGLang runs with its DeepSeek code, by how their architecture's name starts.
-_DEEPSEEK_FAMILY = ("DeepseekV2", "DeepseekV3", "KimiK25", "Glm4MoeLite", "GlmMoeDsa", "MistralLarge")
+def is_tapped(target: TargetConfig) -> bool:
+    """Whether some engine hands this target's hidden states to a drafter."""
+    return not (any(_without_taps(VLLM, target)) and any(_without_taps(SGLANG, target)))
+
+
+def untapped_in_vllm(target: TargetConfig, boundaries: tuple[int, ...]) -> Iterator[str]:
+    yield from _without_taps(VLLM, target)
+    # Its DeepSeek code adds a residual, and there is none before the first layer.
+    if 0 in boundaries and target.model_type in ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_k25"):
+        yield "crash on boundary 0 of a Kimi or DeepSeek target. Start --target-layer-ids at 2."
+    if target.num_layers in boundaries and target.model_type in ("deepseek_v32", "glm_moe_dsa"):
+        yield f"not tap boundary {target.num_layers}, this target's last: its code skips it."
+
+
+def quoted(word: str) -> str:
+    """For a shell, on one line. A word with control characters takes the quoting of bash and zsh."""
+    if console.printable(word) == word:
+        return shlex.quote(word)
+    plain = {*range(32, 127)} - {*b"'\\"}
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"
 
 
 def is_deepseek(target: TargetConfig) -> bool:
@@ -212,10 +191,23 @@ def is_deepseek(target: TargetConfig) -> bool:
     return target.model_type.startswith(("deepseek_v2", "deepseek_v3", "kimi_k2"))
 
 
-def common_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault]:
+def speculative_flags(config: DrafterConfig, drafter: str, draft_tokens: int) -> dict[str, list[str]]:
+    """The first of `Serving.flags`, to which a family adds."""
+    speculative = {"method": config.family, "model": drafter, "num_speculative_tokens": draft_tokens}
+    algorithm = f"--speculative-algorithm {config.family.upper()}"
+    return {
+        VLLM: [f"--speculative-config {quoted(json.dumps(speculative))}"],
+        SGLANG: [f"{algorithm} --speculative-draft-model-path {quoted(drafter)}"],
+    }
+
+
+def common_faults(
+    config: DrafterConfig, target: TargetConfig, untapped: tuple[str, ...] = ()
+) -> Iterator[Fault]:
+    """`untapped` are the architectures whose states SGLang cannot give this family, if not EAGLE-3's."""
     for problem in untapped_in_vllm(target, config.boundaries):
         yield Fault((VLLM,), problem)
-    for problem in without_taps(OLD_VLLM, target):
+    for problem in _without_taps(OLD_VLLM, target):
         yield Fault((OLD_VLLM,), problem)
     taps_last = is_deepseek(target) or target.model_type == "gpt_oss"
     if config.boundaries[-1] == target.num_layers and not taps_last:
@@ -224,7 +216,7 @@ def common_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault
             f"not tap boundary {target.num_layers}, this target's last. End --target-layer-ids below it.",
         )
     if config.layer.hidden_size != config.target_hidden_size:
-        yield Fault((SPECULATORS,), "refuse a head whose hidden size is not the target's.")
+        yield Fault((SPECULATORS,), "refuse a drafter whose hidden size is not the target's.")
     if (window := target.shared_window) and not all(config.windows) and not config.layer.latent:
         yield Fault((VLLM,), f"silently apply the target's sliding window. Train with a window of {window}.")
     rope = config.layer.rope
@@ -232,6 +224,8 @@ def common_faults(config: DrafterConfig, target: TargetConfig) -> Iterator[Fault
     amplitude = deepseek_amplitude(rope) if both_given else rope.yarn_gain(1)
     if not config.layer.latent and not math.isclose(amplitude, rope.amplitude):
         yield Fault((SGLANG,), amplitude_problem(amplitude, rope))
+    for problem in _without_taps(SGLANG, target, untapped):
+        yield Fault((SGLANG,), problem)
 
 
 def deepseek_amplitude(rope: Rope) -> float:
@@ -245,3 +239,17 @@ def amplitude_problem(amplitude: float, rope: Rope) -> str:
         f"silently scale YaRN's rotation by {amplitude:.4g}, where training has {rope.amplitude:.4g}. "
         "Give the scale as both mscale and mscale_all_dim, without attention_factor."
     )
+
+
+def _without_taps(engine: str, target: TargetConfig, untapped: tuple[str, ...] = ()) -> Iterator[str]:
+    """Each problem is what follows "vLLM would" or "SGLang would" in a warning."""
+    for name in target.architectures[:1]:
+        if name.removesuffix("ForCausalLM") in (untapped or _WITHOUT_TAPS[engine]):
+            yield f"not start: {_VERSIONS[engine]}its code for {name} hands out no hidden states."
+
+
+def _cached_values(layer: LayerConfig, gpus: int) -> int:
+    """For one token on one GPU. GPUs divide the key heads between them, but not MLA's latent."""
+    if layer.latent:
+        return layer.latent.kv_lora_rank + layer.latent.qk_rope_head_dim
+    return 2 * max(layer.num_kv_heads // gpus, 1) * layer.head_dim

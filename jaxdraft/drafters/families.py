@@ -1,4 +1,4 @@
-"""The families that there are."""
+"""The list of families, and finding the one that a flag, a manifest or a config.json names."""
 
 import dataclasses
 from collections.abc import Collection
@@ -7,9 +7,9 @@ from typing import Any
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.drafters.blocks.family import DFLASH, DSPARK
-from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig, with_own_defaults
+from jaxdraft.drafters.config import LM_HEAD, DrafterConfig, with_own_defaults
 from jaxdraft.drafters.eagle3.family import EAGLE3
-from jaxdraft.drafters.engines import ENDS, SGLANG, SPECULATORS, Fault, Serving, is_tapped
+from jaxdraft.drafters.engines import SGLANG, SHARED_WEIGHTS, SPECULATORS, Fault, Serving, is_tapped
 from jaxdraft.drafters.family import Family
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -46,24 +46,18 @@ def new_drafter(
     return config
 
 
-def borrowed_ends(config: DrafterConfig) -> tuple[str, ...]:
-    """The weights for which SGLang takes the target's."""
-    whole = family_of(config).whole_vocabulary and config.draft_vocab_size == config.vocab_size
-    return (EMBEDDING, LM_HEAD) if whole else (EMBEDDING,)
-
-
 def serving_of(
-    config: DrafterConfig, target: TargetConfig, drafter: str, draft_tokens: int, own_ends: Collection[str]
+    config: DrafterConfig, target: TargetConfig, drafter: str, draft_tokens: int, own_weights: Collection[str]
 ) -> Serving:
-    """`own_ends` are the weights that began as the target's, and are so no more."""
+    """`own_weights` began as copies of the target's, and now differ."""
     serving = family_of(config).serving(config, target, drafter, draft_tokens)
     replaced = [
         Fault(
             (SGLANG, SPECULATORS) if name == LM_HEAD else (SGLANG,),
-            f"silently replace the drafter's own {ENDS[name]} with the target's.",
+            f"silently replace the drafter's own {SHARED_WEIGHTS[name]} with the target's.",
         )
-        for name in borrowed_ends(config)
-        if name in own_ends
+        for name in family_of(config).shared_weights(config)
+        if name in own_weights
     ]
     return dataclasses.replace(serving, faults=serving.faults + replaced)
 
@@ -77,7 +71,7 @@ def config_in_manifest(manifest: dict[str, Any]) -> DrafterConfig:
 
 
 def family_in_config(stored: dict[str, Any]) -> Family[Any]:
-    """For an engine's config.json. EAGLE-3's reader explains what is wrong with a stranger's."""
+    """For an engine's config.json. EAGLE-3's reader explains what is wrong with an unknown one."""
     name = str(stored.get("speculators_model_type") or stored.get("architectures")).lower()
     if "dspark" in name:
         return DSPARK

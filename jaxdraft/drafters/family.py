@@ -1,68 +1,98 @@
 """What a family of drafters provides. Nothing outside its folder knows more of it than this."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
 
 from jaxdraft.config.drafter import HeadSettings, Init
 from jaxdraft.config.training import StepSettings
 from jaxdraft.decode.generation import Proposer
-from jaxdraft.drafters.config import DrafterConfig, HostWeights, cast_weights
-from jaxdraft.drafters.engines import ExportFormat, Serving
+from jaxdraft.drafters.config import (
+    DRAFT_IDS,
+    EMBEDDING,
+    LM_HEAD,
+    Config,
+    DraftModel,
+    HostWeights,
+    cast_weights,
+)
+from jaxdraft.drafters.engines import Serving
+from jaxdraft.drafters.hf import Adapter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.layers import Weights
+from jaxdraft.models.layers import Weights, weights_of
 from jaxdraft.models.target import Target
 from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel
 
-Config = TypeVar("Config", bound=DrafterConfig)
 Resolved = TypeVar("Resolved", bound=StepSettings)
-Given = TypeVar("Given", bound=DrafterConfig, contravariant=True)
-Json = dict[str, Any]
-
-
-class ResolveDefaults(Protocol[Given]):
-    def __call__(self, settings: Resolved, config: Given) -> Resolved:
-        """Fills in the defaults that depend on the family, and checks the settings against the drafter."""
 
 
 @dataclass(frozen=True)
-class Family(Generic[Config]):
-    title: str
+class Family(ABC, Generic[Config]):
     config_type: type[Config]
+    module_type: type[DraftModel]
+    proposer_type: Callable[[Config, Weights], Proposer]
+    adapter: Adapter[Config]
     whole_vocabulary: bool  # whether a new drafter drafts every token, unless told otherwise
 
-    # A drafter: from the boundaries and the draft vocabulary's size; from the draft ids and a seed.
-    new_config: Callable[[HeadSettings, TargetConfig, tuple[int, ...], int], Config]
-    new_weights: Callable[[Config, TargetHead, np.ndarray, int, Init], HostWeights]
-    check_pretrained: Callable[[HeadSettings, Config, str], None]
-    weight_shapes: Callable[[Config], dict[str, tuple[int, ...]]]
-    module: Callable[[Config, Weights], nnx.Module]
+    @abstractmethod
+    def new_config(
+        self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
+    ) -> Config: ...
 
-    # Training and decoding.
-    resolve_defaults: ResolveDefaults[Config]
-    # From settled settings and the teacher's epsilon: exact, on every anchor, and in one chunk.
-    objective: Callable[[Config, StepSettings, Kernel, float], Objective]
-    proposer_type: Callable[[Config, Weights], Proposer]
+    @abstractmethod
+    def check_pretrained(self, settings: HeadSettings, config: Config, source: str) -> None:
+        """Refuses settings that contradict the pretrained drafter."""
 
-    # An engine's config.json and tensors, with the type's name and the number of draft tokens; and back.
-    to_engine: Callable[
-        [Config, Mapping[str, ArrayLike], TargetConfig, ExportFormat, str, int], tuple[Json, HostWeights]
-    ]
-    read_config: Callable[[Json, TargetConfig, tuple[int, ...] | None, str], Config]
-    from_engine: Callable[[Config, Json, HostWeights, str | Path], HostWeights]
-    torch_module: Callable[[Config], str]
-    # From the drafter's path and the number of draft tokens.
-    serving: Callable[[Config, TargetConfig, str, int], Serving]
+    @abstractmethod
+    def resolve_defaults(self, settings: Resolved, config: Config) -> Resolved:
+        """Fills in the defaults that depend on the family, and checks the settings against the drafter."""
+
+    @abstractmethod
+    def objective(self, config: Config, settings: StepSettings, kernel: Kernel, eps: float) -> Objective:
+        """From resolved settings and the target norm's epsilon: exact, on every anchor, and in one chunk."""
+
+    @abstractmethod
+    def serving(self, config: Config, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
+        """`drafter` is the export's path."""
+
+    @property
+    def title(self) -> str:
+        return self.config_type.title
+
+    def new_weights(
+        self, config: Config, head: TargetHead, draft_ids: np.ndarray, seed: int, init: Init
+    ) -> HostWeights:
+        """Random, but for the embedding and the output layer, which are the target's."""
+        copied = {EMBEDDING: head.embedding, LM_HEAD: head.head[draft_ids].T, DRAFT_IDS: draft_ids}
+
+        def random() -> Weights:
+            weights = weights_of(self.module_type(config, nnx.Rngs(seed)))
+            return {name: weight for name, weight in weights.items() if name not in copied}
+
+        weights = jax.device_get(jax.jit(random)()) | copied
+        if init == "guided":
+            weights |= self.module_type.guided_weights(config, weights) | {"norm.scale": head.final_norm / 3}
+        return weights
+
+    def weight_shapes(self, config: Config) -> dict[str, tuple[int, ...]]:
+        return self.module_type.weight_shapes(config)
+
+    def module(self, config: Config, weights: Weights) -> DraftModel:
+        return self.module_type.build(config, weights)
 
     def proposer(self, config: Config, weights: Mapping[str, Any], target: Target) -> Proposer:
         """It computes in the target's type."""
         config.require_fit(target.config, "The drafter")
         return self.proposer_type(config, jax.device_put(cast_weights(dict(weights), target.dtype)))
+
+    def shared_weights(self, config: Config) -> tuple[str, ...]:
+        """The weights for which SGLang takes the target's."""
+        whole = self.whole_vocabulary and config.draft_vocab_size == config.vocab_size
+        return (EMBEDDING, LM_HEAD) if whole else (EMBEDDING,)

@@ -10,9 +10,9 @@ import numpy as np
 from jaxdraft import console, files, hub
 from jaxdraft.config.fields import Unconfirmed
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, DrafterConfig, HostWeights
-from jaxdraft.drafters.engines import ENDS, STAMP
-from jaxdraft.drafters.families import borrowed_ends, family_in_config
-from jaxdraft.drafters.hf import require_recorded
+from jaxdraft.drafters.engines import SHARED_WEIGHTS, STAMP
+from jaxdraft.drafters.families import family_in_config, family_of
+from jaxdraft.drafters.hf import drafter_json, require_recorded
 from jaxdraft.errors import UserError
 from jaxdraft.export import save
 from jaxdraft.hub import CONFIG, WEIGHTS
@@ -43,16 +43,18 @@ def load_with_target(
     target_config = describe_target(str(target)) if target else _own_target(source, recorded, known_as)
     if recorded and not target:
         note_new_place(source, save.recorded_names(stored)[0], recorded)
-    family, chosen = family_in_config(stored), None if isinstance(boundaries, Unconfirmed) else boundaries
-    config = family.read_config(stored, target_config, chosen, f"{source}/{CONFIG}")
+    adapter = family_in_config(stored).adapter
+    chosen = None if isinstance(boundaries, Unconfirmed) else boundaries
+    config = adapter.read_config(drafter_json(stored, f"{source}/{CONFIG}"), target_config, chosen)
     require_recorded(boundaries or config.boundaries, [config.boundaries], f"{source}/{CONFIG}")
     if exported and STAMP in stored:
-        _require_same(config, family.read_config(exported, target_config, chosen, str(source)), source)
+        original = adapter.read_config(drafter_json(exported, str(source)), target_config, chosen)
+        _require_same(config, original, source)
     warn_of_other_target(source, recorded, target_config.name, known_as)
-    weights = family.from_engine(config, stored, _stored_tensors(source), source)
+    weights = adapter.from_hf(config, stored, _stored_tensors(source), source)
     for name in [] if STAMP in stored else own_ends(config, weights, target_config.name):
         console.warn(
-            f"The {ENDS[name]} in {source} is not that of {target_config.name}. Either it is another "
+            f"The {SHARED_WEIGHTS[name]} in {source} is not that of {target_config.name}. Either it is another "
             "target's drafter, or it trained its own, and then only vLLM can serve it."
         )
     if EMBEDDING not in weights or LM_HEAD not in weights:
@@ -130,7 +132,7 @@ def _from_target(target: str, draft_ids: np.ndarray) -> HostWeights:
 
 def own_ends(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> list[str]:
     """Of the weights that an engine may take from the target, those that are not the target's."""
-    if not (held := [name for name in borrowed_ends(config) if name in weights]):
+    if not (held := [name for name in family_of(config).shared_weights(config) if name in weights]):
         return []
     try:
         ends = read_stored_head(target)

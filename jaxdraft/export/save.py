@@ -180,7 +180,10 @@ def export_drafter(
     own_ends: Collection[str] = (),
 ) -> None:
     """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
-    stored, tensors = family_of(config).to_engine(config, weights, target, format, dtype, draft_tokens)
+    config.require_exportable(format)
+    adapter = family_of(config).adapter
+    config, tensors = adapter.to_hf(config, weights, format)
+    stored = adapter.config_json(config, target, format, dtype, draft_tokens)
     named = name_in_stamp(target.name, folder)
     origin = origin or Origin(hub.fingerprint(target.name))
     stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_ends)}

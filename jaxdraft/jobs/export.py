@@ -21,7 +21,7 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
     folder, format = settings.save_path, settings.format
     earlier_export(folder)  # Refuses other people's folders before the checkpoint is read.
     drafter = open_drafter(settings.checkpoint, settings.target, settings.step, settings.target_layer_ids)
-    config, target, family = drafter.config, drafter.target, family_of(drafter.config)
+    config, target = drafter.config, drafter.target
     if hub.same_weights("", target.name, drafter.fingerprint) is False:
         raise UserError(
             f"{settings.checkpoint} was trained for other weights than {target.name} has. Give its own "
@@ -32,7 +32,7 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
     serving = shared_serving(config, target, folder, draft_tokens, own)
     beside = {CARD: model_card(config, serving, format, acceptance)}
     if settings.torch_module:
-        beside[TORCH_MODULE] = family.torch_module(config)
+        beside[TORCH_MODULE] = family_of(config).adapter.torch_module(config)
     origin = Origin(drafter.fingerprint or hub.fingerprint(target.name), drafter.samples)
     export_drafter(
         config,

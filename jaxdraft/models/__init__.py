@@ -1,1 +1,1 @@
-"""The target, the EAGLE-3 drafter and the layers that they share."""
+"""The target model, and the layers that it shares with drafters."""

@@ -1,11 +1,7 @@
-"""What a target's config says of its layers and experts, and so of the memory that it takes in an engine.
-
-The shapes of targets and drafters, and how Hugging Face configs spell them.
-"""
+"""The shapes of targets and drafters, and how Hugging Face configs spell them."""
 
 import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,59 +11,12 @@ from typing import Any
 import numpy as np
 
 from jaxdraft.errors import UserError
-from jaxdraft.models.logits import language_model
+from jaxdraft.models.logits import ConfigJson, language_model
 from jaxdraft.ops.rope import Rope
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _FOUR_BITS = re.compile(r'bits": 4|fp4|4bit": true', re.IGNORECASE)
-_NARROW_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)": ["{]')
-
-
-def expert_width(config: dict[str, Any]) -> int:
-    """Of one expert's MLP, or 0 if there are no experts."""
-    return _count(config, "moe_intermediate_size", "intermediate_size") if _count(config, *_EXPERTS) else 0
-
-
-def cached_layers(config: dict[str, Any]) -> int:
-    """Those whose cache grows with the context."""
-    kinds = config.get("layer_types") or config.get("layers_block_type")
-    if not isinstance(kinds, list):
-        return config["num_hidden_layers"]
-    return sum(kind not in ("sliding_attention", "linear_attention", "mamba", "moe", "mlp") for kind in kinds)
-
-
-def has_fp8_cache(config: dict[str, Any]) -> bool:
-    return bool(_NARROW_CACHE.search(json.dumps(config.get("quantization_config"))))
-
-
-def weight_bytes(config: dict[str, Any], attention_width: int) -> int:
-    """An estimate. `attention_width` is that of a layer's four projections together."""
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    experts = _count(config, *_EXPERTS) + _count(config, "n_shared_experts")
-    expert_layers = layers - _count(config, "first_k_dense_replace") if experts else 0
-    dense_layers, attending, matrices = layers - expert_layers, layers, 3
-    if isinstance(kinds := config.get("layers_block_type"), list) and "moe" in kinds:
-        # Nemotron-H: a layer is a mixer or an MLP, never both, and its MLPs have no gate.
-        expert_layers, dense_layers, matrices = kinds.count("moe"), 0, 2
-        attending = layers - expert_layers
-    expert = (_count(config, "moe_latent_size") or hidden) * expert_width(config)
-    mlps = matrices * (expert_layers * experts * expert + dense_layers * hidden * config["intermediate_size"])
-    quantization = config.get("quantization_config")
-    # Four bits come with a scale for each few weights, and among experts they leave the attention as it is.
-    each = 2 if not quantization else 4.5 / 8 if _FOUR_BITS.search(json.dumps(quantization)) else 1
-    attention = attending * hidden * attention_width * (2 if experts and each < 1 else each)
-    return round(mlps * each + attention + 2 * 2 * config["vocab_size"] * hidden)
-
-
-def _count(config: dict[str, Any], *keys: str) -> int:
-    """The first of these settings that is given. Some configs give one for each layer."""
-    for value in map(config.get, keys):
-        first = value[0] if value and isinstance(value, list) else value
-        if type(first) is int and first > 0:
-            return first
-    return 0
-
-
+_FP8_CACHE = re.compile(r'"kv_cache_(scheme|quant_algo)": ["{]')
 _ROPE_NEEDS = {
     "default": (),
     "linear": ("factor",),
@@ -115,24 +64,24 @@ class LayerConfig:
         return (self.num_heads, self.latent.v_head_dim) if self.latent else self.key_shape
 
     @classmethod
-    def from_dict(cls, config: dict[str, Any], source: str) -> "LayerConfig":
+    def from_dict(cls, values: dict[str, Any], source: str) -> "LayerConfig":
         """Reads a flat Hugging Face config. `source` names it in messages."""
-        hidden_size, num_heads = (size(config, key, source) for key in ("hidden_size", "num_attention_heads"))
-        for key in ("num_key_value_heads", "head_dim", "q_lora_rank"):
-            if config.get(key):
-                size(config, key, source)
+        config = ConfigJson({"rms_norm_eps": 1e-6} | values, source)
+        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
         model_type = config.get("model_type", "")
+        usual_head_dim = 128 if model_type == "qwen3" else hidden_size // num_heads
+        config.optional_size("q_lora_rank")
         latent = None
         if config.get("kv_lora_rank"):
-            sizes = (size(config, field.name, source) for field in dataclasses.fields(LatentConfig)[1:])
+            sizes = (config.size(field.name) for field in dataclasses.fields(LatentConfig)[1:])
             latent = LatentConfig(config.get("q_lora_rank"), *sizes)
         return cls(
             hidden_size=hidden_size,
-            intermediate_size=size(config, "intermediate_size", source),
+            intermediate_size=config.size("intermediate_size"),
             num_heads=num_heads,
-            num_kv_heads=config.get("num_key_value_heads") or num_heads,
-            head_dim=config.get("head_dim") or (128 if model_type == "qwen3" else hidden_size // num_heads),
-            rms_norm_eps=_positive({"rms_norm_eps": 1e-6} | config, "rms_norm_eps", source),
+            num_kv_heads=config.optional_size("num_key_value_heads") or num_heads,
+            head_dim=config.optional_size("head_dim") or usual_head_dim,
+            rms_norm_eps=config.number("rms_norm_eps"),
             rope=read_rope(config, source),
             qk_norm=model_type.startswith("qwen3"),
             qkv_bias=model_type == "qwen2" or bool(config.get("attention_bias")),
@@ -175,33 +124,32 @@ class TargetConfig:
 
     @classmethod
     def from_dict(cls, whole: dict[str, Any], name: str) -> "TargetConfig":
-        source = f"{name}'s config.json"
-        config = _with_usual_keys(language_model(whole))
-        eos, hidden_size = config.get("eos_token_id"), size(config, "hidden_size", source)
+        config = ConfigJson(_with_usual_keys(language_model(whole)), f"{name}'s config.json")
+        eos, hidden_size = config.get("eos_token_id"), config.size("hidden_size")
         # A target's layer is only the model for a drafter's, unless the built-in target runs it. So one that
         # is all experts, or has a RoPE scaling that jaxdraft lacks, can still be drafted for.
         if config.get("intermediate_size") is None:
             config["intermediate_size"] = 4 * hidden_size
         if (rope := _rope_values(config))["rope_type"] not in _ROPE_NEEDS:
-            config |= {"rope_parameters": {"rope_theta": rope["rope_theta"]}, "rope_scaling": None}
-        layer = LayerConfig.from_dict(config, source)
+            config.update(rope_parameters={"rope_theta": rope["rope_theta"]}, rope_scaling=None)
+        layer = LayerConfig.from_dict(config, config.source)
         heads = layer.num_heads + (0 if layer.latent else layer.num_kv_heads)
         return cls(
             name=name,
             model_type=config.get("model_type", ""),
             architectures=tuple(whole.get("architectures") or ()),
             layer=layer,
-            windows=read_windows(config, source),
-            vocab_size=size(config, "vocab_size", source),
-            max_positions=size(config, "max_position_embeddings", source),
+            windows=read_windows(config),
+            vocab_size=config.size("vocab_size"),
+            max_positions=config.size("max_position_embeddings"),
             bos_token_id=config.get("bos_token_id"),
             eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-            expert_width=expert_width(config),
+            expert_width=_expert_width(config),
             remote_code=bool(config.get("auto_map")),
-            weight_bytes=weight_bytes(config, 2 * heads * layer.value_shape[1]),
-            cached_layers=cached_layers(config),
-            fp8_cache=has_fp8_cache(config),
-            unlisted_window=_unlisted_window(config, source),
+            weight_bytes=_weight_bytes(config, 2 * heads * layer.value_shape[1]),
+            cached_layers=_cached_layers(config),
+            fp8_cache=bool(_FP8_CACHE.search(json.dumps(config.get("quantization_config")))),
+            unlisted_window=_unlisted_window(config),
         )
 
     @classmethod
@@ -233,45 +181,11 @@ class TargetConfig:
         )
 
 
-def _with_usual_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """Some families spell two settings in their own way, Nemotron-H among them."""
-    spelled = {
-        "num_hidden_layers": len(
-            config.get("layers_block_type") or config.get("hybrid_override_pattern") or ()
-        ),
-        "rms_norm_eps": config.get("layer_norm_epsilon") or config.get("norm_eps"),
-    }
-    implied = {"sliding_window": 4096} if config.get("model_type") == "mistral" else {}  # by transformers
-    return implied | config | {key: value for key, value in spelled.items() if value and not config.get(key)}
-
-
-def _unlisted_window(config: dict[str, Any], source: str) -> int | None:
-    family = config.get("model_type", "")
-    if config.get("layer_types") or _ALTERNATING.match(family) or not config.get("sliding_window"):
-        return None
-    is_used = config.get("use_sliding_window", not family.startswith("qwen"))
-    return size(config, "sliding_window", source) if is_used else None
-
-
 def restored_fields(stored: dict[str, Any]) -> dict[str, Any]:
     layer = stored["layer"]
     latent = LatentConfig(**layer["latent"]) if layer["latent"] else None
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
     return fields | {"layer": LayerConfig(**layer | {"rope": Rope(**layer["rope"]), "latent": latent})}
-
-
-def size(config: dict[str, Any], key: str, source: str) -> int:
-    value = config.get(key)
-    if type(value) is not int or value < 1:
-        mend = " If it has the value under another name, add this key in a local copy." * (value is None)
-        raise UserError(f"{source} must give {key} as a positive whole number, not {value!r}.{mend}")
-    return value
-
-
-def _positive(config: dict[str, Any], key: str, source: str, above: float = 0) -> float:
-    if type(config[key]) not in (int, float) or not above < config[key] < math.inf:
-        raise UserError(f"{source} must give {key} as a positive number, not {config[key]!r}.")
-    return config[key]
 
 
 @contextmanager
@@ -283,17 +197,6 @@ def well_typed(source: str) -> Iterator[None]:
         raise UserError(f"{source} has a value of the wrong type: {error}.") from error
 
 
-def _rope_values(config: dict[str, Any]) -> dict[str, Any]:
-    """From either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
-    given = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
-    given = given.get("full_attention") or given.get("sliding_attention") or given
-    values = {key: value for key, value in given.items() if value is not None}
-    values.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
-    kind = values.get("rope_type") or values.get("type", "default")
-    # On text, the three position axes of M-RoPE coincide, which makes it plain RoPE.
-    return values | {"rope_type": {"mrope": "default", "deepseek_yarn": "yarn"}.get(kind, kind)}
-
-
 def read_rope(config: dict[str, Any], source: str) -> Rope:
     values = _rope_values(config)
     kind = values["rope_type"]
@@ -302,7 +205,7 @@ def read_rope(config: dict[str, Any], source: str) -> Rope:
     names = {field.name for field in dataclasses.fields(Rope)}
     for key in sorted(names & values.keys() - {"rope_type", "truncate"}):
         if values[key] != 0 or key in ("rope_theta", "attention_factor"):
-            _positive(values, key, source, above=key == "rope_theta")
+            ConfigJson(values, source).number(key, above=key == "rope_theta")
     if kind == "default":
         return Rope(float(values["rope_theta"]))
     if kind == "yarn" and "max_position_embeddings" in config:
@@ -316,14 +219,86 @@ def read_rope(config: dict[str, Any], source: str) -> Rope:
     raise UserError(f"{source} must give the RoPE settings as positive numbers.")
 
 
-def read_windows(config: dict[str, Any], source: str) -> tuple[int | None, ...]:
-    layers = size(config, "num_hidden_layers", source)
+def read_windows(config: ConfigJson) -> tuple[int | None, ...]:
+    layers = config.size("num_hidden_layers")
     window = config.get("sliding_window")
     if kinds := config.get("layer_types"):
         if len(kinds) != layers:
-            raise UserError(f"{source} has {layers} layers but {len(kinds)} layer_types.")
+            raise config.error(f"has {layers} layers but {len(kinds)} layer_types.")
         return tuple(window if kind == "sliding_attention" else None for kind in kinds)
     if config.get("model_type", "").startswith("qwen"):
         first = config.get("max_window_layers", 28) if config.get("use_sliding_window") else layers
         return tuple(window if index >= first else None for index in range(layers))
     return (window if config.get("model_type") == "mistral" else None,) * layers
+
+
+def _rope_values(config: dict[str, Any]) -> dict[str, Any]:
+    """From either spelling: `rope_parameters`, or `rope_theta` with `rope_scaling`."""
+    given = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    given = given.get("full_attention") or given.get("sliding_attention") or given
+    values = {key: value for key, value in given.items() if value is not None}
+    values.setdefault("rope_theta", config.get("rope_theta") or 10000.0)
+    kind = values.get("rope_type") or values.get("type", "default")
+    # On text, the three position axes of M-RoPE coincide, which makes it plain RoPE.
+    return values | {"rope_type": {"mrope": "default", "deepseek_yarn": "yarn"}.get(kind, kind)}
+
+
+def _with_usual_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Some families spell two settings in their own way, Nemotron-H among them."""
+    spelled = {
+        "num_hidden_layers": len(
+            config.get("layers_block_type") or config.get("hybrid_override_pattern") or ()
+        ),
+        "rms_norm_eps": config.get("layer_norm_epsilon") or config.get("norm_eps"),
+    }
+    implied = {"sliding_window": 4096} if config.get("model_type") == "mistral" else {}  # by transformers
+    return implied | config | {key: value for key, value in spelled.items() if value and not config.get(key)}
+
+
+def _unlisted_window(config: ConfigJson) -> int | None:
+    family = config.get("model_type", "")
+    if config.get("layer_types") or _ALTERNATING.match(family) or not config.get("sliding_window"):
+        return None
+    is_used = config.get("use_sliding_window", not family.startswith("qwen"))
+    return config.size("sliding_window") if is_used else None
+
+
+def _expert_width(config: dict[str, Any]) -> int:
+    """Of one expert's MLP, or 0 if there are no experts."""
+    return _count(config, "moe_intermediate_size", "intermediate_size") if _count(config, *_EXPERTS) else 0
+
+
+def _cached_layers(config: dict[str, Any]) -> int:
+    """Those whose cache grows with the context."""
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    if not isinstance(kinds, list):
+        return config["num_hidden_layers"]
+    return sum(kind not in ("sliding_attention", "linear_attention", "mamba", "moe", "mlp") for kind in kinds)
+
+
+def _weight_bytes(config: dict[str, Any], attention_width: int) -> int:
+    """An estimate. `attention_width` is that of a layer's four projections together."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    experts = _count(config, *_EXPERTS) + _count(config, "n_shared_experts")
+    expert_layers = layers - _count(config, "first_k_dense_replace") if experts else 0
+    dense_layers, attending, matrices = layers - expert_layers, layers, 3
+    if isinstance(kinds := config.get("layers_block_type"), list) and "moe" in kinds:
+        # Nemotron-H: a layer is a mixer or an MLP, never both, and its MLPs have no gate.
+        expert_layers, dense_layers, matrices = kinds.count("moe"), 0, 2
+        attending = layers - expert_layers
+    expert = (_count(config, "moe_latent_size") or hidden) * _expert_width(config)
+    mlps = matrices * (expert_layers * experts * expert + dense_layers * hidden * config["intermediate_size"])
+    quantization = config.get("quantization_config")
+    # Four bits come with a scale for each few weights, and among experts they leave the attention as it is.
+    each = 2 if not quantization else 4.5 / 8 if _FOUR_BITS.search(json.dumps(quantization)) else 1
+    attention = attending * hidden * attention_width * (2 if experts and each < 1 else each)
+    return round(mlps * each + attention + 2 * 2 * config["vocab_size"] * hidden)
+
+
+def _count(config: dict[str, Any], *keys: str) -> int:
+    """The first of these settings that is given. Some configs give one for each layer."""
+    for value in map(config.get, keys):
+        first = value[0] if value and isinstance(value, list) else value
+        if type(first) is int and first > 0:
+            return first
+    return 0

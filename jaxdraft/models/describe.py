@@ -50,10 +50,10 @@ def _end_tokens(name: str, config: TargetConfig) -> tuple[int, ...]:
     path = hub.fetch(name, "generation_config.json")
     given = files.read_json(path).get("eos_token_id") if path else None
     more = [] if given is None else given if isinstance(given, list) else [given]
-    ends = [*config.eos_token_ids, *more]
-    if any(type(token) is not int for token in ends):
-        raise UserError(f"{name}'s configs must give eos_token_id as token ids, not {ends}.")
-    return tuple(dict.fromkeys(ends))
+    tokens = [*config.eos_token_ids, *more]
+    if any(type(token) is not int for token in tokens):
+        raise UserError(f"{name}'s configs must give eos_token_id as token ids, not {tokens}.")
+    return tuple(dict.fromkeys(tokens))
 
 
 def _tokenizer_has_code(name: str) -> bool:

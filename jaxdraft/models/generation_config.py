@@ -1,7 +1,4 @@
-"""Taking the sampling from a model's generation_config.json, as a vLLM server does.
-
-Each value that a request leaves out is the file's, and `do_sample` plays no part.
-"""
+"""Sampling from a model's generation_config.json."""
 
 import dataclasses
 from pathlib import Path
@@ -19,7 +16,8 @@ _FIELDS = {field.name: field for field in dataclasses.fields(GenerationSettings)
 
 
 def with_generation_config(settings: Generating, target: str) -> Generating:
-    """The settings with the file's values wherever no flag gave one. A second call changes nothing."""
+    """The settings with the file's values wherever no flag gave one, as a vLLM server takes them:
+    `do_sample` plays no part. A second call changes nothing."""
     missing = [name for name in vars(GREEDY) if getattr(settings, name) is None]
     named = settings.generation_config
     if settings.temperature == 0 or not missing:

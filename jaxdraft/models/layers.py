@@ -1,10 +1,6 @@
-"""Flax's layers as every model here configures them, and a model's weights as a flat dictionary.
+"""The decoder layer that targets and drafters share, and a model's weights as a flat dictionary.
 
-Multi-head latent attention (MLA), as DeepSeek-V3 and Kimi have it.
-
-The decoder layer that the target and the drafter share. Attribute names are Hugging Face's.
-
-Arrays may have any leading axes. Where keys come from is the caller's business: it passes `attend`.
+Attribute names are Hugging Face's. Arrays may have any leading axes. The caller's `attend` supplies the keys.
 """
 
 from collections.abc import Callable
@@ -24,6 +20,9 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 # By dotted path, such as "layers.0.mlp.up_proj.kernel". Kernels are [in, out]; a norm's gain is its "scale".
 Weights = dict[str, Array]
+
+# From scaled queries [*tokens, heads, size] and these tokens' own keys and values to the attention's output.
+Attend = Callable[[Array, KeyValues], Array]
 
 _INITIALIZER = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
@@ -60,7 +59,7 @@ def _name(path: jax.tree_util.KeyPath) -> str:
 
 
 class LatentAttention(nnx.Module):
-    """Expands the latent into a key and a value for each head, so that the same kernels serve it."""
+    """DeepSeek's MLA. The latent becomes a key and a value for each head, so the usual kernels serve it."""
 
     def __init__(self, config: LayerConfig, input_size: int, rngs: nnx.Rngs) -> None:
         assert config.latent is not None
@@ -103,10 +102,6 @@ class LatentAttention(nnx.Module):
         scale = key_size**-0.5 * rope.yarn_gain(rope.mscale_all_dim or 0) ** 2
         scaled = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
         return scaled, KeyValues(join(keys, shared_key[..., None, :]), values)
-
-
-# From scaled queries [*tokens, heads, size] and these tokens' own keys and values to the attention's output.
-Attend = Callable[[Array, KeyValues], Array]
 
 
 class Attention(nnx.Module):

@@ -1,10 +1,8 @@
-"""Whether a target's logits are an RMSNorm and a linear head on its last state, told from config.json alone.
+"""What a model's Hugging Face configs say. This module loads no JAX, so that `prepare` can ask too."""
 
-The teacher is computed that way. This module loads no JAX, so that `prepare` can ask too.
-"""
-
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxdraft import hub
@@ -35,6 +33,52 @@ _LAYER_NORM = re.compile(
 )
 
 
+class ConfigJson(dict[str, Any]):
+    """Another program's config, in which any value may have any type. Errors name `source` and the key."""
+
+    def __init__(self, values: Mapping[str, Any], source: str) -> None:
+        super().__init__(values)
+        self.source = source
+
+    def updated(self, changes: Mapping[str, Any]) -> "ConfigJson":
+        return ConfigJson({**self, **changes}, self.source)
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.source} {problem}")
+
+    def size(self, key: str) -> int:
+        value = self.get(key)
+        advice = " If it has the value under another name, add this key in a local copy." * (value is None)
+        return self._checked(key, type(value) is int and value > 0, "a positive whole number", advice)
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if self.get(key) else None
+
+    def whole_number(self, key: str) -> int:
+        return self._checked(key, type(self.get(key)) is int and self[key] >= 0, "a whole number")
+
+    def number(self, key: str, above: float = 0) -> float:
+        is_number = type(self.get(key)) in (int, float)
+        return self._checked(key, is_number and above < self[key] < math.inf, "a positive number")
+
+    def flag(self, key: str) -> bool | None:
+        return self._checked(key, isinstance(self.get(key), bool | None), "true or false")
+
+    def ids(self, key: str) -> tuple[int, ...]:
+        ids = self.get(key) or []
+        valid = isinstance(ids, list) and all(type(number) is int for number in ids)
+        return tuple(self._checked(key, valid, "a list of whole numbers") or ())
+
+    def section(self, key: str) -> "ConfigJson":
+        nested = self._checked(key, isinstance(self.get(key), dict | None), "an object")
+        return ConfigJson(nested or {}, self.source)
+
+    def _checked(self, key: str, valid: bool, expected: str, advice: str = "") -> Any:
+        if not valid:
+            raise self.error(f"must give {key} as {expected}, not {self.get(key)!r}.{advice}")
+        return self.get(key)
+
+
 def language_model(whole: dict[str, Any]) -> dict[str, Any]:
     """A multimodal config nests its language model's settings."""
     nested = whole.get("text_config")
@@ -42,7 +86,8 @@ def language_model(whole: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_supported(name: str) -> None:
-    """Passes a target without a readable config.json, such as a folder that holds only a tokenizer."""
+    """The teacher is an RMSNorm and a linear head on the last state, so the target's logits must be that.
+    Passes a target without a readable config.json, such as a folder that holds only a tokenizer."""
     try:
         whole = hub.read_config(name)
     except UserError:

@@ -40,8 +40,8 @@ class Target:
 
     def stopping_at(self, token_ids: Iterable[int]) -> "Target":
         """The same target with more end tokens, such as the one that ends a turn in its chat template."""
-        ends = tuple(dict.fromkeys([*self.config.eos_token_ids, *token_ids]))
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, eos_token_ids=ends))
+        tokens = tuple(dict.fromkeys([*self.config.eos_token_ids, *token_ids]))
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, eos_token_ids=tokens))
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,7 +75,7 @@ def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "aut
     keep_compiled_programs()
     config = read_target_config(name)
 
-    def place(tensor: np.ndarray) -> Array:
+    def on_device(tensor: np.ndarray) -> Array:
         return jnp.asarray(np.ascontiguousarray(tensor, jnp.dtype(dtype)))
 
     shapes = {path: weight.shape for path, weight in weights_of(_abstract_layer(config.layer)).items()}
@@ -86,13 +86,13 @@ def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "aut
         tensors = hub.read_tensors(name, keys)
         for key, path in keys.items():
             check_weight(name, key, tensors[key], shapes[path][::-1])
-        layers.append({path: place(tensors[key].T) for key, path in keys.items()})
+        layers.append({path: on_device(tensors[key].T) for key, path in keys.items()})
     _refuse_unread(name, stored, config.num_layers)
-    ends = read_target_head(name)
-    head = {"scale": place(ends.final_norm), "kernel": place(ends.head.T)}
+    target_head = read_target_head(name)
+    head = {"scale": on_device(target_head.final_norm), "kernel": on_device(target_head.head.T)}
     # Prompts are mostly short, and a CPU's small blocks cost long ones little.
     kernel = suited_to_length(present_kernel(attention, head_shape(config.layer), dtype), 0)
-    return Target(config, place(ends.embedding), tuple(layers), head, kernel)
+    return Target(config, on_device(target_head.embedding), tuple(layers), head, kernel)
 
 
 def _abstract_layer(config: LayerConfig) -> DecoderLayer:

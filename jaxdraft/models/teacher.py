@@ -8,8 +8,7 @@ from jaxtyping import Float
 
 from jaxdraft import console, hub
 from jaxdraft.errors import UserError
-from jaxdraft.models.architecture import size
-from jaxdraft.models.logits import language_model, require_supported
+from jaxdraft.models.logits import ConfigJson, language_model, require_supported
 
 _PREFIX = r"(?:(?:model|language_model|text_model|llm|thinker|transformer|backbone)\.)*"
 _EMBEDDING = "embed_tokens|tok_embeddings|word_embeddings|embeddings|embed|wte"
@@ -45,9 +44,9 @@ def read_target_head(name: str) -> TargetHead:
 
 
 def read_stored_head(name: str) -> TargetHead:
-    """Also of a target whose logits they do not give: a drafter for it still borrows its matrices."""
-    config = language_model(hub.read_config(name))
-    family, source = config.get("model_type") or "", f"{name}'s config.json"
+    """Also of a target whose logits they do not give: a drafter for it still uses its matrices."""
+    config = ConfigJson(language_model(hub.read_config(name)), f"{name}'s config.json")
+    family = config.get("model_type") or ""
     divisor = (config.get("logits_scaling") or 1) if family.startswith("granite") else 1
 
     stored = hub.tensor_names(name)
@@ -56,7 +55,7 @@ def read_stored_head(name: str) -> TargetHead:
     tied = config.get("tie_word_embeddings", not _modules(stored, _HEAD))
     head = embedding if tied else _find(name, stored, _HEAD)
     tensors = hub.read_tensors(name, {embedding, head, final_norm})
-    vocab, hidden = size(config, "vocab_size", source), size(config, "hidden_size", source)
+    vocab, hidden = config.size("vocab_size"), config.size("hidden_size")
     for key, shape in {embedding: (vocab, hidden), head: (vocab, hidden), final_norm: (hidden,)}.items():
         check_weight(name, key, tensors[key], shape)
 

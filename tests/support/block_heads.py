@@ -3,8 +3,8 @@
 import dataclasses
 
 import numpy as np
-
 from jaxdraft.drafters.blocks.config import DFlashConfig, DSparkConfig
+
 from jaxdraft.drafters.blocks.model import weight_shapes
 from jaxdraft.drafters.config import DRAFT_IDS
 from tests.support.heads import TARGET, random_arrays

@@ -1,31 +1,19 @@
-"""How vLLM and SGLang serve a block drafter, and where they would misread or refuse one.
-
-The settings of a block drafter's step: their defaults, and the objective that they give.
-
-DFlash and DSpark as the rest of jaxdraft sees them.
-"""
+"""DFlash and DSpark as the rest of jaxdraft sees them: their settings, and how engines serve them."""
 
 import dataclasses
-import functools
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from jaxdraft import console
+from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import DEFAULT_TTT_STEPS, StepSettings
-from jaxdraft.drafters.blocks.config import (
-    BlockConfig,
-    DFlashConfig,
-    DSparkConfig,
-    check_pretrained,
-    new_config,
-)
-from jaxdraft.drafters.blocks.hf import from_engine, read_drafter_config, to_engine, torch_source
-from jaxdraft.drafters.blocks.model import build_drafter, new_weights, weight_shapes
+from jaxdraft.drafters.blocks.hf import BlockAdapter
+from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DFlashConfig, DSparkConfig
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
+from jaxdraft.drafters.config import new_layer, require_same_shape
 from jaxdraft.drafters.engines import (
     NEVER_IN_SGLANG,
     OLD_VLLM,
@@ -35,14 +23,17 @@ from jaxdraft.drafters.engines import (
     Host,
     Serving,
     common_faults,
-    quoted,
-    without_taps,
+    speculative_flags,
 )
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.ops.losses import parse_loss
+
+_LAYERS, _WINDOW, _MARKOV_RANK = 5, 2048, 256
+_EAGLE3_ONLY = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+_DEFAULTS = {"max_anchors": 512, "dflash_decay_gamma": 4.0, "dpace_alpha": 0.5, "confidence_head_alpha": 1.0}
 
 # SGLang taps a target for these families by other code than for EAGLE-3. It has none for these.
 _UNTAPPED_IN_SGLANG = (
@@ -53,29 +44,160 @@ _UNTAPPED_IN_SGLANG = (
 _TAPPED_ONLY_FOR_DSPARK = ("DeepseekV4", "KimiLinear")
 
 
-def serving(config: BlockConfig, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
-    """With the block that was trained, whatever `draft_tokens` is: a slot may depend on the later ones."""
-    speculative = {"method": config.family, "model": drafter, "num_speculative_tokens": config.guesses}
-    flags = {
-        VLLM: [f"--speculative-config {quoted(json.dumps(speculative))}"],
-        SGLANG: [
-            f"--speculative-algorithm {config.family.upper()} "
-            f"--speculative-draft-model-path {quoted(drafter)}",
-            f"--speculative-num-draft-tokens {config.guesses + 1}",
-        ],
-    }
-    faults = [*common_faults(config, target), *_sglang_faults(config, target), *_family_faults(config)]
-    if not isinstance(config, DSparkConfig):
-        return Serving(Host(target, config), flags, faults)
-    if not config.sample_from_anchor:  # It takes the config's block_size for the number of guesses.
-        flags[SGLANG].append(f"--speculative-dspark-block-size {config.guesses}")
-    return Serving(Host(target, config), flags, faults, sglang_formats=("hf", "speculators"))
+class BlockFamily(Family[BlockConfig]):
+    def new_config(
+        self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
+    ) -> BlockConfig:
+        _refuse_other_shapes(settings)
+        dspark, windows = self.config_type is DSparkConfig, _windows(settings)
+        rank = dspark * _or_else(settings.markov_rank, _MARKOV_RANK)
+        confidence = dspark and settings.enable_confidence_head is not False
+        if not dspark and (settings.markov_rank or settings.enable_confidence_head):
+            raise UserError(
+                "DFlash has no Markov or confidence head. Use --speculator-type dspark for those."
+            )
+        if confidence and settings.confidence_head_with_markov and not rank:
+            raise UserError("--confidence-head-with-markov needs a --markov-rank above 0.")
+        config = self.config_type(
+            layer=new_layer(dataclasses.replace(settings, draft_arch="qwen3"), target),
+            windows=windows,
+            boundaries=boundaries,
+            target_hidden_size=target.layer.hidden_size,
+            vocab_size=target.vocab_size,
+            draft_vocab_size=min(draft_vocab_size, target.vocab_size),
+            block_size=settings.block_size or self.config_type.default_block_size,
+            mask_token_id=_or_else(settings.mask_token_id, target.vocab_size - 1),
+            sample_from_anchor=bool(_or_else(settings.sample_from_anchor, dspark)),
+            causal=tuple(bool(window) and not settings.sliding_window_non_causal for window in windows),
+            markov_rank=rank,
+            confidence_head=confidence,
+            confidence_with_markov=confidence
+            and rank > 0
+            and settings.confidence_head_with_markov is not False,
+        )
+        config.require_usable("These settings give a drafter that")
+        return config
+
+    def check_pretrained(self, settings: HeadSettings, config: BlockConfig, source: str) -> None:
+        _refuse_other_shapes(settings)
+        sliding = [causal for causal, window in zip(config.causal, config.windows, strict=True) if window]
+        facts: dict[str, object] = {
+            "sliding_window": config.reach,
+            "block_size": config.block_size,
+            "mask_token_id": config.mask_token_id,
+            "sample_from_anchor": config.sample_from_anchor,
+            "markov_rank": config.markov_rank,
+            "enable_confidence_head": config.confidence_head,
+        }
+        if sliding:
+            facts["sliding_window_non_causal"] = not all(sliding)
+        if config.confidence_head:
+            facts["confidence_head_with_markov"] = config.confidence_with_markov
+        if settings.full_attention_indices:
+            facts["full_attention_indices"] = tuple(
+                n for n, window in enumerate(config.windows) if not window
+            )
+        require_same_shape(settings, config, facts, source)
+
+    def resolve_defaults(self, settings: Resolved, config: BlockConfig) -> Resolved:
+        """A block's draft tokens stand for the unroll's steps, in cutting rows and in counting targets."""
+        dflash = isinstance(config, DFlashConfig)
+        loss = settings.loss_fn or ("ce" if dflash else "kl_div")
+        only_ce = parse_loss(loss) == (("ce", 1),)
+        weighting = settings.per_position_loss_weight or (
+            "dpace" if dflash and only_ce else "fixed-exp-decay"
+        )
+        if weighting == "dpace" and not only_ce:
+            raise UserError(
+                "--per-position-loss-weight dpace takes its weights from --loss-fn ce. Give that too."
+            )
+        if settings.total_seq_len < config.block_size:
+            raise UserError(
+                f"--total-seq-len must be at least the block's size, which is {config.block_size}."
+            )
+        if getattr(settings, "train_lm_head", False) and config.draft_vocab_size == config.vocab_size:
+            console.warn(
+                "SGLang and speculators would silently replace the output layer that --train-lm-head trains with "
+                "the target's. Serve this drafter with vLLM, or leave the flag out."
+            )
+        unused = {
+            "ttt_steps": (DEFAULT_TTT_STEPS, config.draft_tokens),
+            "ttt_step_loss_decay": (1,),
+            "ttt_keep": (1,),
+        }
+        for name, harmless in unused.items():
+            if getattr(settings, name, None) not in (None, *harmless):
+                console.note(f"note: {flag(name)} has no effect: a block drafter is not unrolled.")
+        changes: dict[str, Any] = {n: value for n, value in _DEFAULTS.items() if getattr(settings, n) is None}
+        changes |= {
+            "loss_fn": loss,
+            "per_position_loss_weight": weighting,
+            "num_draft_tokens": _draft_tokens(settings.num_draft_tokens, config),
+            "ttt_steps": config.draft_tokens,
+            "ttt_step_loss_decay": 1,
+            "ttt_keep": 1,
+        }
+        return dataclasses.replace(settings, **{n: v for n, v in changes.items() if hasattr(settings, n)})
+
+    def objective(self, config: BlockConfig, settings: StepSettings, kernel: Kernel, eps: float) -> BlockLoss:
+        assert settings.loss_fn and settings.dflash_decay_gamma and settings.max_anchors, "unresolved"
+        return BlockLoss(
+            config,
+            config.draft_tokens,
+            parse_loss(settings.loss_fn),
+            kernel,
+            settings.total_seq_len,
+            eps,
+            decay=math.exp(-1 / settings.dflash_decay_gamma),
+            dpace_alpha=settings.dpace_alpha if settings.per_position_loss_weight == "dpace" else None,
+            confidence_alpha=settings.confidence_head_alpha or 0.0,
+            max_anchors=settings.max_anchors,
+        )
+
+    def serving(self, config: BlockConfig, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
+        """With the block that was trained, whatever `draft_tokens` is: a slot may depend on the later ones."""
+        flags = speculative_flags(config, drafter, config.draft_tokens)
+        flags[SGLANG].append(f"--speculative-num-draft-tokens {config.draft_tokens + 1}")
+        faults = [*_target_faults(config, target), *_family_faults(config)]
+        if not isinstance(config, DSparkConfig):
+            return Serving(Host(target, config), flags, faults)
+        if not config.sample_from_anchor:  # It takes the config's block_size for the draft tokens.
+            flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
+        return Serving(Host(target, config), flags, faults, sglang_formats=("hf", "speculators"))
 
 
-def _sglang_faults(config: BlockConfig, target: TargetConfig) -> Iterator[Fault]:
+DFLASH = BlockFamily(
+    DFlashConfig, BlockDrafter, BlockProposer, BlockAdapter(DFlashConfig), whole_vocabulary=True
+)
+DSPARK = BlockFamily(
+    DSparkConfig, BlockDrafter, BlockProposer, BlockAdapter(DSparkConfig), whole_vocabulary=True
+)
+
+
+def _windows(settings: HeadSettings) -> tuple[int | None, ...]:
+    layers, full = settings.num_layers or _LAYERS, settings.full_attention_indices
+    if full and max(full) >= layers:
+        raise UserError(f"--full-attention-indices names layer {max(full)}, and the last is {layers - 1}.")
+    window = _or_else(settings.sliding_window, _WINDOW) or None
+    return tuple(None if number in full else window for number in range(layers))
+
+
+def _refuse_other_shapes(settings: HeadSettings) -> None:
+    if settings.draft_arch not in (None, "qwen3"):
+        raise UserError(f"A block drafter has Qwen3's layers. Leave --draft-arch {settings.draft_arch} out.")
+    if settings.markov_head_type not in (None, "vanilla"):
+        raise UserError(f"--markov-head-type {settings.markov_head_type} is not supported: only vanilla is.")
+    if given := [flag(name) for name in _EAGLE3_ONLY if getattr(settings, name)]:
+        raise UserError(f"{given[0]} shapes an EAGLE-3 drafter. Leave it out for a block drafter.")
+
+
+def _or_else(given: int | None, default: int) -> int:
+    return default if given is None else given
+
+
+def _target_faults(config: BlockConfig, target: TargetConfig) -> Iterator[Fault]:
     untapped = _UNTAPPED_IN_SGLANG + (() if isinstance(config, DSparkConfig) else _TAPPED_ONLY_FOR_DSPARK)
-    for problem in without_taps(SGLANG, target, untapped):
-        yield Fault((SGLANG,), problem)
+    yield from common_faults(config, target, untapped)
     if config.boundaries[0] == 0:
         yield Fault(
             (SGLANG,), "refuse boundary 0 for a block drafter. Start --target-layer-ids at 1 or more."
@@ -87,7 +209,7 @@ def _sglang_faults(config: BlockConfig, target: TargetConfig) -> Iterator[Fault]
             f"Train with --draft-vocab-size {config.vocab_size}.",
         )
     if config.layer.hidden_size != config.target_hidden_size:
-        yield Fault((SGLANG,), "refuse a head whose hidden size is not the target's.")
+        yield Fault((SGLANG,), "refuse a drafter whose hidden size is not the target's.")
 
 
 def _family_faults(config: BlockConfig) -> Iterator[Fault]:
@@ -98,7 +220,7 @@ def _family_faults(config: BlockConfig) -> Iterator[Fault]:
     if config.sample_from_anchor:
         yield Fault(
             (SGLANG,),
-            "take each of DFlash's guesses from the wrong slot. Train with --no-sample-from-anchor, or with "
+            "take DFlash's draft tokens from the wrong slot. Train with --no-sample-from-anchor, or with "
             "--speculator-type dspark.",
         )
         yield Fault((OLD_VLLM,), "refuse DFlash with --sample-from-anchor.")
@@ -110,95 +232,17 @@ def _family_faults(config: BlockConfig) -> Iterator[Fault]:
         )
 
 
-_DEFAULTS = {"max_anchors": 512, "dflash_decay_gamma": 4.0, "dpace_alpha": 0.5, "confidence_head_alpha": 1.0}
-
-
-def resolve_defaults(settings: Resolved, config: BlockConfig) -> Resolved:
-    """A block's guesses take the place of the unroll's steps, in cutting rows and in counting targets."""
-    dflash = isinstance(config, DFlashConfig)
-    loss = settings.loss_fn or ("ce" if dflash else "kl_div")
-    only_ce = parse_loss(loss) == (("ce", 1),)
-    weighting = settings.per_position_loss_weight or ("dpace" if dflash and only_ce else "fixed-exp-decay")
-    if weighting == "dpace" and not only_ce:
-        raise UserError(
-            "--per-position-loss-weight dpace takes its weights from --loss-fn ce. Give that too."
-        )
-    if settings.total_seq_len < config.block_size:
-        raise UserError(f"--total-seq-len must be at least the block's size, which is {config.block_size}.")
-    if getattr(settings, "train_lm_head", False) and config.draft_vocab_size == config.vocab_size:
-        console.warn(
-            "SGLang and speculators would silently replace the output layer that --train-lm-head trains with "
-            "the target's. Serve this drafter with vLLM, or leave the flag out."
-        )
-    unused = {"ttt_steps": (DEFAULT_TTT_STEPS, config.guesses), "ttt_step_loss_decay": (1,), "ttt_keep": (1,)}
-    for name, harmless in unused.items():
-        if getattr(settings, name, None) not in (None, *harmless):
-            console.note(f"note: {flag(name)} has no effect: a block drafter is not unrolled.")
-    changes: dict[str, Any] = {n: value for n, value in _DEFAULTS.items() if getattr(settings, n) is None}
-    changes |= {
-        "loss_fn": loss,
-        "per_position_loss_weight": weighting,
-        "num_draft_tokens": _draft_tokens(settings.num_draft_tokens, config),
-        "ttt_steps": config.guesses,
-        "ttt_step_loss_decay": 1,
-        "ttt_keep": 1,
-    }
-    return dataclasses.replace(settings, **{n: v for n, v in changes.items() if hasattr(settings, n)})
-
-
 def _draft_tokens(given: int | None, config: BlockConfig) -> int:
     if given is None:
-        return config.guesses
-    if given > config.guesses:
-        raise UserError(f"--num-draft-tokens is {given}, and this drafter's block drafts {config.guesses}.")
-    if given < config.guesses and not all(config.causal):
+        return config.draft_tokens
+    if given > config.draft_tokens:
+        raise UserError(
+            f"--num-draft-tokens is {given}, and this drafter's block drafts {config.draft_tokens}."
+        )
+    if given < config.draft_tokens and not all(config.causal):
         console.warn(
             f"this drafter's slots see the later ones, so it drafts otherwise with {given} tokens than with "
-            f"the {config.guesses} that it trains on. Decoding takes the shorter block, as an engine would; "
+            f"the {config.draft_tokens} that it trains on. Decoding takes the shorter block, as an engine would; "
             "a prediction from features takes the whole one."
         )
     return given
-
-
-def new_objective(
-    config: BlockConfig, settings: StepSettings, kernel: Kernel, teacher_eps: float
-) -> BlockLoss:
-    assert settings.loss_fn and settings.dflash_decay_gamma and settings.max_anchors, (
-        "`resolve_defaults` sets them"
-    )
-    return BlockLoss(
-        config,
-        config.guesses,
-        parse_loss(settings.loss_fn),
-        kernel,
-        settings.total_seq_len,
-        teacher_eps,
-        decay=math.exp(-1 / settings.dflash_decay_gamma),
-        dpace_alpha=settings.dpace_alpha if settings.per_position_loss_weight == "dpace" else None,
-        confidence_alpha=settings.confidence_head_alpha or 0.0,
-        max_anchors=settings.max_anchors,
-    )
-
-
-def _family(title: str, kind: type[BlockConfig]) -> Family[BlockConfig]:
-    return Family(
-        title=title,
-        config_type=kind,
-        whole_vocabulary=True,
-        new_config=functools.partial(new_config, kind),
-        new_weights=new_weights,
-        check_pretrained=check_pretrained,
-        weight_shapes=weight_shapes,
-        module=build_drafter,
-        resolve_defaults=resolve_defaults,
-        objective=new_objective,
-        proposer_type=BlockProposer,
-        to_engine=to_engine,
-        read_config=functools.partial(read_drafter_config, kind),
-        from_engine=from_engine,
-        torch_module=torch_source,
-        serving=serving,
-    )
-
-
-DFLASH, DSPARK = _family("DFlash", DFlashConfig), _family("DSpark", DSparkConfig)

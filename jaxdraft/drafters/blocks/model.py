@@ -1,11 +1,9 @@
-"""The block drafter. Its `context` and its `block` serve training and decoding alike.
-
-A new block drafter's first weights.
-"""
+"""The block drafter: its shape and its module, whose `context` and `block` serve training and decoding."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +11,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.config.drafter import Init
-from jaxdraft.drafters.blocks.config import BlockConfig
-from jaxdraft.drafters.config import HostWeights, random_weights
-from jaxdraft.models.layers import DecoderLayer, Weights, linear, rms_norm, weights_of, with_weights
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.drafters.config import DrafterConfig, DraftModel, HostWeights
+from jaxdraft.errors import UserError
+from jaxdraft.models.layers import DecoderLayer, linear, rms_norm
 from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_block_keys
 from jaxdraft.ops.products import look_up, product
 
-FC = "fc.kernel"
 MARKOV_TABLE, MARKOV_KERNEL = "markov_head.markov_w1.embedding", "markov_head.markov_w2.kernel"
 CONFIDENCE_KERNEL = "confidence_head.proj.kernel"
 
@@ -29,15 +24,83 @@ CONFIDENCE_KERNEL = "confidence_head.proj.kernel"
 AttendInLayer = Callable[[int, Array, KeyValues], Array]
 
 
+@dataclass(frozen=True)
+class BlockConfig(DrafterConfig):
+    """Slot 0 of a block holds its anchor's token, and the others the mask token."""
+
+    default_block_size: ClassVar[int]
+    block_size: int
+    mask_token_id: int
+    sample_from_anchor: bool  # whether slot 0 drafts a token too
+    causal: tuple[bool, ...]  # one a layer: whether a slot sees only the slots up to itself
+    markov_rank: int = 0
+    confidence_head: bool = False
+    confidence_with_markov: bool = False
+
+    @property
+    def first_slot(self) -> int:
+        """Draft token j comes from the slot this much further on."""
+        return 0 if self.sample_from_anchor else 1
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.block_size - self.first_slot
+
+    @property
+    def reach(self) -> int:
+        """Every layer reads the same context, so windows do not add up."""
+        return max(window or 0 for window in self.windows)
+
+    def facts(self) -> dict[str, str]:
+        inside = "causal" if all(self.causal) else "both ways" if not any(self.causal) else "by layer"
+        return super().facts() | {
+            "Block": f"{self.block_size} slots, which draft {self.draft_tokens} tokens",
+            "Attention inside a block": inside,
+            "Mask token": str(self.mask_token_id),
+            "Markov head": f"rank {self.markov_rank}" if self.markov_rank else "none",
+            "Confidence head": "yes" if self.confidence_head else "none",
+        }
+
+    def require_usable(self, subject: str) -> None:
+        """`subject` begins the error's sentence."""
+        if self.draft_tokens < 1:
+            raise UserError(f"{subject} has a block of {self.block_size} slot, which drafts no token.")
+        if not 0 <= self.mask_token_id < self.vocab_size:
+            raise UserError(
+                f"{subject} has the mask token {self.mask_token_id}, and the target's ids end at "
+                f"{self.vocab_size - 1}."
+            )
+        if any(window and window < self.block_size for window in self.windows):
+            raise UserError(f"{subject} has a sliding window shorter than its block of {self.block_size}.")
+
+    def require_exportable(self, format: str) -> None:
+        if format == "speculators" and (None, True) in zip(self.windows, self.causal, strict=True):
+            raise UserError("The speculators format has no causal layer without a window. Use --format hf.")
+
+
+@dataclass(frozen=True)
+class DFlashConfig(BlockConfig):
+    family = "dflash"
+    title = "DFlash"
+    default_block_size = 16
+
+
+@dataclass(frozen=True)
+class DSparkConfig(BlockConfig):
+    family = "dspark"
+    title = "DSpark"
+    default_block_size = 8
+
+
 class MarkovHead(nnx.Module):
-    """A bigram model of low rank. It tells a guess which token came before it."""
+    """A bigram model of low rank. It tells a draft token which token came before it."""
 
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
         start = nnx.initializers.normal(1)
         self.markov_w1 = nnx.Embed(config.vocab_size, config.markov_rank, embedding_init=start, rngs=rngs)
         self.markov_w2 = linear(config.markov_rank, config.draft_vocab_size, rngs)
 
-    def embed(self, previous: Int[Array, "guesses"]) -> Float[Array, "guesses rank"]:
+    def embed(self, previous: Int[Array, "drafted"]) -> Float[Array, "drafted rank"]:
         return look_up(self.markov_w1.embedding.get_value(), previous)
 
 
@@ -47,12 +110,10 @@ class ConfidenceHead(nnx.Module):
         self.proj = linear(inputs, 1, rngs, bias=True)
 
 
-class BlockDrafter(nnx.Module):
-    """Computes in the type of its weights."""
-
+class BlockDrafter(DraftModel):
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs)
         self.config, layer = config, config.layer
-        self.embed_tokens = nnx.Embed(config.vocab_size, layer.hidden_size, rngs=rngs)
         self.fc = linear(len(config.boundaries) * config.target_hidden_size, layer.hidden_size, rngs)
         self.hidden_norm = rms_norm(layer.hidden_size, layer, rngs)
         self.layers: nnx.List[Any] = nnx.List([DecoderLayer(layer, rngs) for _ in config.windows])
@@ -62,31 +123,33 @@ class BlockDrafter(nnx.Module):
             self.markov_head = MarkovHead(config, rngs)
         if config.confidence_head:
             self.confidence_head = ConfidenceHead(config, rngs)
-        # The target's id of each draft token, in ascending order.
-        self.draft_ids = nnx.Variable(jnp.arange(config.draft_vocab_size))
 
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.embed_tokens.embedding[...].dtype
+    @classmethod
+    def guided_weights(cls, config: BlockConfig, random: HostWeights) -> HostWeights:
+        silent = {MARKOV_KERNEL: np.zeros_like(random[MARKOV_KERNEL])} if config.markov_rank else {}
+        return super().guided_weights(config, random) | silent
 
     def __call__(
         self, token_ids: Int[Array, "tokens"], aux_states: Float[Array, "tokens boundaries target"]
-    ) -> Float[Array, "guesses tokens draft_vocab"]:
-        """A block at every position of one sample, shifted as in a row. Guess j of position t follows the
-        token j places on, so its last j positions mean nothing. It holds every score and logit at once."""
-        config, places = self.config, jnp.arange(len(token_ids))
-        context = self.context(self.fuse(aux_states), places)
-        positions = places[:, None] + 1 + jnp.arange(config.block_size)
+    ) -> Float[Array, "drafted tokens draft_vocab"]:
+        """A block at every position of one sample, shifted as in a row. Draft token j of position t follows
+        the token at t + j, so its last j positions mean nothing. It holds every score and logit at once."""
+        config, indices = self.config, jnp.arange(len(token_ids))
+        context = self.context(self.fuse(aux_states), indices)
+        positions = indices[:, None] + 1 + jnp.arange(config.block_size)
 
         def attend(layer: int, queries: Array, own: KeyValues) -> Array:
             window = config.windows[layer]
             first = positions - window + 1 if window else jnp.zeros_like(positions)
-            ranges = Ranges(first.ravel(), places.repeat(config.block_size))
+            ranges = Ranges(first.ravel(), indices.repeat(config.block_size))
             attended = attend_densely(jax.lax.collapse(queries, 0, 2), context[layer], ranges)
             return merge_block_keys(attended, queries, own, config.causal[layer])
 
         outputs = self.block(token_ids, positions, attend)
-        return jnp.stack([self.logits(outputs[:, j], jnp.roll(token_ids, -j)) for j in range(config.guesses)])
+        logits = [self.logits(outputs[:, j]) for j in range(config.draft_tokens)]
+        return jnp.stack(
+            [self.with_markov_bias(part, jnp.roll(token_ids, -j)) for j, part in enumerate(logits)]
+        )
 
     @jax.named_scope("fc")
     def fuse(self, aux_states: Float[Array, "*tokens boundaries target"]) -> Float[Array, "*tokens hidden"]:
@@ -105,63 +168,27 @@ class BlockDrafter(nnx.Module):
         anchor_tokens: Int[Array, "anchors"],
         positions: Int[Array, "anchors slots"],
         attend: AttendInLayer,
-    ) -> Float[Array, "anchors guesses hidden"]:
-        """The normalised outputs of the slots that guess."""
+    ) -> Float[Array, "anchors drafted hidden"]:
+        """The normalised outputs of the slots that draft."""
         token_ids = jnp.full(positions.shape, self.config.mask_token_id).at[:, 0].set(anchor_tokens)
         hidden = self.embed_tokens.embedding[...][token_ids]
         for number, layer in enumerate(self.layers):
             hidden = layer(hidden, positions, functools.partial(attend, number))
         return self.norm(hidden[:, self.config.first_slot :])
 
-    def logits(
-        self, outputs: Float[Array, "guesses hidden"], previous: Int[Array, "guesses"]
-    ) -> Float[Array, "guesses draft_vocab"]:
-        return self.with_markov_bias(self.backbone_logits(outputs), previous)
-
-    @jax.named_scope("lm_head")
-    def backbone_logits(self, outputs: Float[Array, "*guesses hidden"]) -> Float[Array, "*guesses vocab"]:
-        """In float32, since bfloat16 cannot tell nearly equal logits apart."""
-        return product(outputs, self.lm_head.kernel.get_value(), jnp.float32)
-
     @jax.named_scope("lm_head")
     def with_markov_bias(
-        self, logits: Float[Array, "guesses vocab"], previous: Int[Array, "guesses"]
-    ) -> Float[Array, "guesses vocab"]:
+        self, logits: Float[Array, "drafted vocab"], previous: Int[Array, "drafted"]
+    ) -> Float[Array, "drafted vocab"]:
         if not self.config.markov_rank:
             return logits
         head = self.markov_head
         return logits + product(head.embed(previous), head.markov_w2.kernel.get_value(), jnp.float32)
 
     def confidence(
-        self, outputs: Float[Array, "guesses hidden"], previous: Int[Array, "guesses"]
-    ) -> Float[Array, "guesses"]:
-        """The logit of the chance that a guess is accepted."""
+        self, outputs: Float[Array, "drafted hidden"], previous: Int[Array, "drafted"]
+    ) -> Float[Array, "drafted"]:
+        """The logit of the probability that a draft token is accepted."""
         if self.config.confidence_with_markov:
             outputs = jnp.concatenate([outputs, self.markov_head.embed(previous)], axis=-1)
         return self.confidence_head.proj(outputs)[:, 0].astype(jnp.float32)
-
-
-@functools.cache
-def _abstract(config: BlockConfig) -> BlockDrafter:
-    return jax.eval_shape(lambda: BlockDrafter(config, nnx.Rngs(0)))
-
-
-def weight_shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
-    return {name: weight.shape for name, weight in weights_of(_abstract(config)).items()}
-
-
-def build_drafter(config: BlockConfig, weights: Weights) -> BlockDrafter:
-    return with_weights(_abstract(config), weights)
-
-
-def new_weights(
-    config: BlockConfig, ends: TargetHead, draft_ids: Int[np.ndarray, "draft_vocab"], seed: int, init: Init
-) -> HostWeights:
-    weights = random_weights(lambda rngs: BlockDrafter(config, rngs), ends, draft_ids, seed)
-    if init == "guided":
-        # Random weights at full strength make confident, wrong logits, which the first steps must undo.
-        weights |= {name: weights[name] / 5 for name in weights if name.endswith("down_proj.kernel")}
-        weights["norm.scale"] = ends.final_norm / 3
-        if config.markov_rank:
-            weights[MARKOV_KERNEL] = np.zeros_like(weights[MARKOV_KERNEL])
-    return weights

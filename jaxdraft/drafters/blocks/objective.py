@@ -29,16 +29,14 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.data.batches import Row
-from jaxdraft.drafters.blocks.config import BlockConfig
 from jaxdraft.drafters.blocks.model import (
     CONFIDENCE_KERNEL,
-    FC,
     MARKOV_KERNEL,
     MARKOV_TABLE,
+    BlockConfig,
     BlockDrafter,
-    build_drafter,
-    weight_shapes,
 )
+from jaxdraft.drafters.config import FC
 from jaxdraft.drafters.objective import (
     Chunks,
     DraftTokens,
@@ -125,7 +123,11 @@ def pull_back_context(
 
 def useful_flops(config: BlockConfig, train_lm_head: bool, tokens: int, totals: Totals) -> float:
     """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
-    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if len(shape) == 2}
+    sizes = {
+        name: math.prod(shape)
+        for name, shape in BlockDrafter.weight_shapes(config).items()
+        if len(shape) == 2
+    }
     layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
     keys = sum(size for name, size in sizes.items() if name.endswith(("k_proj.kernel", "v_proj.kernel")))
     lm_head = (6 if train_lm_head else 4) * config.layer.hidden_size
@@ -206,7 +208,7 @@ class BlockLoss(Objective):
         fixed, chunks = self.frozen_operands(frozen), self._chunks(row, key)
 
         def build(trained: Operands) -> BlockDrafter:
-            return build_drafter(self.config, fixed | trained)
+            return BlockDrafter.build(self.config, fixed | trained)
 
         context = make_context(build(operands), chunks)
         # The noise has the keys of the places.
@@ -236,7 +238,7 @@ class BlockLoss(Objective):
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
     ) -> tuple[Totals, DraftTokens]:
-        drafter = build_drafter(self.config, frozen.weights | weights)
+        drafter = BlockDrafter.build(self.config, frozen.weights | weights)
         layers = make_context(drafter, self._chunks(row)).layers
         places, num_chunks = self._places(row.loss_mask)
         decays = jnp.asarray(self.step_weights(np.zeros(self.steps, int)))
@@ -293,7 +295,7 @@ class BlockLoss(Objective):
     ) -> tuple[Totals, Float[Array, "guesses draft_vocab"]]:
         counted = supervised_ahead(row, anchors, self.width, self.stops_at_gaps)[:, self.config.first_slot :]
         previous = at(row.token_ids, self._guessed(anchors))
-        logits = drafter.logits(outputs, previous)
+        logits = drafter.with_markov_bias(drafter.logits(outputs), previous)
 
         def by_anchor(losses: Array) -> Float[Array, "anchors steps"]:
             return jnp.where(counted, losses.reshape(counted.shape), 0)

@@ -10,8 +10,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
 from jaxdraft.decode.slots import Request, Slots
-from jaxdraft.drafters.blocks.config import BlockConfig
-from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.drafters.blocks.model import (
+    BlockConfig,
+    BlockDrafter,
+)
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import KeyValues
 
@@ -54,7 +56,7 @@ class BlockProposer:
 def _contexts(
     config: BlockConfig, weights: Weights, states: Array, positions: Array
 ) -> tuple[KeyValues, ...]:
-    drafter = build_drafter(config, weights)
+    drafter = BlockDrafter.build(config, weights)
     return drafter.context(drafter.fuse(states), positions)
 
 
@@ -70,7 +72,7 @@ def _draft(
 ) -> tuple[Int[Array, "slots draft_tokens"], list[Cache]]:
     """The confirmed tokens' keys replace the last block's. Those of the padding after them lie from the
     anchor on, where the new block's keys replace them or nothing reads them."""
-    drafter, (slots, width) = build_drafter(config, weights), states.shape[:2]
+    drafter, (slots, width) = BlockDrafter.build(config, weights), states.shape[:2]
     confirmed = starts[:, None] + jnp.arange(width)
     contexts = drafter.context(drafter.fuse(states), confirmed)
     positions = anchors[:, None] + jnp.arange(config.first_slot + width - 1)
@@ -85,5 +87,5 @@ def _draft(
         token_ids = drafter.draft_ids[...][drafter.with_markov_bias(logits, previous).argmax(-1)]
         return token_ids, token_ids
 
-    logits = drafter.backbone_logits(drafter.block(anchor_tokens, positions, attend))
+    logits = drafter.logits(drafter.block(anchor_tokens, positions, attend))
     return jax.lax.scan(guess, anchor_tokens, logits.swapaxes(0, 1))[1].T, caches

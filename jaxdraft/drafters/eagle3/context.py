@@ -20,14 +20,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.drafters import objective
-from jaxdraft.drafters.eagle3.model import (
-    FC,
-    Drafter,
-    Eagle3Config,
-    build_drafter,
-    input_kernels,
-    weight_shapes,
-)
+from jaxdraft.drafters.config import FC
+from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, input_kernels
 from jaxdraft.drafters.objective import Chunks, Operands, key_ranges
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import Kernel, KeyValues, attend_accumulating
@@ -79,7 +73,7 @@ class RowModel:
     @classmethod
     def of(cls, config: Eagle3Config, frozen: Operands, trained: Operands, token_ids: Array) -> "RowModel":
         """Gains that neither dictionary has were folded."""
-        shapes, dtype = weight_shapes(config), (frozen | trained)["norm.scale"].dtype
+        shapes, dtype = Drafter.weight_shapes(config), (frozen | trained)["norm.scale"].dtype
         ones = {name: jnp.ones(shapes[name], dtype) for name in folded_gains(config)}
         return cls(config, ones | frozen, trained, token_ids)
 
@@ -89,7 +83,7 @@ class RowModel:
 
     def build(self, trained: Operands | None = None) -> Model:
         operands = self.fixed | (trained or self.trained)
-        drafter = build_drafter(self.config, operands)
+        drafter = Drafter.build(self.config, operands)
 
         def embed(places: Array) -> list[Array]:
             if self.table_rows is None:

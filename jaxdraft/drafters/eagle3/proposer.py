@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
 from jaxdraft.decode.slots import Request, Slots
 from jaxdraft.devices.kernels import present_kernel
-from jaxdraft.drafters.eagle3.model import Eagle3Config, StepOutput, build_drafter
+from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, StepOutput
 from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import head_shape
 from jaxdraft.ops.attention import Kernel, KeyValues, Ranges
@@ -68,7 +68,7 @@ def _contexts(
     ranges: list[Ranges],
 ) -> list[KeyValues]:
     """Each layer's step-0 keys and values. XLA drops what the last layer does after making them."""
-    drafter, contexts = build_drafter(config, weights), []
+    drafter, contexts = Drafter.build(config, weights), []
 
     def attend(layer: int, queries: Array, own: KeyValues) -> Array:
         contexts.append(own)
@@ -92,7 +92,7 @@ def _draft(
 
     Step k continues from the last of them, t, and leaves its own key at t+k until the next call.
     """
-    drafter, (slots, width) = build_drafter(config, weights), token_ids.shape
+    drafter, (slots, width) = Drafter.build(config, weights), token_ids.shape
 
     def step(caches: list[Cache], token_ids: Array, hidden: Array, positions: Array) -> StepOutput:
         def attend(layer: int, queries: Array, own: KeyValues) -> Array:

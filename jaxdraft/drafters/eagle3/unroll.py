@@ -22,9 +22,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.data.batches import Row
-from jaxdraft.drafters.config import EMBEDDING, LM_HEAD
+from jaxdraft.drafters.config import EMBEDDING, FC, LM_HEAD
 from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients, Model, RowModel, fold_gains
-from jaxdraft.drafters.eagle3.model import FC, Eagle3Config, Halves, input_kernels, weight_shapes
+from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, Halves, input_kernels
 from jaxdraft.drafters.objective import (
     Chunks,
     DraftTokens,
@@ -81,7 +81,9 @@ _MAKE_KEYS = tuple(f"{name}.kernel" for name in ("k_proj", "v_proj", "kv_a_proj_
 
 def useful_flops(config: Eagle3Config, train_lm_head: bool, tokens: int, totals: Totals) -> float:
     """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
-    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if len(shape) == 2}
+    sizes = {
+        name: math.prod(shape) for name, shape in Drafter.weight_shapes(config).items() if len(shape) == 2
+    }
     _, fc, lm_head = (sizes.pop(name) for name in (EMBEDDING, FC, LM_HEAD))
     embedding_halves = {name: sizes[name] // 2 for name in input_kernels(config)}
     sizes |= embedding_halves  # What remains of these is as large.
@@ -214,7 +216,7 @@ class Unroll(Objective):
 
     def table_block(self, tokens: int) -> int | None:
         """How many distinct tokens are projected at once; None if a row this long gets no table."""
-        shapes = weight_shapes(self.config)
+        shapes = Drafter.weight_shapes(self.config)
         width = sum(shapes[name][1] for name in input_kernels(self.config))
         if min(tokens, self.config.vocab_size) * width > _LARGEST_TABLE:
             return None
