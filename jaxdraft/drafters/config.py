@@ -97,6 +97,10 @@ class DraftModel(nnx.Module):
         return {name: weight.shape for name, weight in weights_of(abstract_module(cls, config)).items()}
 
     @classmethod
+    def matrix_sizes(cls, config: DrafterConfig) -> dict[str, int]:
+        return {name: math.prod(s) for name, s in cls.weight_shapes(config).items() if len(s) == 2}
+
+    @classmethod
     def guided_weights(cls, config: Any, random: HostWeights) -> HostWeights:
         """What `--init guided` changes. Random weights at full strength make confident, wrong logits, which
         the first steps must undo."""
@@ -122,32 +126,14 @@ def cast_weights(weights: Weights, dtype: jax.typing.DTypeLike) -> Weights:
     return {name: weight if name == DRAFT_IDS else weight.astype(dtype) for name, weight in weights.items()}
 
 
-def new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
-    base, latent = target.layer, settings.draft_arch == "mla"
-    if latent and base.latent is None:
-        raise UserError(f"--draft-arch mla takes its sizes from the target, and {target.name} has no MLA.")
-    heads = settings.num_attention_heads or _default_heads(settings, base)
-    kv_heads = settings.num_key_value_heads or math.gcd(min(base.num_kv_heads, heads), heads)
-    layer = LayerConfig(
-        hidden_size=base.hidden_size,
-        intermediate_size=settings.intermediate_size or _default_width(target),
-        num_heads=heads,
-        num_kv_heads=heads if latent else kv_heads,
-        head_dim=settings.head_dim or (base.head_dim if latent else _default_head_dim(base)),
-        rms_norm_eps=base.rms_norm_eps,
-        rope=_rope(settings, base.rope),
-        qk_norm=settings.draft_arch == "qwen3",
-        latent=base.latent if latent else None,
-    )
-    if latent and (settings.head_dim or settings.num_key_value_heads not in (None, heads)):
-        raise UserError("--head-dim and --num-key-value-heads do not apply to --draft-arch mla.")
-    if layer.num_heads % layer.num_kv_heads:
-        raise UserError(
-            f"--num-key-value-heads is {layer.num_kv_heads}, which must divide the {heads} heads."
-        )
-    if not latent and layer.head_dim % 2:
-        raise UserError(f"--head-dim is {layer.head_dim}, and RoPE needs an even one.")
-    return layer
+def new_shape(settings: HeadSettings, target: TargetConfig, draft_vocab_size: int) -> dict[str, Any]:
+    """A `DrafterConfig`'s fields, but for its windows and boundaries."""
+    return {
+        "layer": _new_layer(settings, target),
+        "target_hidden_size": target.layer.hidden_size,
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": min(draft_vocab_size, target.vocab_size),
+    }
 
 
 def with_own_defaults(settings: HeadSettings, begun: DrafterConfig) -> HeadSettings:
@@ -188,6 +174,34 @@ def require_same_shape(
                 f"{flag(name)} is {given[name]}, but {source} has {fact}. "
                 "A pretrained drafter keeps its shape: leave the setting out."
             )
+
+
+def _new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:
+    base, latent = target.layer, settings.draft_arch == "mla"
+    if latent and base.latent is None:
+        raise UserError(f"--draft-arch mla takes its sizes from the target, and {target.name} has no MLA.")
+    heads = settings.num_attention_heads or _default_heads(settings, base)
+    kv_heads = settings.num_key_value_heads or math.gcd(min(base.num_kv_heads, heads), heads)
+    layer = LayerConfig(
+        hidden_size=base.hidden_size,
+        intermediate_size=settings.intermediate_size or _default_width(target),
+        num_heads=heads,
+        num_kv_heads=heads if latent else kv_heads,
+        head_dim=settings.head_dim or (base.head_dim if latent else _default_head_dim(base)),
+        rms_norm_eps=base.rms_norm_eps,
+        rope=_rope(settings, base.rope),
+        qk_norm=settings.draft_arch == "qwen3",
+        latent=base.latent if latent else None,
+    )
+    if latent and (settings.head_dim or settings.num_key_value_heads not in (None, heads)):
+        raise UserError("--head-dim and --num-key-value-heads do not apply to --draft-arch mla.")
+    if layer.num_heads % layer.num_kv_heads:
+        raise UserError(
+            f"--num-key-value-heads is {layer.num_kv_heads}, which must divide the {heads} heads."
+        )
+    if not latent and layer.head_dim % 2:
+        raise UserError(f"--head-dim is {layer.head_dim}, and RoPE needs an even one.")
+    return layer
 
 
 def _default_head_dim(base: LayerConfig) -> int:

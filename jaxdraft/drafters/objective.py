@@ -1,10 +1,10 @@
-"""A family's loss on one row, which is all that the step and validation know of it.
+"""A family's loss on one row, which is all that the step and validation know of it, and what every
+family builds it from: ranges of keys, a walk over the row in chunks, and a backward pass that accumulates.
 
-What every family does with a row: ranges of keys, noise, and a walk over its tokens in chunks.
-
-A backward pass that adds the weights' gradients to running float32 sums, in place.
+An index counts the tokens of a row, and a position those of a sample.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,13 +23,14 @@ from jaxdraft.models.layers import Weights
 from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel, Ranges
 from jaxdraft.ops.losses import LossFunction, LossMix, Teaching
-from jaxdraft.ops.products import Tallied, in_matmul_dtype, product
+from jaxdraft.ops.products import Accumulating, in_matmul_dtype, product
 from jaxdraft.ops.slices import at, take
 from jaxdraft.optim.optimizers import Role
 from jaxdraft.sharding import replicate
 
 # The weights as a family's step multiplies them, by name. Any tree of arrays may stand for one.
 Operands = dict[str, Any]
+Carry = TypeVar("Carry")
 
 
 class Frozen(NamedTuple):
@@ -54,15 +55,15 @@ class Totals(NamedTuple):
 
 
 class DraftTokens(NamedTuple):
-    """For each place of a row, in the target's ids; -1 where nothing counts."""
+    """For each index of a row, in the target's ids; -1 where nothing counts."""
 
-    drafted: Int[Array, "tokens steps"]  # step k's guess at what the teacher says k places on
+    drafted: Int[Array, "tokens steps"]  # at [t, k], the draft of the teacher's token at t + k
     teacher: Int[Array, "tokens"]  # the teacher's best token, over the whole vocabulary
 
 
 @dataclass(frozen=True)
 class Objective(ABC):
-    """From each anchor a drafter makes `steps` guesses. Guess k is taught by the teacher k places on."""
+    """From the anchor at t a drafter drafts `steps` tokens. The teacher at t + k gives token k's label."""
 
     config: DrafterConfig
     steps: int
@@ -73,7 +74,7 @@ class Objective(ABC):
     noise_std: float = 0.0
     keep: float = 1.0  # the share of a step's anchors that go on to the next
     matmul_dtype: str = "auto"  # The trained kernels come in it, and a frozen `lm_head` follows them.
-    decay: float = 1.0  # of a loss's weight, from one guess to the next
+    decay: float = 1.0  # of a loss's weight, from one draft token to the next
 
     @property
     def width(self) -> int:
@@ -92,7 +93,7 @@ class Objective(ABC):
         return "output" if name == LM_HEAD else "matrix" if len(shape) == 2 else "vector"
 
     def fold(self, weights: Weights) -> Weights:
-        """What the cards exchange in place of the trained weights. The step differentiates it."""
+        """What the GPUs exchange in place of the trained weights. The step differentiates it."""
         return weights
 
     def split(self, folded: Weights) -> Operands:
@@ -142,15 +143,17 @@ class Objective(ABC):
         """From plain weights, and never pruned."""
 
     @abstractmethod
-    def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float: ...
-
-    @abstractmethod
-    def trips(self, scope: str, tokens: int, chunks: float) -> float:
-        """How often a loop of `gradients` should run on a row, by its named scope."""
+    def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
+        """The arithmetic that a step cannot do without, so no padding and no recomputation. A weight costs
+        2 operations forwards, and 2 for each of its two gradients that is needed."""
 
     @abstractmethod
     def attention_flops(self, tokens: int, targets: float, context: float) -> float:
         """The useful ones for a row, if a target has `context` tokens before it."""
+
+    def trips(self, scope: str, tokens: int, chunks: float) -> float:
+        """How often a loop of `gradients` should run on a row, by its named scope."""
+        return chunks if "anchors" in scope else math.ceil(tokens / self.context_chunk(tokens))
 
     def no_totals(self) -> Totals:
         counts = jnp.zeros(self.steps, jnp.int32)
@@ -162,7 +165,7 @@ class Objective(ABC):
 
     def with_draft_tokens(
         self,
-        guesses: DraftTokens,
+        so_far: DraftTokens,
         frozen: Frozen,
         whole_head: Float[Array, "vocab target"],
         row: Row[Array],
@@ -172,7 +175,7 @@ class Objective(ABC):
     ) -> DraftTokens:
         best = product(self.teacher_input(frozen, row, anchors), whole_head.T, jnp.float32).argmax(-1)
         found = DraftTokens(jnp.where(taught, drafted, -1), jnp.where(taught[:, 0], best, -1))
-        return jax.tree.map(lambda old, new: old.at[anchors].set(new, mode="drop"), guesses, found)
+        return jax.tree.map(lambda old, new: old.at[anchors].set(new, mode="drop"), so_far, found)
 
     def context_chunk(self, tokens: int) -> int:
         """Phase 1 takes every token, so its chunks divide the row evenly."""
@@ -180,18 +183,27 @@ class Objective(ABC):
         even = -(-tokens // -(-tokens // largest))
         return min(-(-even // 16) * 16, largest, tokens)
 
+    def context_chunks(self, row: Row[Array], key: Array | None = None) -> "Chunks":
+        return Chunks(row, self.context_chunk(len(row.token_ids)), self.noise_std, key)
+
+    def anchor_indices(self, is_anchor: Bool[Array, "tokens"], spare: int = 0) -> tuple[Array, Array]:
+        """In order, padded with an index beyond the row; and how many chunks they make."""
+        tokens = len(is_anchor)
+        (indices,) = jnp.nonzero(is_anchor, size=tokens + self.chunk_size + spare, fill_value=tokens)
+        return indices, -(-is_anchor.sum() // self.chunk_size)
+
     def frozen_operands(self, frozen: Frozen) -> Operands:
         fixed = frozen.weights
         return fixed | self.multiplied({LM_HEAD: fixed[LM_HEAD]}) if LM_HEAD in fixed else fixed
 
     @jax.named_scope("teacher")
-    def teaching(self, frozen: Frozen, row: Row[Array], places: Array) -> Teaching:
+    def teaching(self, frozen: Frozen, row: Row[Array], indices: Array) -> Teaching:
         """Never in FP8, which would change what the drafter learns."""
-        states = self.teacher_input(frozen, row, places)
+        states = self.teacher_input(frozen, row, indices)
         return Teaching.from_logits(product(states, frozen.teacher_head, jnp.float32))
 
-    def teacher_input(self, frozen: Frozen, row: Row[Array], places: Array) -> Array:
-        state = at(row.last_state, places).astype(jnp.float32)
+    def teacher_input(self, frozen: Frozen, row: Row[Array], indices: Array) -> Array:
+        state = at(row.last_state, indices).astype(jnp.float32)
         if frozen.teacher_gain is not None:
             state *= (
                 jax.lax.rsqrt((state**2).mean(-1, keepdims=True) + self.teacher_eps) * frozen.teacher_gain
@@ -205,7 +217,7 @@ def flops_a_key(layer: LayerConfig) -> int:
 
 
 def freeze(
-    weights: HostWeights, trained: set[str], ends: TargetHead, normed: bool, dtype: np.dtype, mesh: Mesh
+    weights: HostWeights, trained: set[str], head: TargetHead, normed: bool, dtype: np.dtype, mesh: Mesh
 ) -> Frozen:
     """Puts the teacher and the weights that do not learn on every device."""
     return Frozen(
@@ -214,25 +226,22 @@ def freeze(
             for name, weight in weights.items()
             if name not in trained
         },
-        None if normed else replicate(ends.final_norm, np.float32, mesh),
-        replicate(ends.head[weights[DRAFT_IDS]].T, dtype, mesh),
+        None if normed else replicate(head.final_norm, np.float32, mesh),
+        replicate(head.head[weights[DRAFT_IDS]].T, dtype, mesh),
     )
 
 
-Carry = TypeVar("Carry")
-
-
 def key_ranges(
-    row: Row[Array], places: Int[Array, "queries"], window: int | None, shift: Array | int = 0
+    row: Row[Array], indices: Int[Array, "queries"], window: int | None, shift: Array | int = 0
 ) -> Ranges:
-    """The row's keys that the queries at these places see, once the window has slid `shift` further.
+    """The row's keys that the queries at these indices see, once the window has slid `shift` further.
 
-    Padding, and places beyond the row, see none.
+    Padding, and indices beyond the row, see none.
     """
     index = jnp.arange(len(row.segment_ids))
     starts = jax.lax.cummax(jnp.where(row.segment_ids != jnp.roll(row.segment_ids, 1), index, 0))
-    first = jnp.where(row.segment_ids > 0, starts, len(index)).at[places].get(mode="fill", fill_value=2**30)
-    return Ranges(first if window is None else jnp.maximum(first, places + shift - window + 1), places)
+    first = jnp.where(row.segment_ids > 0, starts, len(index)).at[indices].get(mode="fill", fill_value=2**30)
+    return Ranges(first if window is None else jnp.maximum(first, indices + shift - window + 1), indices)
 
 
 @dataclass(frozen=True)
@@ -255,7 +264,7 @@ class Chunks:
         return jax.lax.fori_loop(0, -(-jnp.count_nonzero(self.row.segment_ids) // size), visit, carry)
 
     def aux_states(self, start: Array) -> Float[Array, "chunk boundaries target"]:
-        """A place has the same noise on the way forward and back."""
+        """A token has the same noise on the way forward and back."""
         states = take(self.row.aux_states, start, self.size)
         if self.key is None or not self.noise_std:
             return states
@@ -278,22 +287,26 @@ def pull_back(
     """For `function(trained, *inputs) -> (outputs, extra)`: the `sums` with the weights' gradients added,
     the inputs' gradients, and `extra`."""
 
-    def tallying(tallies: Operands, *inputs: Any) -> tuple[tuple[Any, Operands], Any]:
-        used = jax.tree.map(_with_tally, tallies, trained)
+    def accumulating(accumulators: Operands, *inputs: Any) -> tuple[tuple[Any, Operands], Any]:
+        used = jax.tree.map(_with_accumulator, accumulators, trained)
         outputs, extra = function(used, *inputs)
-        return (outputs, jax.tree.map(_tally, tallies, used)), extra
+        return (outputs, jax.tree.map(_accumulator, accumulators, used)), extra
 
     zeros = jax.tree.map(jnp.zeros_like, sums)
-    (outputs, _), backward, extra = jax.vjp(tallying, zeros, *inputs, has_aux=True)
+    (outputs, _), backward, extra = jax.vjp(accumulating, zeros, *inputs, has_aux=True)
     d_outputs = jax.tree.map(lambda gradient, output: gradient.astype(output.dtype), d_outputs, outputs)
     sums, *d_inputs = backward((d_outputs, sums))
     return sums, d_inputs, extra
 
 
-def _with_tally(tally: Float[Array, "..."], operand: Any) -> Any:
-    """A vector is small, so plain autodiff serves: its tally is a zero that is added to it."""
-    return Tallied(operand, tally) if tally.ndim == 2 else operand + tally.astype(operand.dtype)
+def _with_accumulator(accumulator: Float[Array, "..."], operand: Any) -> Any:
+    """A vector is small, so plain autodiff serves: its accumulator is a zero that is added to it."""
+    return (
+        Accumulating(operand, accumulator)
+        if accumulator.ndim == 2
+        else operand + accumulator.astype(operand.dtype)
+    )
 
 
-def _tally(first: Float[Array, "..."], used: Any) -> Array:
-    return used.tally if isinstance(used, Tallied) else first
+def _accumulator(first: Float[Array, "..."], used: Any) -> Array:
+    return used.accumulator if isinstance(used, Accumulating) else first

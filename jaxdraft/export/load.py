@@ -52,25 +52,44 @@ def load_with_target(
         _require_same(config, original, source)
     warn_of_other_target(source, recorded, target_config.name, known_as)
     weights = adapter.from_hf(config, stored, _stored_tensors(source), source)
-    for name in [] if STAMP in stored else own_ends(config, weights, target_config.name):
+    for name in [] if STAMP in stored else own_weights(config, weights, target_config.name):
         console.warn(
-            f"The {SHARED_WEIGHTS[name]} in {source} is not that of {target_config.name}. Either it is another "
-            "target's drafter, or it trained its own, and then only vLLM can serve it."
+            f"The {SHARED_WEIGHTS[name]} in {source} is not that of {target_config.name}. Either it is "
+            "another target's drafter, or it trained its own, and then only vLLM can serve it."
         )
     if EMBEDDING not in weights or LM_HEAD not in weights:
-        weights = _from_target(target_config.name, weights[DRAFT_IDS]) | weights
+        head = read_stored_head(target_config.name)
+        weights = {EMBEDDING: head.embedding, LM_HEAD: head.head[weights[DRAFT_IDS]].T} | weights
     return config, weights, target_config
 
 
 def origin_of(source: str | Path) -> save.Origin:
     """Another trainer's drafter records none."""
     weights = hub.fetch(source, WEIGHTS) if STAMP in hub.read_config(source) else None
-    return save.origin_of(weights) if weights else save.Origin()
+    return save.Metadata(weights).origin if weights else save.Origin()
 
 
 def note_new_place(source: str | Path, recorded: str, found: str) -> None:
     if Path(recorded).is_absolute() and found != recorded:
         console.note(f"{source} records the target {recorded}, which is gone. Taking {found} for it.")
+
+
+def warn_of_other_target(source: str | Path, recorded: str | None, given: str, known_as: str = "") -> None:
+    """Not an error: people measure a drafter on a fine-tuned target, and train it further for that."""
+    if recorded and not hub.same_model(recorded, given, known_as):
+        console.warn(f"{source} was trained for {recorded}. It may draft badly if {given} is another model.")
+
+
+def own_weights(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> list[str]:
+    """Of the weights that an engine may take from the target, those that are not the target's."""
+    if not (held := [name for name in family_of(config).shared_weights(config) if name in weights]):
+        return []
+    try:
+        head = read_stored_head(target)
+    except UserError:
+        return []  # A whole drafter can be converted with only its target's config at hand.
+    theirs = {EMBEDDING: head.embedding, LM_HEAD: head.head.T}
+    return [name for name in held if _differ(weights[name], theirs[name])]
 
 
 def _own_target(source: str | Path, recorded: str | None, known_as: str) -> TargetConfig:
@@ -84,7 +103,7 @@ def _own_target(source: str | Path, recorded: str | None, known_as: str) -> Targ
         return describe_target(recorded)
     except UserError as error:
         raise UserError(
-            f"{source} records the target {recorded}. Give its place as --target: {error}"
+            f"{source} records the target {recorded}. Give its path as --target: {error}"
         ) from error
 
 
@@ -92,7 +111,7 @@ def _config_before_change(source: str | Path, stored: dict[str, Any]) -> dict[st
     if STAMP not in stored and not Path(source).expanduser().is_dir():
         return None  # Looking could download a whole model.
     weights, config = hub.fetch(source, WEIGHTS), hub.fetch(source, CONFIG)
-    return save.config_before_change(weights, config) if weights and config else None
+    return save.Metadata(weights).config_before_change(config) if weights and config else None
 
 
 def _require_same(config: DrafterConfig, exported: DrafterConfig, source: str | Path) -> None:
@@ -104,16 +123,10 @@ def _require_same(config: DrafterConfig, exported: DrafterConfig, source: str | 
         )
 
 
-def warn_of_other_target(source: str | Path, recorded: str | None, given: str, known_as: str = "") -> None:
-    """Not an error: people measure a drafter on a fine-tuned target, and train it further for that."""
-    if recorded and not hub.same_model(recorded, given, known_as):
-        console.warn(f"{source} was trained for {recorded}. It may draft badly if {given} is another model.")
-
-
 def _stored_tensors(source: str | Path) -> HostWeights:
     if path := hub.fetch(source, WEIGHTS):
         tensors = hub.read_tensors(source, hub.tensor_names(source))
-        save.require_whole(path, tensors)
+        save.Metadata(path).require_unchanged(tensors)
         return tensors
     if hub.fetch(source, f"{WEIGHTS}.index.json") or not (path := hub.fetch(source, "pytorch_model.bin")):
         return hub.read_tensors(source, hub.tensor_names(source))
@@ -123,23 +136,6 @@ def _stored_tensors(source: str | Path) -> HostWeights:
     ):
         raise UserError(f"{path} must hold a model's state_dict: names with their tensors, and nothing else.")
     return saved
-
-
-def _from_target(target: str, draft_ids: np.ndarray) -> HostWeights:
-    ends = read_stored_head(target)
-    return {EMBEDDING: ends.embedding, LM_HEAD: ends.head[draft_ids].T}
-
-
-def own_ends(config: DrafterConfig, weights: Mapping[str, Any], target: str) -> list[str]:
-    """Of the weights that an engine may take from the target, those that are not the target's."""
-    if not (held := [name for name in family_of(config).shared_weights(config) if name in weights]):
-        return []
-    try:
-        ends = read_stored_head(target)
-    except UserError:
-        return []  # A whole drafter can be converted with only its target's config at hand.
-    theirs = {EMBEDDING: ends.embedding, LM_HEAD: ends.head.T}
-    return [name for name in held if _differ(weights[name], theirs[name])]
 
 
 def _differ(own: np.ndarray, expected: np.ndarray) -> bool:

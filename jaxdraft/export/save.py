@@ -1,11 +1,6 @@
-"""An export's weights file vouches for its own tensors and for the files beside it, in its metadata.
+"""Writing a drafter for an engine: config.json, model.safetensors and the files beside them.
 
-Other trainers' drafters have no such metadata, and exports of the first release lack the checksum and
-the copy of their config.
-
-People share an export, so it names a local target without its path, which this machine remembers.
-
-Writing a drafter for an engine: config.json, model.safetensors and what lies beside them.
+People share an export, so it names a local target without its path, which only this machine remembers.
 """
 
 import hashlib
@@ -32,7 +27,9 @@ from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.models.architecture import TargetConfig
 
+_STAGING = ".export.partial"
 _CHECKSUM, _CONFIG_COPY = "jaxdraft_checksum", "jaxdraft_config"
+_ORIGIN = ("jaxdraft_target_fingerprint", "jaxdraft_samples")
 
 
 class Origin(NamedTuple):
@@ -42,81 +39,102 @@ class Origin(NamedTuple):
     samples: str = ""
 
 
-_ORIGIN = Origin("jaxdraft_target_fingerprint", "jaxdraft_samples")
+class Metadata:
+    """That of an export's weights file, with checksums of its tensors and of the files beside it. Other
+    trainers' drafters have none, and the first release wrote only the files' checksums."""
+
+    def __init__(self, weights: Path) -> None:
+        try:
+            with safetensors.safe_open(weights, "numpy") as file:
+                self._path, self._values = weights, file.metadata() or {}
+        except (OSError, safetensors.SafetensorError) as error:
+            reason = f"{error}. If it is cut short or a Git LFS pointer, get it again"
+            raise DamagedFile(weights, reason) from error
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(*(self._values.get(key, "") for key in _ORIGIN))
+
+    def file_checksums(self) -> dict[str, str] | None:
+        """By name, or None if jaxdraft did not write this file. Raises `DamagedFile`."""
+        if STAMP not in self._values and _CHECKSUM not in self._values:
+            return None
+        try:
+            return dict(json.loads(self._values[STAMP]))
+        except (KeyError, ValueError, TypeError):
+            raise DamagedFile(self._path, "its metadata is damaged") from None
+
+    def config_before_change(self, config: Path) -> dict[str, Any] | None:
+        """Warns if `config` is not the exported one, and then returns that where there is a copy."""
+        checksums = self.file_checksums()
+        if checksums is None or checksums.get(CONFIG) == _sha256(config.read_bytes()):
+            return None
+        console.warn(
+            f"{config} is not the one that was exported with {self._path.name}. If nobody edited it, one of "
+            "them is damaged: export the drafter again."
+        )
+        copy = self._values.get(_CONFIG_COPY, "")
+        return json.loads(copy) if _sha256(copy.encode()) == checksums.get(CONFIG) else None
+
+    def require_unchanged(self, tensors: Mapping[str, np.ndarray]) -> None:
+        if _CHECKSUM in self._values and self._values[_CHECKSUM] != _checksum(tensors, self._values):
+            raise UserError(
+                f"{self._path} has changed since it was exported. Copy or export it again. If you changed "
+                f"its tensors on purpose, save them without the metadata key {_CHECKSUM}."
+            )
 
 
-def metadata_for(
-    tensors: Mapping[str, np.ndarray], texts: Mapping[str, str], origin: Origin
-) -> dict[str, str]:
-    digests = json.dumps({name: digest(text.encode()) for name, text in texts.items()})
-    return {
-        "format": "pt",
-        STAMP: digests,
-        _CHECKSUM: _checksum(tensors, digests + "".join(origin)),
-        _CONFIG_COPY: texts[CONFIG],
-        **dict(zip(_ORIGIN, origin, strict=True)),
-    }
+def export_drafter(
+    config: DrafterConfig,
+    weights: Mapping[str, ArrayLike],
+    target: TargetConfig,
+    folder: Path,
+    format: ExportFormat = "hf",
+    dtype: str = "bfloat16",
+    draft_tokens: int = 3,
+    beside: Mapping[str, str] | None = None,
+    origin: Origin | None = None,
+    own_weights: Collection[str] = (),
+) -> None:
+    """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
+    config.require_exportable(format)
+    adapter = family_of(config).adapter
+    config, tensors = adapter.to_hf(config, weights, format)
+    stored = adapter.config_json(config, target, format, dtype, draft_tokens)
+    named = _name_in_stamp(target.name, folder)
+    origin = origin or Origin(hub.fingerprint(target.name))
+    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_weights)}
+    texts = {**(beside or {}), CONFIG: json.dumps(stored, indent=2) + "\n"}
+    tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
+    with files.locked(folder):
+        earlier = _replaceable_files(folder, texts)
+        require_same_target(folder, target.name, origin.fingerprint)
+        _write(folder, tensors, texts, origin, earlier)
 
 
-def origin_of(weights: Path) -> Origin:
-    metadata = _metadata(weights)
-    return Origin(*(metadata.get(key, "") for key in _ORIGIN))
-
-
-def vouched_files(weights: Path) -> dict[str, str] | None:
-    """Their digests by name, or None if jaxdraft did not write this file. Raises `DamagedFile`."""
-    metadata = _metadata(weights)
-    if STAMP not in metadata and _CHECKSUM not in metadata:
-        return None
+def require_same_target(folder: Path, target: str, fingerprint: str = "") -> None:
+    """Of the export that is there, if there is a whole one."""
     try:
-        return dict(json.loads(metadata[STAMP]))
-    except (KeyError, ValueError, TypeError):
-        raise DamagedFile(weights, "its metadata is damaged") from None
-
-
-def config_before_change(weights: Path, config: Path) -> dict[str, Any] | None:
-    """Warns if `config` is not the exported one, and then returns that where there is a copy."""
-    digests = vouched_files(weights)
-    if digests is None or digests.get(CONFIG) == digest(config.read_bytes()):
-        return None
-    console.warn(
-        f"{config} is not the one that was exported with {weights.name}. If nobody edited it, one of "
-        "them is damaged: export the drafter again."
-    )
-    copy = _metadata(weights).get(_CONFIG_COPY, "")
-    return json.loads(copy) if digest(copy.encode()) == digests.get(CONFIG) else None
-
-
-def require_whole(weights: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    metadata = _metadata(weights)
-    vouched = "".join(metadata.get(key, "") for key in (STAMP, *_ORIGIN))
-    if _CHECKSUM in metadata and metadata[_CHECKSUM] != _checksum(tensors, vouched):
+        stored, known_as = files.read_json(folder / CONFIG), Metadata(folder / WEIGHTS).origin.fingerprint
+    except DamagedFile:
+        return
+    found = find_target(stored, folder, known_as)
+    if found and not hub.same_model(found, target, known_as, fingerprint):
         raise UserError(
-            f"{weights} has changed since it was exported. Copy or export it again. If you changed its "
-            f"tensors on purpose, save them without the metadata key {_CHECKSUM}."
+            f"{folder} holds a drafter that was made for {hub.other_model(found, target)}. This export would "
+            "replace it. Remove it, or choose another --save-path."
         )
 
 
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _metadata(weights: Path) -> dict[str, str]:
+def earlier_export(folder: Path) -> dict[str, str]:
+    """The checksums of the files of the export that is there, if any. Refuses a folder of other files."""
     try:
-        with safetensors.safe_open(weights, "numpy") as file:
-            return file.metadata() or {}
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DamagedFile(
-            weights, f"{error}. If it is cut short or a Git LFS pointer, get it again"
-        ) from error
-
-
-def _checksum(tensors: Mapping[str, np.ndarray], vouched: str) -> str:
-    total = zlib.crc32(vouched.encode())
-    for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), total)
-        total = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, total)
-    return f"{total:08x}"
+        checksums = Metadata(folder / WEIGHTS).file_checksums()
+    except DamagedFile:
+        checksums = {} if _is_stamped(folder / CONFIG) else None
+    if checksums is None:
+        files.require_empty(folder)
+    return checksums or {}
 
 
 def public_name(model: str, export: Path | None = None) -> str:
@@ -131,21 +149,12 @@ def public_name(model: str, export: Path | None = None) -> str:
     return f"./{path.parent.name}/{path.name}" if nephew else f"./{path.name}"
 
 
-def name_in_stamp(model: str, export: Path) -> dict[str, str]:
-    if not Path(model).is_absolute():
-        return {"target": model}
-    key = hashlib.sha256(os.fsencode(model)).hexdigest()[:16]
-    with suppress(OSError), files.atomic(_note(key)) as partial:
-        partial.write_bytes(os.fsencode(model))
-    return {"target": public_name(model, export), "target_key": key}
-
-
 def recorded_names(stored: dict[str, Any]) -> list[str]:
     """Of the target in any drafter's config.json, the most exact first."""
-    places = [(STAMP, "target"), ("speculators_config", "verifier", "name_or_path")]
-    names = [_text_at(stored, place) for place in places]
+    paths = [(STAMP, "target"), ("speculators_config", "verifier", "name_or_path")]
+    names = [_text_at(stored, keys) for keys in paths]
     with suppress(OSError, ValueError):
-        names.insert(0, os.fsdecode(_note(_text_at(stored, (STAMP, "target_key"))).read_bytes()))
+        names.insert(0, os.fsdecode(_path_record(_text_at(stored, (STAMP, "target_key"))).read_bytes()))
     return [name for name in names if name]
 
 
@@ -154,70 +163,23 @@ def find_target(stored: dict[str, Any], export: Path, fingerprint: str) -> str |
     return next((name for name in found if hub.is_at_hand(name)), found[0] if found else None)
 
 
+def _name_in_stamp(model: str, export: Path) -> dict[str, str]:
+    if not Path(model).is_absolute():
+        return {"target": model}
+    key = _sha256(os.fsencode(model))[:16]
+    with suppress(OSError), files.atomic(_path_record(key)) as partial:
+        partial.write_bytes(os.fsencode(model))
+    return {"target": public_name(model, export), "target_key": key}
+
+
 def _text_at(value: Any, keys: tuple[str, ...]) -> str:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, str) else ""
 
 
-def _note(key: str) -> Path:
+def _path_record(key: str) -> Path:
     return files.cache_folder() / "targets" / Path(key).name
-
-
-_STAGING = ".export.partial"
-
-
-def export_drafter(
-    config: DrafterConfig,
-    weights: Mapping[str, ArrayLike],
-    target: TargetConfig,
-    folder: Path,
-    format: ExportFormat = "hf",
-    dtype: str = "bfloat16",
-    draft_tokens: int = 3,
-    beside: Mapping[str, str] | None = None,
-    origin: Origin | None = None,
-    own_ends: Collection[str] = (),
-) -> None:
-    """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
-    config.require_exportable(format)
-    adapter = family_of(config).adapter
-    config, tensors = adapter.to_hf(config, weights, format)
-    stored = adapter.config_json(config, target, format, dtype, draft_tokens)
-    named = name_in_stamp(target.name, folder)
-    origin = origin or Origin(hub.fingerprint(target.name))
-    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_ends)}
-    texts = {**(beside or {}), CONFIG: json.dumps(stored, indent=2) + "\n"}
-    tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
-    with files.locked(folder):
-        earlier = _replaceable_files(folder, texts)
-        require_same_target(folder, target.name, origin.fingerprint)
-        _write(folder, tensors, texts, origin, earlier)
-
-
-def require_same_target(folder: Path, target: str, fingerprint: str = "") -> None:
-    """Of the export that is there, if there is a whole one."""
-    try:
-        stored, known_as = files.read_json(folder / CONFIG), origin_of(folder / WEIGHTS).fingerprint
-    except DamagedFile:
-        return
-    found = find_target(stored, folder, known_as)
-    if found and not hub.same_model(found, target, known_as, fingerprint):
-        raise UserError(
-            f"{folder} holds a drafter that was made for {hub.other_model(found, target)}. This export would "
-            "replace it. Remove it, or choose another --save-path."
-        )
-
-
-def earlier_export(folder: Path) -> dict[str, str]:
-    """The digests of the files of the export that is there, if any. Refuses a folder of other files."""
-    try:
-        digests = vouched_files(folder / WEIGHTS)
-    except DamagedFile:
-        digests = {} if _is_stamped(folder / CONFIG) else None
-    if digests is None:
-        files.require_empty(folder)
-    return digests or {}
 
 
 def _is_stamped(config: Path) -> bool:
@@ -229,11 +191,11 @@ def _is_stamped(config: Path) -> bool:
 
 def _replaceable_files(folder: Path, texts: dict[str, str]) -> list[str]:
     """A file may go if it is as jaxdraft wrote it, or as it is about to be written."""
-    digests = earlier_export(folder)
-    written = [path.name for path in folder.glob("*") if path.name in {*digests, *texts}]
+    checksums = earlier_export(folder)
+    written = [path.name for path in folder.glob("*") if path.name in {*checksums, *texts}]
     for name in written:
         content = (folder / name).read_bytes()
-        if digest(content) != digests.get(name) and content != texts.get(name, "").encode():
+        if _sha256(content) != checksums.get(name) and content != texts.get(name, "").encode():
             raise UserError(
                 f"{folder / name} was changed after jaxdraft wrote it, and this export would overwrite it. "
                 "Move it away, or choose another --save-path."
@@ -257,11 +219,7 @@ def _converted(name: str, weight: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def _write(
-    folder: Path,
-    tensors: dict[str, np.ndarray],
-    texts: dict[str, str],
-    origin: Origin,
-    earlier: list[str],
+    folder: Path, tensors: dict[str, np.ndarray], texts: dict[str, str], origin: Origin, earlier: list[str]
 ) -> None:
     """No reader takes a folder without config.json for a drafter, so that file goes first and comes last."""
     staging = folder / _STAGING
@@ -270,7 +228,7 @@ def _write(
         for name, text in texts.items():
             files.write_text(staging / name, text)
         with files.atomic(staging / WEIGHTS) as partial:
-            safetensors.numpy.save_file(tensors, partial, metadata_for(tensors, texts, origin))
+            safetensors.numpy.save_file(tensors, partial, _new_metadata(tensors, texts, origin))
             shutil.copymode(staging / CONFIG, partial)  # An engine often runs as another user.
         for name in (CONFIG, *earlier):
             (folder / name).unlink(missing_ok=True)
@@ -280,3 +238,21 @@ def _write(
         raise UserError(f"{folder / WEIGHTS} cannot be written: {error}") from error
     finally:
         shutil.rmtree(staging)
+
+
+def _new_metadata(tensors: Mapping[str, np.ndarray], texts: dict[str, str], origin: Origin) -> dict[str, str]:
+    checksums = json.dumps({name: _sha256(text.encode()) for name, text in texts.items()})
+    covered = {STAMP: checksums, **dict(zip(_ORIGIN, origin, strict=True))}
+    return covered | {"format": "pt", _CHECKSUM: _checksum(tensors, covered), _CONFIG_COPY: texts[CONFIG]}
+
+
+def _checksum(tensors: Mapping[str, np.ndarray], metadata: dict[str, str]) -> str:
+    total = zlib.crc32("".join(metadata.get(key, "") for key in (STAMP, *_ORIGIN)).encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), total)
+        total = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -7,7 +7,7 @@ from jaxdraft import console, hub
 from jaxdraft.config.commands import ExportSettings
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
-from jaxdraft.export.load import own_ends
+from jaxdraft.export.load import own_weights
 from jaxdraft.export.save import Origin, earlier_export, export_drafter
 from jaxdraft.report.card import CARD, Measured, model_card, shared_serving, tokens_to_serve, trained_ends
 from jaxdraft.runs.folder import RUN
@@ -27,38 +27,28 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
             f"{settings.checkpoint} was trained for other weights than {target.name} has. Give its own "
             "target as --target, or train it further for this one with --from-pretrained."
         )
-    acceptance, own = acceptance or drafter.acceptance, _own_ends(drafter)
+    acceptance, own = acceptance or drafter.acceptance, _own_weights(drafter)
     draft_tokens = tokens_to_serve(acceptance.num_draft_tokens if acceptance else None)
     serving = shared_serving(config, target, folder, draft_tokens, own)
     beside = {CARD: model_card(config, serving, format, acceptance)}
     if settings.torch_module:
         beside[TORCH_MODULE] = family_of(config).adapter.torch_module(config)
     origin = Origin(drafter.fingerprint or hub.fingerprint(target.name), drafter.samples)
-    export_drafter(
-        config,
-        drafter.weights,
-        target,
-        folder,
-        format,
-        settings.export_dtype,
-        draft_tokens,
-        beside,
-        origin,
-        own,
-    )
+    weights, dtype = drafter.weights, settings.export_dtype
+    export_drafter(config, weights, target, folder, format, dtype, draft_tokens, beside, origin, own)
     if not hub.is_hub_name(target.name) and not hub.is_at_hand(target.name):
         console.warn(
-            f"the export names the target {target.name}, which is not there. --target gives its place."
+            f"the export names the target {target.name}, which is not there. --target gives its path."
         )
     for warning in serving.warnings(format):
         console.warn(warning)
     return folder
 
 
-def _own_ends(drafter: OpenedDrafter) -> Collection[str]:
+def _own_weights(drafter: OpenedDrafter) -> Collection[str]:
     """A run from scratch began with the target's, so there is no need to fetch and compare those."""
     manifest = RUN.read(drafter.run) if drafter.run else {}
     own = set(trained_ends(manifest))
     if manifest and not manifest["a warm start"]:
         return own
-    return own.union(own_ends(drafter.config, drafter.weights, drafter.target.name))
+    return own.union(own_weights(drafter.config, drafter.weights, drafter.target.name))

@@ -7,8 +7,7 @@ import pytest
 from jaxdraft import console
 from jaxdraft.backends import command as launch
 from jaxdraft.config.arguments import parse_command
-from jaxdraft.drafters.eagle3.family import serving
-from jaxdraft.drafters.eagle3.model import new_config
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.engines import Host
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.describe import bundled_target, describe_target
@@ -25,8 +24,8 @@ def words(command):
 
 
 def kimi_serving(config="kimi-k2.5", target=KIMI):
-    drafter = new_config(parse_command(["plan", "--config", config])[1], target, BOUNDARIES, 32000)
-    return serving(drafter, target, "out/drafter", 3)
+    drafter = EAGLE3.new_config(parse_command(["plan", "--config", config])[1], target, BOUNDARIES, 32000)
+    return EAGLE3.serving(drafter, target, "out/drafter", 3)
 
 
 @pytest.mark.parametrize("config", ["kimi-k2.5", "kimi-k2.5-mla"])
@@ -51,7 +50,7 @@ def test_a_small_target_gets_no_remark_and_only_the_flag_that_states_always_need
     message, *command = console.printable(launch.with_states_command("Start:", TARGET, (2, 4, 5))).split("\n")
     assert (message, command[0]) == ("Start:", f"vllm serve {TARGET.name} --max-model-len auto \\")
     assert command[-1].startswith("  --")
-    assert not serving(head(), TARGET, "drafter", 3).remarks()
+    assert not EAGLE3.serving(head(), TARGET, "drafter", 3).remarks()
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.config.commands import ExportSettings
-from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.drafters.blocks.model import BlockDrafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
@@ -65,7 +65,7 @@ def export(folder, config, format="hf", target=TARGET, acceptance=None, **more):
     settings = ExportSettings(
         checkpoint="open", save_path=folder, format=format, export_dtype="float32", **more
     )
-    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_ends=lambda *_: []):
+    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_weights=lambda *_: []):
         job.export(settings, acceptance)
     return read_files(folder)
 
@@ -253,7 +253,7 @@ def test_published_flat_drafters_are_read(changes, wanted, tmp_path, capsys):
         (nested(mask_token_id=160), "has the mask token 160"),
         ({"is_causal": "false"}, "is_causal as true or false"),
         ({"dflash_config": [1]}, "dflash_config as an object"),
-        ({"block_size": 1}, "holds no guess"),
+        ({"block_size": 1}, "drafts no token"),
         (nested(gate=True, scale=0), "has gate, scale under dflash_config"),
         ({"dspark_config": {"window_size": 8}}, "has window_size under dspark_config"),
         ({"num_target_layers": 36}, "num_target_layers as 36, and .* has 8 layers"),
@@ -355,5 +355,5 @@ def test_the_torch_module_gives_our_logits(tmp_path):
     for name, config in HEADS.items():
         weights, found = random_weights(config), np.load(tmp_path / name / "outputs.npz")
         assert found["draft_ids"].tolist() == weights[DRAFT_IDS].tolist()
-        wanted = jax.jit(lambda weights, sample, config=config: build_drafter(config, weights)(**sample))
+        wanted = jax.jit(lambda weights, sample, config=config: BlockDrafter.build(config, weights)(**sample))
         np.testing.assert_allclose(found["logits"], wanted(weights, inputs[name]), atol=1e-4)

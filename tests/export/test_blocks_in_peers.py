@@ -12,7 +12,7 @@ import pytest
 from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.data.dataset import Sample
 from jaxdraft.decode.generation import generate
-from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.drafters.blocks.model import BlockDrafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
@@ -64,12 +64,14 @@ def half_learned(config, target, examples, own_key_norms):
         fixed |= {name: weights["layers.0.self_attn.k_norm.scale"] for name in weights if "k_norm" in name}
     tokens = np.stack([example.token_ids[1:] for example in examples])
     states = np.stack([example.aux_states[:-1] for example in examples])
-    ahead = np.arange(1, config.guesses + 1)[:, None] + np.arange(start, tokens.shape[1])
-    wanted = (np.pad(tokens, [(0, 0), (0, config.guesses)], constant_values=-1)[:, ahead, None] == ids) * 1.0
+    ahead = np.arange(1, config.draft_tokens + 1)[:, None] + np.arange(start, tokens.shape[1])
+    wanted = (
+        np.pad(tokens, [(0, 0), (0, config.draft_tokens)], constant_values=-1)[:, ahead, None] == ids
+    ) * 1.0
     adam = optax.adam(0.01)
 
     def loss(trained):
-        logits = jax.vmap(build_drafter(config, trained | jax.device_put(fixed)))(tokens, states)
+        logits = jax.vmap(BlockDrafter.build(config, trained | jax.device_put(fixed)))(tokens, states)
         right = jax.nn.one_hot(logits[:, :, start:].argmax(-1), len(ids)) * wanted
         return optax.softmax_cross_entropy(logits[:, :, start:], wanted).mean(), right.sum() / wanted.sum()
 
@@ -122,11 +124,11 @@ def test_vllm_counts_what_eval_counts(case, target, tmp_path, jaxdraft):
     print(case, ours["acceptance_length"], ours["accepted_per_position"], theirs["accepted_per_position"])
     for counter in ("num_drafts", "accepted_per_position"):
         assert theirs[counter] == ours[counter]
-    assert 1.5 < ours["acceptance_length"] < config.guesses + 0.5
+    assert 1.5 < ours["acceptance_length"] < config.draft_tokens + 0.5
     backbone = {
         name: weight for name, weight in weights.items() if "markov" not in name and "confidence" not in name
     }
-    module = build_drafter(
+    module = BlockDrafter.build(
         dataclasses.replace(config, markov_rank=0, confidence_head=False), jax.device_put(backbone)
     )
     logits = jax.jit(lambda *sample: module(*sample))(examples[0].token_ids[1:], examples[0].aux_states[:-1])

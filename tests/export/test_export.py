@@ -11,7 +11,7 @@ import pytest
 from jaxdraft import files
 from jaxdraft.config.commands import ExportSettings
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
@@ -45,7 +45,7 @@ def export(
     config = config or head()
     drafter = OpenedDrafter(config, random_weights(config) | dict(changed), target)
     settings = ExportSettings(checkpoint="open", save_path=folder, format=format, export_dtype=dtype, **more)
-    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_ends=lambda *_: []):
+    with mock.patch.multiple(job, open_drafter=lambda *_: drafter, own_weights=lambda *_: []):
         job.export(settings, acceptance)
     return read_files(folder)
 
@@ -270,5 +270,5 @@ def test_the_torch_module_gives_our_logits(tmp_path, format):
     for name, config in heads.items():
         weights, found = random_weights(config), np.load(tmp_path / name / "outputs.npz")
         assert found["draft_ids"].tolist() == weights[DRAFT_IDS].tolist()
-        for step, wanted in enumerate(parity.dense_logits(build_drafter(config, weights), samples[name], 3)):
+        for step, wanted in enumerate(parity.dense_logits(Drafter.build(config, weights), samples[name], 3)):
             np.testing.assert_allclose(found["logits"][step, : 29 - step], wanted[: 29 - step], atol=1e-4)

@@ -11,9 +11,10 @@ from safetensors.numpy import save_file
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.eagle3.hf import read_boundaries
-from jaxdraft.drafters.eagle3.model import weight_shapes
+from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
+from jaxdraft.models.logits import ConfigJson
 from jaxdraft.train.spec import open_pretrained
 from tests.support.heads import KIMI, TARGET, head, read_files, write_files
 from tests.support.paths import DATA, PARITY
@@ -55,7 +56,7 @@ def test_speculators_drafters_load_without_a_word(case, capsys):
     config, weights = load_drafter(PARITY / case, TARGET.name)
 
     assert config.boundaries == (2, 4, 5)
-    assert {name: weight.shape for name, weight in weights.items()} == weight_shapes(config)
+    assert {name: weight.shape for name, weight in weights.items()} == Drafter.weight_shapes(config)
     np.testing.assert_equal(weights[DRAFT_IDS], np.flatnonzero(read_files(PARITY / case)[1]["t2d"]))
     assert capsys.readouterr().err == ""
 
@@ -124,13 +125,13 @@ def test_older_spellings_of_the_norm_flags(load):
     ],
 )
 def test_layer_ids_become_boundaries_or_an_error_names_both_readings(target, top, nested, readings):
-    config = {IDS: top, "eagle_config": {IDS: nested}}
-    assert [read_boundaries(config, target, reading, "config") for reading in readings] == readings
+    config = ConfigJson({IDS: top, "eagle_config": {IDS: nested}}, "config")
+    assert [read_boundaries(config, target, reading) for reading in readings] == readings
     if len(readings) == 1:
-        assert read_boundaries(config, target, None, "config") == readings[0]
+        assert read_boundaries(config, target, None) == readings[0]
         return
     with pytest.raises(UserError, match=".*".join(re.escape(str(list(reading))) for reading in readings)):
-        read_boundaries(config, target, None, "config")
+        read_boundaries(config, target, None)
 
 
 def test_a_config_files_layer_ids_settle_a_doubt_only_about_its_own_drafter(jaxdraft, tmp_path):

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.data.dataset import Example
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.drafters.families import new_drafter
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
@@ -112,7 +112,7 @@ def assert_vllm_drafts_alike(vllm, config, target, format, tmp_path):
     served = np.load(tmp_path / "served.npz")
     token_ids = np.concatenate([served["prompt"], served["reply"][:1], served["logits"].argmax(-1)])
     states = np.pad(served["states"][:, config.boundaries], [(0, 4), (0, 0), (0, 0)])
-    steps = parity.dense_logits(build_drafter(config, weights), Example(token_ids, None, states, None), 3)
+    steps = parity.dense_logits(Drafter.build(config, weights), Example(token_ids, None, states, None), 3)
     ours = [logits[len(served["prompt"]) - 1] for logits in steps]
     np.testing.assert_allclose(served["logits"][:, weights[DRAFT_IDS]], ours, atol=2e-4)
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxdraft.config.drafter import HeadSettings
-from jaxdraft.drafters.eagle3.model import Eagle3Config, new_config
-from jaxdraft.drafters.eagle3.unroll import useful_flops
+from jaxdraft.drafters.eagle3.family import EAGLE3
+from jaxdraft.drafters.eagle3.model import Eagle3Config
+from jaxdraft.drafters.eagle3.unroll import Unroll
 from jaxdraft.drafters.objective import Totals
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -46,7 +47,7 @@ def test_a_heads_rope_is_the_targets_until_a_flag_replaces_it():
         ({"rope_theta": 7}, Rope(7.0)),
         ({"rope_scaling": yarn}, Rope(50.0, "yarn", 2, 8)),
     ):
-        config = new_config(HeadSettings(**flags), scaled, (1, 2, 3), 64)
+        config = EAGLE3.new_config(HeadSettings(**flags), scaled, (1, 2, 3), 64)
         assert config.layer.rope == rope
         assert Eagle3Config.from_stored(json.loads(json.dumps(dataclasses.asdict(config)))) == config
 
@@ -62,16 +63,17 @@ def test_a_heads_rope_is_the_targets_until_a_flag_replaces_it():
 )
 def test_a_head_that_cannot_be_is_refused(flags, message):
     with pytest.raises(UserError, match=message):
-        new_config(HeadSettings(**flags), target(), (1, 2, 3), 64)
+        EAGLE3.new_config(HeadSettings(**flags), target(), (1, 2, 3), 64)
 
 
 def test_useful_flops_count_each_product_once():
     sizes = {"hidden_size": 8, "intermediate_size": 20, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = new_config(HeadSettings(), target(**sizes, head_dim=4), (1, 2, 3), 50)
+    config = EAGLE3.new_config(HeadSettings(), target(**sizes, head_dim=4), (1, 2, 3), 50)
     fc, q, k, o, mlp, head = 24 * 8, 16 * 8, 16 * 4, 8 * 8, 3 * 8 * 20, 8 * 50
+    unroll = Unroll(config, 2, loss=None, kernel=None, chunk_size=1, teacher_eps=0)
 
     def flops(tokens=0, trained=(0, 0), keys_seen=0, distinct=0):
-        return useful_flops(config, False, tokens, Totals(0, 0, np.array(trained), 0, 0, keys_seen, distinct))
+        return unroll.useful_flops(False, tokens, Totals(0, 0, np.array(trained), 0, 0, keys_seen, distinct))
 
     # The projections that read [embedding, hidden] count as two halves.
     assert flops(tokens=1) == 4 * fc + 6 * 2 * k // 2

@@ -3,9 +3,8 @@
 import dataclasses
 
 import numpy as np
-from jaxdraft.drafters.blocks.config import DFlashConfig, DSparkConfig
 
-from jaxdraft.drafters.blocks.model import weight_shapes
+from jaxdraft.drafters.blocks.model import BlockDrafter, DFlashConfig, DSparkConfig
 from jaxdraft.drafters.config import DRAFT_IDS
 from tests.support.heads import TARGET, random_arrays
 
@@ -32,4 +31,4 @@ def dspark(target=TARGET, **changes):
 
 def random_weights(config):
     ids = np.random.default_rng(0).permutation(config.vocab_size)[: config.draft_vocab_size]
-    return random_arrays(weight_shapes(config)) | {DRAFT_IDS: np.sort(ids).astype(np.int32)}
+    return random_arrays(BlockDrafter.weight_shapes(config)) | {DRAFT_IDS: np.sort(ids).astype(np.int32)}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.blocks.family import new_objective, resolve_defaults
+from jaxdraft.drafters.blocks.family import DFLASH
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
@@ -38,8 +38,8 @@ def setup(config, weights, settings=None, **options):
     head = [LM_HEAD] if config.draft_vocab_size == config.vocab_size else []
     fixed = {name: weights[name] for name in (EMBEDDING, DRAFT_IDS, *head)}
     frozen = Frozen(fixed, ends.final_norm, ends.head[weights[DRAFT_IDS]].T)
-    settled = resolve_defaults(StepSettings(target="parity", **settings or {}), config)
-    objective = new_objective(config, settled, unrolls.KERNEL, 1e-5)
+    settled = DFLASH.resolve_defaults(StepSettings(target="parity", **settings or {}), config)
+    objective = DFLASH.objective(config, settled, unrolls.KERNEL, 1e-5)
     trained = {name: weight for name, weight in weights.items() if name not in fixed}
     return dataclasses.replace(objective, chunk_size=5, **options), *jax.tree.map(
         jnp.asarray, (trained, frozen)

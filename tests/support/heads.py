@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft.drafters.config import DRAFT_IDS
-from jaxdraft.drafters.eagle3.model import Eagle3Config, weight_shapes
+from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.target import read_target_config
 from jaxdraft.ops.rope import Rope
@@ -47,7 +47,7 @@ def random_arrays(shapes):
 
 def random_weights(config):
     ids = np.random.default_rng(0).permutation(config.vocab_size)[: config.draft_vocab_size]
-    return random_arrays(weight_shapes(config)) | {DRAFT_IDS: np.sort(ids).astype(np.int32)}
+    return random_arrays(Drafter.weight_shapes(config)) | {DRAFT_IDS: np.sort(ids).astype(np.int32)}
 
 
 def read_files(folder):

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, FeatureDataset, FeatureInfo, SampleIndex, Skips
 from jaxdraft.data.packing import cut_segments, pack, supervised_samples
-from jaxdraft.drafters.eagle3.model import build_drafter
+from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.storage.writer import StoreWriter
 from tests.support.paths import PARITY
 
@@ -113,7 +113,7 @@ def dense_teacher(unroll, frozen, example):
 def dense_losses(unroll, weights, frozen, example):
     """The summed KL of each step."""
     log_p, sums = dense_teacher(unroll, frozen, example), []
-    drafter = build_drafter(unroll.config, frozen.weights | weights)
+    drafter = Drafter.build(unroll.config, frozen.weights | weights)
     for k, logits in enumerate(dense_logits(drafter, example, unroll.steps)):
         log_q = jax.nn.log_softmax(logits[: len(log_p[k:])])
         sums.append((jnp.exp(log_p[k:]) * (log_p[k:] - log_q)).sum(-1) @ example.loss_mask[1 + k :])

@@ -13,7 +13,7 @@ from jaxdraft.drafters.blocks.hf import BlockAdapter
 from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DFlashConfig, DSparkConfig
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
-from jaxdraft.drafters.config import new_layer, require_same_shape
+from jaxdraft.drafters.config import new_shape, require_same_shape
 from jaxdraft.drafters.engines import (
     NEVER_IN_SGLANG,
     OLD_VLLM,
@@ -58,22 +58,18 @@ class BlockFamily(Family[BlockConfig]):
             )
         if confidence and settings.confidence_head_with_markov and not rank:
             raise UserError("--confidence-head-with-markov needs a --markov-rank above 0.")
+        with_markov = confidence and rank > 0 and settings.confidence_head_with_markov is not False
         config = self.config_type(
-            layer=new_layer(dataclasses.replace(settings, draft_arch="qwen3"), target),
+            **new_shape(dataclasses.replace(settings, draft_arch="qwen3"), target, draft_vocab_size),
             windows=windows,
             boundaries=boundaries,
-            target_hidden_size=target.layer.hidden_size,
-            vocab_size=target.vocab_size,
-            draft_vocab_size=min(draft_vocab_size, target.vocab_size),
             block_size=settings.block_size or self.config_type.default_block_size,
             mask_token_id=_or_else(settings.mask_token_id, target.vocab_size - 1),
             sample_from_anchor=bool(_or_else(settings.sample_from_anchor, dspark)),
             causal=tuple(bool(window) and not settings.sliding_window_non_causal for window in windows),
             markov_rank=rank,
             confidence_head=confidence,
-            confidence_with_markov=confidence
-            and rank > 0
-            and settings.confidence_head_with_markov is not False,
+            confidence_with_markov=with_markov,
         )
         config.require_usable("These settings give a drafter that")
         return config
@@ -94,9 +90,7 @@ class BlockFamily(Family[BlockConfig]):
         if config.confidence_head:
             facts["confidence_head_with_markov"] = config.confidence_with_markov
         if settings.full_attention_indices:
-            facts["full_attention_indices"] = tuple(
-                n for n, window in enumerate(config.windows) if not window
-            )
+            facts["full_attention_indices"] = tuple(n for n, size in enumerate(config.windows) if not size)
         require_same_shape(settings, config, facts, source)
 
     def resolve_defaults(self, settings: Resolved, config: BlockConfig) -> Resolved:
@@ -117,25 +111,18 @@ class BlockFamily(Family[BlockConfig]):
             )
         if getattr(settings, "train_lm_head", False) and config.draft_vocab_size == config.vocab_size:
             console.warn(
-                "SGLang and speculators would silently replace the output layer that --train-lm-head trains with "
-                "the target's. Serve this drafter with vLLM, or leave the flag out."
+                "SGLang and speculators would silently replace the output layer that --train-lm-head trains "
+                "with the target's. Serve this drafter with vLLM, or leave the flag out."
             )
-        unused = {
-            "ttt_steps": (DEFAULT_TTT_STEPS, config.draft_tokens),
-            "ttt_step_loss_decay": (1,),
-            "ttt_keep": (1,),
-        }
-        for name, harmless in unused.items():
-            if getattr(settings, name, None) not in (None, *harmless):
+        unroll = {"ttt_steps": config.draft_tokens, "ttt_step_loss_decay": 1, "ttt_keep": 1}
+        for name, default in (unroll | {"ttt_steps": DEFAULT_TTT_STEPS}).items():
+            if getattr(settings, name, None) not in (None, default, unroll[name]):
                 console.note(f"note: {flag(name)} has no effect: a block drafter is not unrolled.")
         changes: dict[str, Any] = {n: value for n, value in _DEFAULTS.items() if getattr(settings, n) is None}
-        changes |= {
+        changes |= unroll | {
             "loss_fn": loss,
             "per_position_loss_weight": weighting,
             "num_draft_tokens": _draft_tokens(settings.num_draft_tokens, config),
-            "ttt_steps": config.draft_tokens,
-            "ttt_step_loss_decay": 1,
-            "ttt_keep": 1,
         }
         return dataclasses.replace(settings, **{n: v for n, v in changes.items() if hasattr(settings, n)})
 
@@ -155,22 +142,23 @@ class BlockFamily(Family[BlockConfig]):
         )
 
     def serving(self, config: BlockConfig, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
-        """With the block that was trained, whatever `draft_tokens` is: a slot may depend on the later ones."""
+        """With the whole block, whatever `draft_tokens` is: a slot may depend on the later ones."""
         flags = speculative_flags(config, drafter, config.draft_tokens)
         flags[SGLANG].append(f"--speculative-num-draft-tokens {config.draft_tokens + 1}")
-        faults = [*_target_faults(config, target), *_family_faults(config)]
-        if not isinstance(config, DSparkConfig):
-            return Serving(Host(target, config), flags, faults)
-        if not config.sample_from_anchor:  # It takes the config's block_size for the draft tokens.
+        dspark = isinstance(config, DSparkConfig)
+        untapped = _UNTAPPED_IN_SGLANG + (() if dspark else _TAPPED_ONLY_FOR_DSPARK)
+        faults = list(common_faults(config, target, untapped))
+        faults += [Fault((SGLANG,), problem) for problem in _problems_in_sglang(config)]
+        if not dspark:
+            return Serving(Host(target, config), flags, [*faults, *_dflash_faults(config)])
+        if not config.sample_from_anchor:  # It takes the config's block_size for the number of draft tokens.
             flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
         return Serving(Host(target, config), flags, faults, sglang_formats=("hf", "speculators"))
 
 
-DFLASH = BlockFamily(
-    DFlashConfig, BlockDrafter, BlockProposer, BlockAdapter(DFlashConfig), whole_vocabulary=True
-)
-DSPARK = BlockFamily(
-    DSparkConfig, BlockDrafter, BlockProposer, BlockAdapter(DSparkConfig), whole_vocabulary=True
+DFLASH, DSPARK = (
+    BlockFamily(kind, BlockDrafter, BlockProposer, BlockAdapter(kind), whole_vocabulary=True)
+    for kind in (DFlashConfig, DSparkConfig)
 )
 
 
@@ -195,28 +183,21 @@ def _or_else(given: int | None, default: int) -> int:
     return default if given is None else given
 
 
-def _target_faults(config: BlockConfig, target: TargetConfig) -> Iterator[Fault]:
-    untapped = _UNTAPPED_IN_SGLANG + (() if isinstance(config, DSparkConfig) else _TAPPED_ONLY_FOR_DSPARK)
-    yield from common_faults(config, target, untapped)
+def _problems_in_sglang(config: BlockConfig) -> Iterator[str]:
     if config.boundaries[0] == 0:
-        yield Fault(
-            (SGLANG,), "refuse boundary 0 for a block drafter. Start --target-layer-ids at 1 or more."
-        )
+        yield "refuse boundary 0 for a block drafter. Start --target-layer-ids at 1 or more."
     if config.draft_vocab_size < config.vocab_size:
-        yield Fault(
-            (SGLANG,),
+        yield (
             "not serve a draft vocabulary: it gives a block drafter the target's output layer. "
-            f"Train with --draft-vocab-size {config.vocab_size}.",
+            f"Train with --draft-vocab-size {config.vocab_size}."
         )
     if config.layer.hidden_size != config.target_hidden_size:
-        yield Fault((SGLANG,), "refuse a drafter whose hidden size is not the target's.")
+        yield "refuse a drafter whose hidden size is not the target's."
+    if isinstance(config, DSparkConfig) and not config.markov_rank:
+        yield "refuse DSpark without a Markov head. Train with a --markov-rank above 0."
 
 
-def _family_faults(config: BlockConfig) -> Iterator[Fault]:
-    if isinstance(config, DSparkConfig):
-        if not config.markov_rank:
-            yield Fault((SGLANG,), "refuse DSpark without a Markov head. Train with a --markov-rank above 0.")
-        return
+def _dflash_faults(config: BlockConfig) -> Iterator[Fault]:
     if config.sample_from_anchor:
         yield Fault(
             (SGLANG,),
@@ -242,7 +223,7 @@ def _draft_tokens(given: int | None, config: BlockConfig) -> int:
     if given < config.draft_tokens and not all(config.causal):
         console.warn(
             f"this drafter's slots see the later ones, so it drafts otherwise with {given} tokens than with "
-            f"the {config.draft_tokens} that it trains on. Decoding takes the shorter block, as an engine would; "
-            "a prediction from features takes the whole one."
+            f"the {config.draft_tokens} that it trains on. Decoding takes the shorter block, as an engine "
+            "would; a prediction from features takes the whole one."
         )
     return given

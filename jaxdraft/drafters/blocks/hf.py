@@ -117,13 +117,13 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
 def _flatten(stored: ConfigJson) -> ConfigJson:
     """Trainers put a setting at the top, or nest it, or both. Engines differ on which of two counts."""
     layer = stored.section("transformer_layer_config")
-    flat = {key: value for place in (layer, stored) for key, value in place.items() if value is not None}
+    flat = {key: value for section in (layer, stored) for key, value in section.items() if value is not None}
     flat["model_type"] = (layer or stored).get("model_type")
-    for place in _SECTIONS:
-        for key, value in stored.section(place).items():
+    for section in _SECTIONS:
+        for key, value in stored.section(section).items():
             if value is not None and flat.setdefault(key, value) != value:
                 raise stored.error(
-                    f"gives {key} as {flat[key]!r}, and as {value!r} under {place}. "
+                    f"gives {key} as {flat[key]!r}, and as {value!r} under {section}. "
                     "Keep the one that it was trained with, in a local copy."
                 )
     return ConfigJson(flat, stored.source)
@@ -152,11 +152,11 @@ def _refuse_other_kinds(kind: type[BlockConfig], stored: ConfigJson, flat: Confi
 
 
 def _refuse_unknown_keys(stored: ConfigJson) -> None:
-    for place in _SECTIONS:
-        given = (key for key, value in stored.section(place).items() if value is not None)
+    for section in _SECTIONS:
+        given = (key for key, value in stored.section(section).items() if value is not None)
         if unknown := [key for key in given if key not in (*_READ, *_FIXED)]:
             raise stored.error(
-                f"has {', '.join(unknown)} under {place}, which jaxdraft does not know and would "
+                f"has {', '.join(unknown)} under {section}, which jaxdraft does not know and would "
                 "ignore. Remove, in a local copy, what does not change what the drafter computes."
             )
 

@@ -1,18 +1,11 @@
-"""Which places of a row get a block, and which of a block's guesses count.
+"""A block drafter's loss on one row and its gradient, in two phases.
 
-The anchor at place t of a row is the token that the place holds. Its context ends with that place's
-auxiliary states, and its guess j is taught by the teacher at t + j.
+The anchor at index t of a row is the token there. Its context ends with the auxiliary states at t, and the
+teacher at t + j gives the label of its draft token j.
 
-Phase 1 of the step: every layer's keys and values, for every token of a row. It needs no attention.
-
-It runs in chunks, forwards and backwards, so only its results grow with the row.
-
-The arithmetic that a step cannot do without. Padding and recomputation are not counted.
-
-The loss of one row and its gradient, in two phases.
-
-Once the keys and values of a row exist (phase 1, in `context`), blocks are independent. Phase 2 takes the
-anchors a chunk at a time: the layers, the loss and the backward pass at once. So logits exist for one chunk.
+Phase 1 makes every layer's keys and values for every token of the row. It needs no attention, and runs in
+chunks, so only its results grow with the row. Blocks are then independent. Phase 2 takes the anchors a chunk
+at a time: the layers, the loss and the backward pass at once. So logits exist for one chunk only.
 """
 
 import dataclasses
@@ -54,26 +47,8 @@ from jaxdraft.ops.losses import Teaching, mixed_loss, overlap
 from jaxdraft.ops.slices import add, at, put, take, zeros_like
 from jaxdraft.optim.optimizers import Role
 
-
-def draw_anchors(loss_mask: Bool[Array, "tokens"], share: float, key: Array) -> Bool[Array, "tokens"]:
-    """Evenly spaced over the supervised places, from a random start. So every supervised token has the
-    chance `share`, and every sample gets its part to within one anchor, whatever it is packed with."""
-    if share >= 1:
-        return loss_mask
-    drawn = jnp.floor(jnp.cumsum(loss_mask) * share + jax.random.uniform(key))
-    return jnp.diff(drawn, prepend=0) > 0
-
-
-def supervised_ahead(
-    row: Row[Array], anchors: Int[Array, "anchors"], size: int, stop_at_gaps: bool = True
-) -> Bool[Array, "anchors size"]:
-    """For the `size` places from each anchor on: whether they are supervised tokens of its own reply."""
-    places = anchors[:, None] + jnp.arange(size)
-    supervised = at(row.loss_mask, places) & (
-        at(row.segment_ids, places) == at(row.segment_ids, places[:, :1])
-    )
-    return jnp.cumprod(supervised, axis=1).astype(bool) if stop_at_gaps else supervised
-
+# Neither is a hidden layer's matrix: one is looked up, and the other gives a single number.
+_ROLES: dict[str, Role] = {MARKOV_TABLE: "embedding", MARKOV_KERNEL: "output", CONFIDENCE_KERNEL: "vector"}
 
 Layers = tuple[KeyValues, ...]
 
@@ -83,73 +58,12 @@ class Context(NamedTuple):
     layers: Layers
 
 
-@jax.named_scope("context")
-def make_context(drafter: BlockDrafter, chunks: Chunks) -> Context:
-    def of_chunk(start: Array) -> Context:
-        fused = drafter.fuse(chunks.aux_states(start))
-        return Context(fused, drafter.context(fused, take(chunks.row.positions, start, chunks.size)))
-
-    tokens, parts = len(chunks.row.token_ids), jax.eval_shape(of_chunk, jnp.zeros((), jnp.int32))
-    empty = jax.tree.map(lambda part: jnp.zeros((tokens, *part.shape[1:]), part.dtype), parts)
-    return chunks.visit(lambda start, _, context: put(context, of_chunk(start), start), empty)
-
-
-@jax.named_scope("context")
-def pull_back_context(
-    build: Callable[[Operands], BlockDrafter],
-    trained: Operands,
-    chunks: Chunks,
-    context: Context,
-    d_layers: Layers,
-    sums: Operands,
-) -> Operands:
-    """Adds what the keys' and values' gradients give to the weights' `sums`. Of the forward products only
-    the keys' are repeated, for their norm; XLA drops the others, as nothing reads them."""
-
-    def add_chunk(start: Array, fresh: Array, sums: Operands) -> Operands:
-        fused, positions = take((context.fused, chunks.row.positions), start, chunks.size)
-        sums, (d_fused,), _ = pull_back(
-            lambda used, fused: (build(used).context(fused, positions), None),
-            trained,
-            (fused,),
-            chunks.seed(d_layers, start, fresh),
-            sums,
-        )
-        states = chunks.aux_states(start)
-        return pull_back(lambda used: (build(used).fuse(states), None), trained, (), d_fused, sums)[0]
-
-    return chunks.visit(add_chunk, sums)
-
-
-def useful_flops(config: BlockConfig, train_lm_head: bool, tokens: int, totals: Totals) -> float:
-    """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
-    sizes = {
-        name: math.prod(shape)
-        for name, shape in BlockDrafter.weight_shapes(config).items()
-        if len(shape) == 2
-    }
-    layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
-    keys = sum(size for name, size in sizes.items() if name.endswith(("k_proj.kernel", "v_proj.kernel")))
-    lm_head = (6 if train_lm_head else 4) * config.layer.hidden_size
-    a_guess = (lm_head + 6 * config.markov_rank + 2 * config.target_hidden_size) * config.draft_vocab_size
-    return (
-        tokens * (4 * sizes[FC] + 6 * keys)
-        + int(totals.own["anchors"]) * config.block_size * 6 * layers
-        + int(totals.targets.sum()) * a_guess
-        + float(totals.keys_seen) * flops_a_key(config.layer)
-    )
-
-
-# Neither is a hidden layer's matrix: one is looked up, and the other gives a single number.
-_ROLES: dict[str, Role] = {MARKOV_TABLE: "embedding", MARKOV_KERNEL: "output", CONFIDENCE_KERNEL: "vector"}
-
-
 @dataclass(frozen=True)
 class BlockLoss(Objective):
-    """The weighted sum of the counted guesses' losses, divided by their number."""
+    """The weighted sum of the counted draft tokens' losses, divided by their number."""
 
     config: BlockConfig
-    dpace_alpha: float | None = None  # None weights guess j by `decay` to the power j
+    dpace_alpha: float | None = None  # None weights token j by `decay` to the power j
     confidence_alpha: float = 1.0
     max_anchors: int = 512
     anchor_share: float = 1.0  # of the supervised tokens, in training
@@ -183,12 +97,12 @@ class BlockLoss(Objective):
         return jnp.maximum(totals.targets.sum(), totals.own["supervised"] > 0)
 
     def figures(self, totals: Totals) -> dict[str, Any]:
-        own, guesses = totals.own, max(int(totals.targets.sum()), 1)
+        own, count = totals.own, max(int(totals.targets.sum()), 1)
         return (
             super().figures(totals)
-            | {"loss": float(own["loss"]) / guesses, "supervised_tokens": int(own["supervised"])}
+            | {"loss": float(own["loss"]) / count, "supervised_tokens": int(own["supervised"])}
             | {"anchors": int(own["anchors"])}
-            | ({"confidence_loss": float(own["confidence"]) / guesses} if self.config.confidence_head else {})
+            | ({"confidence_loss": float(own["confidence"]) / count} if self.config.confidence_head else {})
         )
 
     def no_totals(self) -> Totals:
@@ -205,26 +119,26 @@ class BlockLoss(Objective):
         sums: Operands,
         key: Array,
     ) -> tuple[Operands, Totals]:
-        fixed, chunks = self.frozen_operands(frozen), self._chunks(row, key)
+        fixed, chunks = self.frozen_operands(frozen), self.context_chunks(row, key)
 
         def build(trained: Operands) -> BlockDrafter:
             return BlockDrafter.build(self.config, fixed | trained)
 
-        context = make_context(build(operands), chunks)
-        # The noise has the keys of the places.
+        context = _make_context(build(operands), chunks)
+        # The noise has the keys of the indices.
         drawn = draw_anchors(row.loss_mask, self.anchor_share, jax.random.fold_in(key, len(row.token_ids)))
-        places, num_chunks = self._places(drawn)
+        indices, num_chunks = self.anchor_indices(drawn)
 
         def train_chunk(number: Array, carry: tuple[Operands, Layers, Totals]) -> tuple[Any, ...]:
             sums, d_layers, totals = carry
-            anchors = take(places, number * self.chunk_size, self.chunk_size)
-            teaching = self.teaching(frozen, row, self._guessed(anchors))
+            anchors = take(indices, number * self.chunk_size, self.chunk_size)
+            teaching = self.teaching(frozen, row, self._teacher_indices(anchors))
 
-            def loss(trained: Operands, tallies: Layers) -> tuple[tuple[Array, Layers], Totals]:
+            def loss(trained: Operands, accumulators: Layers) -> tuple[tuple[Array, Layers], Totals]:
                 drafter = build(trained)
-                outputs, tallies = self._blocks(drafter, row, anchors, context.layers, tallies)
+                outputs, accumulators = self._blocks(drafter, row, anchors, context.layers, accumulators)
                 found, _ = self._score(drafter, row, anchors, outputs, teaching, step_weights)
-                return (found.own["loss"], tallies), found
+                return (found.own["loss"], accumulators), found
 
             seeds = jnp.ones(()), d_layers
             sums, (d_layers,), found = pull_back(loss, operands, (zeros_like(d_layers),), seeds, sums)
@@ -233,45 +147,53 @@ class BlockLoss(Objective):
         with jax.named_scope("anchors"):
             start = sums, zeros_like(context.layers), self._totals_before(row)
             sums, d_layers, totals = jax.lax.fori_loop(0, num_chunks, train_chunk, start)
-        return pull_back_context(build, operands, chunks, context, d_layers, sums), totals
+        return _pull_back_context(build, operands, chunks, context, d_layers, sums), totals
 
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
     ) -> tuple[Totals, DraftTokens]:
         drafter = BlockDrafter.build(self.config, frozen.weights | weights)
-        layers = make_context(drafter, self._chunks(row)).layers
-        places, num_chunks = self._places(row.loss_mask)
+        layers = _make_context(drafter, self.context_chunks(row)).layers
+        indices, num_chunks = self.anchor_indices(row.loss_mask)
         decays = jnp.asarray(self.step_weights(np.zeros(self.steps, int)))
 
         def score_chunk(number: Array, carry: tuple[Totals, DraftTokens]) -> tuple[Totals, DraftTokens]:
-            anchors = take(places, number * self.chunk_size, self.chunk_size)
+            anchors = take(indices, number * self.chunk_size, self.chunk_size)
             outputs, _ = self._blocks(drafter, row, anchors, layers, zeros_like(layers))
-            teaching = self.teaching(frozen, row, self._guessed(anchors))
+            teaching = self.teaching(frozen, row, self._teacher_indices(anchors))
             found, logits = self._score(drafter, row, anchors, outputs, teaching, decays)
             drafted = drafter.draft_ids[...][logits.argmax(-1)].reshape(len(anchors), -1)
-            taught = supervised_ahead(row, anchors, self.steps)
-            guesses = self.with_draft_tokens(carry[1], frozen, whole_head, row, anchors, drafted, taught)
-            return add(carry[0], found), guesses
+            taught = _supervised_ahead(row, anchors, self.steps)
+            so_far = self.with_draft_tokens(carry[1], frozen, whole_head, row, anchors, drafted, taught)
+            return add(carry[0], found), so_far
 
         return jax.lax.fori_loop(
             0, num_chunks, score_chunk, (self._totals_before(row), self.no_draft_tokens(row))
         )
 
     def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
-        return useful_flops(self.config, train_lm_head, tokens, totals)
-
-    def trips(self, scope: str, tokens: int, chunks: float) -> float:
-        return chunks if "anchors" in scope else math.ceil(tokens / self.context_chunk(tokens))
+        config = self.config
+        sizes = BlockDrafter.matrix_sizes(config)
+        layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+        keys = sum(size for name, size in sizes.items() if name.endswith(("k_proj.kernel", "v_proj.kernel")))
+        lm_head = (6 if train_lm_head else 4) * config.layer.hidden_size
+        a_token = (lm_head + 6 * config.markov_rank + 2 * config.target_hidden_size) * config.draft_vocab_size
+        return (
+            tokens * (4 * sizes[FC] + 6 * keys)
+            + int(totals.own["anchors"]) * config.block_size * 6 * layers
+            + int(totals.targets.sum()) * a_token
+            + float(totals.keys_seen) * flops_a_key(config.layer)
+        )
 
     def attention_flops(self, tokens: int, targets: float, context: float) -> float:
         keys = sum(min(context, window or math.inf) for window in self.config.windows)
         return targets * self.anchor_share * self.width * keys * flops_a_key(self.config.layer)
 
     def _blocks(
-        self, drafter: BlockDrafter, row: Row[Array], anchors: Array, layers: Layers, tallies: Layers
-    ) -> tuple[Float[Array, "guesses hidden"], Layers]:
-        """A slot attends to the context up to its anchor's place, and to the slots of its own block."""
-        passed = list(tallies)
+        self, drafter: BlockDrafter, row: Row[Array], anchors: Array, layers: Layers, accumulators: Layers
+    ) -> tuple[Float[Array, "drafted hidden"], Layers]:
+        """A slot attends to the context up to its anchor, and to the slots of its own block."""
+        passed = list(accumulators)
 
         def attend(layer: int, queries: Array, own: KeyValues) -> Array:
             ranges, flat = self._ranges(row, anchors, layer), jax.lax.collapse(queries, 0, 2)
@@ -289,12 +211,12 @@ class BlockLoss(Objective):
         drafter: BlockDrafter,
         row: Row[Array],
         anchors: Int[Array, "anchors"],
-        outputs: Float[Array, "guesses hidden"],
+        outputs: Float[Array, "drafted hidden"],
         teaching: Teaching,
         decays: Float[Array, "steps"],
-    ) -> tuple[Totals, Float[Array, "guesses draft_vocab"]]:
-        counted = supervised_ahead(row, anchors, self.width, self.stops_at_gaps)[:, self.config.first_slot :]
-        previous = at(row.token_ids, self._guessed(anchors))
+    ) -> tuple[Totals, Float[Array, "drafted draft_vocab"]]:
+        counted = _supervised_ahead(row, anchors, self.width, self.stops_at_gaps)[:, self.config.first_slot :]
+        previous = at(row.token_ids, self._teacher_indices(anchors))
         logits = drafter.with_markov_bias(drafter.logits(outputs), previous)
 
         def by_anchor(losses: Array) -> Float[Array, "anchors steps"]:
@@ -302,7 +224,9 @@ class BlockLoss(Objective):
 
         with jax.named_scope("loss"):
             losses, confidence = by_anchor(mixed_loss(self.loss, logits, teaching)), jnp.zeros(())
-            weights = decays if self.dpace_alpha is None else dpace_weights(losses, counted, self.dpace_alpha)
+            weights = (
+                decays if self.dpace_alpha is None else _dpace_weights(losses, counted, self.dpace_alpha)
+            )
             if self.config.confidence_head:
                 accepted = overlap(jax.lax.stop_gradient(logits), teaching)
                 errors = optax.sigmoid_binary_cross_entropy(drafter.confidence(outputs, previous), accepted)
@@ -323,28 +247,77 @@ class BlockLoss(Objective):
         shifts = jnp.tile(jnp.arange(1, self.width + 1), len(anchors)) * self.window_slides
         return key_ranges(row, anchors.repeat(self.width), self.config.windows[layer], shifts)
 
-    def _guessed(self, anchors: Int[Array, "anchors"]) -> Int[Array, "guesses"]:
-        """The place of each guess's teacher, which also holds the token before the guess."""
+    def _teacher_indices(self, anchors: Int[Array, "anchors"]) -> Int[Array, "drafted"]:
+        """One for each draft token. The row holds the token before it there."""
         return (anchors[:, None] + jnp.arange(self.steps)).ravel()
-
-    def _places(self, is_anchor: Bool[Array, "tokens"]) -> tuple[Int[Array, "places"], Int[Array, ""]]:
-        """The anchors' places in order, padded with a place beyond the row, and how many chunks they make."""
-        tokens = len(is_anchor)
-        (places,) = jnp.nonzero(is_anchor, size=tokens + self.chunk_size, fill_value=tokens)
-        return places, -(-is_anchor.sum() // self.chunk_size)
-
-    def _chunks(self, row: Row[Array], key: Array | None = None) -> Chunks:
-        return Chunks(row, self.context_chunk(len(row.token_ids)), self.noise_std, key)
 
     def _totals_before(self, row: Row[Array]) -> Totals:
         nothing = self.no_totals()
         return nothing._replace(own=nothing.own | {"supervised": row.loss_mask.sum()})
 
 
-def dpace_weights(
+def draw_anchors(loss_mask: Bool[Array, "tokens"], share: float, key: Array) -> Bool[Array, "tokens"]:
+    """Evenly spaced over the supervised tokens, from a random start. So each is drawn with the probability
+    `share`, and every sample gets its part to within one anchor, whatever it is packed with."""
+    if share >= 1:
+        return loss_mask
+    drawn = jnp.floor(jnp.cumsum(loss_mask) * share + jax.random.uniform(key))
+    return jnp.diff(drawn, prepend=0) > 0
+
+
+def _supervised_ahead(
+    row: Row[Array], anchors: Int[Array, "anchors"], size: int, stop_at_gaps: bool = True
+) -> Bool[Array, "anchors size"]:
+    """For the `size` tokens from each anchor on: whether they are supervised tokens of its own reply."""
+    indices = anchors[:, None] + jnp.arange(size)
+    supervised = at(row.loss_mask, indices) & (
+        at(row.segment_ids, indices) == at(row.segment_ids, indices[:, :1])
+    )
+    return jnp.cumprod(supervised, axis=1).astype(bool) if stop_at_gaps else supervised
+
+
+def _dpace_weights(
     losses: Float[Array, "anchors steps"], counted: Bool[Array, "anchors steps"], alpha: float
 ) -> Float[Array, "anchors steps"]:
-    """A guess weighs as much as the accepted length that hangs on it: the chances of the drafts that reach
-    it or go beyond. A loss of 0, as of a guess that does not count, is a chance of 1."""
-    chances = alpha + (1 - alpha) * jnp.exp(-jax.lax.stop_gradient(losses))
-    return jax.lax.cumsum(jnp.cumprod(chances, axis=1) * counted, axis=1, reverse=True)
+    """A draft token weighs as much as the accepted length that depends on it: the probabilities of the drafts
+    that reach it or go beyond. A loss of 0, as of a token that does not count, is a probability of 1."""
+    probabilities = alpha + (1 - alpha) * jnp.exp(-jax.lax.stop_gradient(losses))
+    return jax.lax.cumsum(jnp.cumprod(probabilities, axis=1) * counted, axis=1, reverse=True)
+
+
+@jax.named_scope("context")
+def _make_context(drafter: BlockDrafter, chunks: Chunks) -> Context:
+    def of_chunk(start: Array) -> Context:
+        fused = drafter.fuse(chunks.aux_states(start))
+        return Context(fused, drafter.context(fused, take(chunks.row.positions, start, chunks.size)))
+
+    tokens, parts = len(chunks.row.token_ids), jax.eval_shape(of_chunk, jnp.zeros((), jnp.int32))
+    empty = jax.tree.map(lambda part: jnp.zeros((tokens, *part.shape[1:]), part.dtype), parts)
+    return chunks.visit(lambda start, _, context: put(context, of_chunk(start), start), empty)
+
+
+@jax.named_scope("context")
+def _pull_back_context(
+    build: Callable[[Operands], BlockDrafter],
+    trained: Operands,
+    chunks: Chunks,
+    context: Context,
+    d_layers: Layers,
+    sums: Operands,
+) -> Operands:
+    """Adds what the keys' and values' gradients give to the weights' `sums`. Of the forward products only
+    the keys' are repeated, for their norm; XLA drops the others, as nothing reads them."""
+
+    def add_chunk(start: Array, fresh: Array, sums: Operands) -> Operands:
+        fused, positions = take((context.fused, chunks.row.positions), start, chunks.size)
+        sums, (d_fused,), _ = pull_back(
+            lambda used, fused: (build(used).context(fused, positions), None),
+            trained,
+            (fused,),
+            chunks.seed(d_layers, start, fresh),
+            sums,
+        )
+        states = chunks.aux_states(start)
+        return pull_back(lambda used: (build(used).fuse(states), None), trained, (), d_fused, sums)[0]
+
+    return chunks.visit(add_chunk, sums)

@@ -1,14 +1,11 @@
-"""The weights as the step multiplies them, and the way back from their gradients to the weights'.
+"""Phase 1 of EAGLE-3's step: `fc` and the step-0 keys and values, for every token of a row.
 
-Two changes make the step cheaper and leave its result as it is:
+It runs in chunks, forwards and backwards, so only its results grow with the row. Two changes to the weights
+make both phases cheaper and leave their result as it is:
 
 - A norm whose input does not learn has its gain folded into the kernels that follow. The gain's gradient then
   comes from theirs, once a step, and not from a product at every token.
 - The kernels that read [embedding, hidden] are kept as two halves, so that no chunk has to slice them.
-
-Phase 1 of the step: `fc` and the step-0 keys and values, for every token of a row.
-
-It runs in chunks, forwards and backwards, so only its results grow with the row.
 """
 
 from collections.abc import Callable
@@ -34,7 +31,7 @@ _TABLE = "table"
 
 def fold_gains(config: Eagle3Config, weights: Weights) -> Weights:
     """The weights without the folded gains. Those count as ones from here on."""
-    folded = {name: weight for name, weight in weights.items() if name not in folded_gains(config)}
+    folded = {name: weight for name, weight in weights.items() if name not in _folded_gains(config)}
     if gains := _state_gains(config):
         folded[FC] *= jnp.concatenate([weights[name] for name in gains])[:, None]
     gain = weights[_EMBEDDING_GAIN]
@@ -43,21 +40,9 @@ def fold_gains(config: Eagle3Config, weights: Weights) -> Weights:
     return folded
 
 
-def folded_gains(config: Eagle3Config) -> list[str]:
-    return [_EMBEDDING_GAIN, *_state_gains(config)]
-
-
-def _state_gains(config: Eagle3Config) -> list[str]:
-    """Of the norm before `fc`. With both kinds, the first must pass through the second, so none is folded."""
-    if config.norm_before_fc == config.fc_norm:
-        return []
-    by_boundary = [f"fc_norm.{number}.scale" for number in range(len(config.boundaries))]
-    return by_boundary if config.fc_norm else ["input_norm.scale"]
-
-
 class Model(NamedTuple):
     drafter: Drafter
-    embed: Callable[[Int[Array, "places"]], list[Array]]  # `drafter.embed` of the tokens at these places
+    embed: Callable[[Int[Array, "indices"]], list[Array]]  # `drafter.embed` of the tokens at these indices
 
 
 @dataclass(frozen=True)
@@ -74,7 +59,7 @@ class RowModel:
     def of(cls, config: Eagle3Config, frozen: Operands, trained: Operands, token_ids: Array) -> "RowModel":
         """Gains that neither dictionary has were folded."""
         shapes, dtype = Drafter.weight_shapes(config), (frozen | trained)["norm.scale"].dtype
-        ones = {name: jnp.ones(shapes[name], dtype) for name in folded_gains(config)}
+        ones = {name: jnp.ones(shapes[name], dtype) for name in _folded_gains(config)}
         return cls(config, ones | frozen, trained, token_ids)
 
     @property
@@ -85,17 +70,17 @@ class RowModel:
         operands = self.fixed | (trained or self.trained)
         drafter = Drafter.build(self.config, operands)
 
-        def embed(places: Array) -> list[Array]:
+        def embed(indices: Array) -> list[Array]:
             if self.table_rows is None:
-                return drafter.embed(self.token_ids.at[places].get(mode="clip"))
-            return [look_up(part, self.table_rows.at[places].get(mode="clip")) for part in operands[_TABLE]]
+                return drafter.embed(self.token_ids.at[indices].get(mode="clip"))
+            return [look_up(part, self.table_rows.at[indices].get(mode="clip")) for part in operands[_TABLE]]
 
         return Model(drafter, embed)
 
     def pull_back(
         self, function: Callable[..., tuple[Any, Any]], inputs: tuple, d_outputs: Any, sums: Operands
     ) -> tuple[Operands, list, Any]:
-        """`tallies.pull_back`, for a function of the model."""
+        """`objective.pull_back`, for a function of the model."""
         return objective.pull_back(
             lambda used, *inputs: function(self.build(used), *inputs), self.trained, inputs, d_outputs, sums
         )
@@ -185,32 +170,32 @@ class ContextPhase:
         self,
         model: Model,
         fused: Array,
-        tallies: tuple[KeyValues, ...],
+        accumulators: tuple[KeyValues, ...],
         below: tuple[KeyValues, ...],
         start: Array,
     ) -> tuple[KeyValues, tuple[KeyValues, ...]]:
         """One chunk's keys and values in the first layer that `below` lacks. XLA drops the step's rest."""
-        places, passed, found = start + jnp.arange(self.chunks.size), list(tallies), []
+        indices, passed, found = start + jnp.arange(self.chunks.size), list(accumulators), []
 
         def attend(layer: int, queries: Array, own: KeyValues) -> Array:
             found.append(own)
             if layer >= len(below):
                 return jnp.zeros((*queries.shape[:-1], own.values.shape[-1]), queries.dtype)
-            ranges = key_ranges(self.chunks.row, places, self.model.config.windows[layer])
+            ranges = key_ranges(self.chunks.row, indices, self.model.config.windows[layer])
             attended, passed[layer] = attend_accumulating(
                 self.kernel, queries, below[layer], ranges, passed[layer]
             )
             return attended.output
 
         model.drafter.step(
-            model.embed(places), fused, take(self.chunks.row.positions, start, len(places)), attend
+            model.embed(indices), fused, take(self.chunks.row.positions, start, len(indices)), attend
         )
         return found[len(below)], tuple(passed)
 
     def _next_layer(self, model: Model, below: Context, empty: KeyValues) -> KeyValues:
         def write(start: Array, _: Array, layer: KeyValues) -> KeyValues:
             fused = take(below.fused, start, self.chunks.size)
-            keys, _tallies = self._keys(model, fused, zeros_like(below.layers), below.layers, start)
+            keys, _unused = self._keys(model, fused, zeros_like(below.layers), below.layers, start)
             return put(layer, keys, start)
 
         return self.chunks.visit(write, empty)
@@ -220,7 +205,10 @@ class ContextPhase:
 
         def pull_back_chunk(start: Array, fresh: Array, total: Gradients) -> Gradients:
             sums, (d_fused, d_layers), _ = self.model.pull_back(
-                lambda model, fused, tallies: (self._keys(model, fused, tallies, below.layers, start), None),
+                lambda model, fused, accumulators: (
+                    self._keys(model, fused, accumulators, below.layers, start),
+                    None,
+                ),
                 (take(below.fused, start, self.chunks.size), zeros_like(below.layers)),
                 (self.chunks.seed(d_layer, start, fresh), total.context.layers),
                 total.weights,
@@ -229,3 +217,15 @@ class ContextPhase:
 
         d_context = Context(gradients.context.fused, tuple(d_below))
         return self.chunks.visit(pull_back_chunk, Gradients(gradients.weights, d_context))
+
+
+def _folded_gains(config: Eagle3Config) -> list[str]:
+    return [_EMBEDDING_GAIN, *_state_gains(config)]
+
+
+def _state_gains(config: Eagle3Config) -> list[str]:
+    """Of the norm before `fc`. With both kinds, the first must pass through the second, so none is folded."""
+    if config.norm_before_fc == config.fc_norm:
+        return []
+    by_boundary = [f"fc_norm.{number}.scale" for number in range(len(config.boundaries))]
+    return by_boundary if config.fc_norm else ["input_norm.scale"]

@@ -9,7 +9,7 @@ from jaxdraft import console
 from jaxdraft.config.drafter import BLOCK_SETTINGS, HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.config import new_layer, require_same_shape
+from jaxdraft.drafters.config import new_shape, require_same_shape
 from jaxdraft.drafters.eagle3.hf import Eagle3Adapter, sglang_boundaries, sglang_ids
 from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config
 from jaxdraft.drafters.eagle3.proposer import Eagle3Proposer
@@ -42,12 +42,9 @@ class Eagle3Family(Family[Eagle3Config]):
         if window is None and settings.draft_arch != "mla":  # Engines give an MLA drafter no window.
             window = target.shared_window
         return Eagle3Config(
-            layer=new_layer(settings, target),
+            **new_shape(settings, target, draft_vocab_size),
             windows=(window or None,) * layers,
             boundaries=boundaries,
-            target_hidden_size=target.layer.hidden_size,
-            vocab_size=target.vocab_size,
-            draft_vocab_size=min(draft_vocab_size, target.vocab_size),
             norm_before_fc=bool(settings.norm_before_fc),
             fc_norm=not settings.norm_before_fc if settings.fc_norm is None else settings.fc_norm,
             norm_before_residual=bool(settings.norm_before_residual),

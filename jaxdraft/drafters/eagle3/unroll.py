@@ -1,15 +1,11 @@
-"""Which anchors go on to the next step of a pruned unroll.
-
-An engine uses step k's guess only if the k guesses before it were accepted. So step k runs on `keep ** k` of
-a chunk's anchors, which keeps shapes static, and those whose drafts are still alive come first.
-
-The arithmetic that a step cannot do without. Padding and recomputation are not counted.
-
-The loss of one row and its gradient, in two phases.
+"""EAGLE-3's loss on one row and its gradient, in two phases.
 
 Once the step-0 keys and values of a row exist (phase 1, in `context`), positions are independent. Phase 2
 takes only the anchors, the positions with a counted target at some step, a chunk at a time: K steps, the
 loss and the backward pass at once. So prompts and padding cost little, and logits exist for one chunk only.
+
+The unroll can be pruned. An engine uses step k's token only if the k before it were accepted. So step k runs
+on `keep ** k` of a chunk's anchors, which keeps shapes static, and those whose drafts are alive come first.
 """
 
 import functools
@@ -26,7 +22,6 @@ from jaxdraft.drafters.config import EMBEDDING, FC, LM_HEAD
 from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients, Model, RowModel, fold_gains
 from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, Halves, input_kernels
 from jaxdraft.drafters.objective import (
-    Chunks,
     DraftTokens,
     Frozen,
     Objective,
@@ -41,20 +36,18 @@ from jaxdraft.ops.losses import Logits, Teaching, log_sum_exp, mixed_loss
 from jaxdraft.ops.slices import add, at, select, take, zeros_like
 
 _HOPELESS = -1e30  # The log-probability of a path that no engine drafts, such as one from inside a prompt.
-
-
-def learning_rates(chunk_size: int, steps: int, keep: float) -> list[int]:
-    """Rounded up to a 32nd of the chunk at most, in powers of two, which suit a card's tiles."""
-    unit = min(1 << max(chunk_size.bit_length() - 6, 0), 128)
-    sizes = (math.ceil(round(chunk_size * keep**step, 6) / unit) * unit for step in range(steps))
-    return [min(max(size, 1), chunk_size) for size in sizes]
+_MAKE_KEYS = tuple(f"{name}.kernel" for name in ("k_proj", "v_proj", "kv_a_proj_with_mqa", "kv_b_proj"))
+# A table of a row's distinct tokens takes six bytes a value. Longer rows need that memory more.
+_LARGEST_TABLE = 2**30
+# Assumed, since planning reads no tokens: this share of a row's tokens are distinct.
+_DISTINCT_SHARE = 0.15
 
 
 class Drafts(NamedTuple):
     """The anchors that are still being unrolled."""
 
     slots: Int[Array, "kept"]  # in the chunk, ascending
-    alive: Bool[Array, "kept"]  # whether every guess so far was the teacher's best draft token
+    alive: Bool[Array, "kept"]  # whether every token so far was the teacher's best draft token
     log_path: Float[Array, "kept"]  # the drafter's log-probability of those best tokens
 
     @classmethod
@@ -76,39 +69,8 @@ class Drafts(NamedTuple):
         return jnp.sort(jax.lax.top_k(rank, size)[1])
 
 
-_MAKE_KEYS = tuple(f"{name}.kernel" for name in ("k_proj", "v_proj", "kv_a_proj_with_mqa", "kv_b_proj"))
-
-
-def useful_flops(config: Eagle3Config, train_lm_head: bool, tokens: int, totals: Totals) -> float:
-    """A weight costs 2 operations forwards, and 2 for each of its two gradients that is needed."""
-    sizes = {
-        name: math.prod(shape) for name, shape in Drafter.weight_shapes(config).items() if len(shape) == 2
-    }
-    _, fc, lm_head = (sizes.pop(name) for name in (EMBEDDING, FC, LM_HEAD))
-    embedding_halves = {name: sizes[name] // 2 for name in input_kernels(config)}
-    sizes |= embedding_halves  # What remains of these is as large.
-    last = f"layers.{config.num_layers - 1}."
-    context = sum(size for name, size in sizes.items() if last not in name or name.endswith(_MAKE_KEYS))
-    a_step = 6 * sum(sizes.values()) + (6 if train_lm_head else 4) * lm_head
-    teacher = 2 * config.target_hidden_size * config.draft_vocab_size
-    first, *later = totals.trained.tolist()
-    return (
-        tokens * (4 * fc + 6 * context)
-        + int(totals.distinct_tokens) * 4 * sum(embedding_halves.values())
-        + first * (a_step - 6 * context + teacher)
-        + sum(later) * a_step
-        + float(totals.keys_seen) * flops_a_key(config.layer)
-    )
-
-
-# A table of a row's distinct tokens takes six bytes a value. Longer rows need that memory more.
-_LARGEST_TABLE = 2**30
-# Assumed, since planning reads no tokens: this share of a row's tokens are distinct.
-_DISTINCT_SHARE = 0.15
-
-
 class _Chunk(NamedTuple):
-    """C anchors. If place t + k is a counted target then t, ..., t + k are all anchors, so step k finds its
+    """C anchors. If index t + k is a counted target then t, ..., t + k are all anchors, so step k finds its
     tokens and its teacher k slots further on, and K - 1 more slots are enough for every step."""
 
     slots: Int[Array, "C+K-1"]
@@ -147,10 +109,10 @@ class Unroll(Objective):
         model, finish = RowModel.of(self.config, fixed, operands, row.token_ids), lambda sums: sums
         if block := self.table_block(len(row.token_ids)):
             model, sums, finish = model.with_table(sums, block)
-        phase = self._context_phase(model, row, key)
+        phase = ContextPhase(model, self.context_chunks(row, key), self.kernel)
         context = phase.forward()
         slots, num_chunks = self._anchor_slots(row)
-        # The noise has the keys of the places.
+        # The noise has the keys of the indices.
         lots = jax.random.uniform(jax.random.fold_in(key, len(row.token_ids)), row.token_ids.shape)
 
         def train_chunk(number: Array, carry: tuple[Gradients, Totals]) -> tuple[Gradients, Totals]:
@@ -158,9 +120,11 @@ class Unroll(Objective):
             chunk = self._chunk(row, slots, number)
             teaching = self.teaching(frozen, row, chunk.slots)
 
-            def loss(model: Model, hidden: Array, tallies: tuple) -> tuple[tuple[Array, tuple], Totals]:
-                found, _, tallies = self._steps(model, row, chunk, teaching, hidden, context, tallies, lots)
-                return ((step_weights * found.loss).sum(), tallies), found
+            def loss(model: Model, hidden: Array, accumulators: tuple) -> tuple[tuple[Array, tuple], Totals]:
+                found, _, accumulators = self._steps(
+                    model, row, chunk, teaching, hidden, context, accumulators, lots
+                )
+                return ((step_weights * found.loss).sum(), accumulators), found
 
             inputs = at(context.fused, chunk.anchors), zeros_like(context.layers)
             sums, (d_hidden, d_layers), found = model.pull_back(
@@ -180,36 +144,55 @@ class Unroll(Objective):
     def evaluate(
         self, weights: Weights, frozen: Frozen, whole_head: Float[Array, "vocab target"], row: Row[Array]
     ) -> tuple[Totals, DraftTokens]:
-        phase = self._context_phase(RowModel.of(self.config, frozen.weights, weights, row.token_ids), row)
+        row_model = RowModel.of(self.config, frozen.weights, weights, row.token_ids)
+        phase = ContextPhase(row_model, self.context_chunks(row), self.kernel)
         model, context = phase.model.build(), phase.forward()
         slots, num_chunks = self._anchor_slots(row)
 
         def score_chunk(number: Array, carry: tuple[Totals, DraftTokens]) -> tuple[Totals, DraftTokens]:
-            totals, guesses = carry
+            totals, so_far = carry
             chunk = self._chunk(row, slots, number)
             teaching, hidden = self.teaching(frozen, row, chunk.slots), at(context.fused, chunk.anchors)
             more, logits, _ = self._steps(
                 model, row, chunk, teaching, hidden, context, zeros_like(context.layers)
             )
             drafted = model.drafter.draft_ids[...][jnp.stack([step.argmax(-1) for step in logits])]
-            guesses = self.with_draft_tokens(
-                guesses, frozen, whole_head, row, chunk.anchors, drafted.T, chunk.counted.T
+            so_far = self.with_draft_tokens(
+                so_far, frozen, whole_head, row, chunk.anchors, drafted.T, chunk.counted.T
             )
-            return add(totals, more), guesses
+            return add(totals, more), so_far
 
         return jax.lax.fori_loop(0, num_chunks, score_chunk, (self.no_totals(), self.no_draft_tokens(row)))
 
     def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
-        return useful_flops(self.config, train_lm_head, tokens, totals)
+        config = self.config
+        sizes = {
+            name: math.prod(shape) for name, shape in Drafter.weight_shapes(config).items() if len(shape) == 2
+        }
+        _, fc, lm_head = (sizes.pop(name) for name in (EMBEDDING, FC, LM_HEAD))
+        embedding_halves = {name: sizes[name] // 2 for name in input_kernels(config)}
+        sizes |= embedding_halves  # What remains of these is as large.
+        last = f"layers.{config.num_layers - 1}."
+        context = sum(size for name, size in sizes.items() if last not in name or name.endswith(_MAKE_KEYS))
+        a_step = 6 * sum(sizes.values()) + (6 if train_lm_head else 4) * lm_head
+        teacher = 2 * config.target_hidden_size * config.draft_vocab_size
+        first, *later = totals.trained.tolist()
+        return (
+            tokens * (4 * fc + 6 * context)
+            + int(totals.distinct_tokens) * 4 * sum(embedding_halves.values())
+            + first * (a_step - 6 * context + teacher)
+            + sum(later) * a_step
+            + float(totals.keys_seen) * flops_a_key(config.layer)
+        )
 
     def trips(self, scope: str, tokens: int, chunks: float) -> float:
         if "embeddings" in scope:
             distinct = min(_DISTINCT_SHARE * tokens, self.config.vocab_size)
             return math.ceil(distinct / (self.table_block(tokens) or tokens))
-        return chunks if "anchors" in scope else math.ceil(tokens / self.context_chunk(tokens))
+        return super().trips(scope, tokens, chunks)
 
     def attention_flops(self, tokens: int, targets: float, context: float) -> float:
-        queries = targets * sum(learning_rates(self.chunk_size, self.steps, self.keep)) / self.chunk_size
+        queries = targets * sum(anchors_per_step(self.chunk_size, self.steps, self.keep)) / self.chunk_size
         keys = [min(context, window or math.inf) for window in self.config.windows]
         # All but the last layer also attend in phase 1, from every token.
         return (queries * sum(keys) + tokens * sum(keys[:-1])) * flops_a_key(self.config.layer)
@@ -230,17 +213,17 @@ class Unroll(Objective):
         teaching: Teaching,
         hidden: Array,
         context: Context,
-        tallies: tuple,
+        accumulators: tuple,
         lots: Float[Array, "tokens"] | None = None,
     ) -> tuple[Totals, list[Array], tuple[KeyValues, ...]]:
         """The K steps, which are pruned if there are `lots`. At step k an anchor takes its own last output
-        and the token k places on. It attends to the step-0 keys up to its place, and to its own keys from
+        and the token at t + k. It attends to the step-0 keys up to its own index t, and to its own keys from
         steps 1 to k."""
-        sizes = learning_rates(self.chunk_size, self.steps, 1 if lots is None else self.keep)
+        sizes = anchors_per_step(self.chunk_size, self.steps, 1 if lots is None else self.keep)
         embedded, drafts = model.embed(chunk.slots), Drafts.start(self.chunk_size)
         anchors, counted = chunk.anchors, chunk.counted
         own_keys: list[list[KeyValues]] = [[] for _ in context.layers]
-        passed, by_step, all_logits, keys_seen = list(tallies), [], [], jnp.zeros(())
+        passed, by_step, all_logits, keys_seen = list(accumulators), [], [], jnp.zeros(())
 
         def attend(step: int, layer: int, queries: Array, own: KeyValues) -> Array:
             window = self.config.windows[layer]
@@ -280,12 +263,9 @@ class Unroll(Objective):
         return jnp.stack([jnp.maximum(last - first + 1, 0.0) for first, last in ranges]).sum(0)
 
     def _anchor_slots(self, row: Row[Array]) -> tuple[Int[Array, "slots"], Int[Array, ""]]:
-        """The anchors' places in order, padded with a place beyond the row, and how many chunks they make."""
-        tokens = len(row.token_ids)
-        places = jnp.arange(tokens)
-        is_anchor = jnp.stack([_counts(row, places, step) for step in range(self.steps)]).any(0)
-        (slots,) = jnp.nonzero(is_anchor, size=tokens + self.chunk_size + self.steps, fill_value=tokens)
-        return slots, -(-is_anchor.sum() // self.chunk_size)
+        indices = jnp.arange(len(row.token_ids))
+        is_anchor = jnp.stack([_counts(row, indices, step) for step in range(self.steps)]).any(0)
+        return self.anchor_indices(is_anchor, spare=self.steps)
 
     def _chunk(self, row: Row[Array], slots: Array, number: Array) -> _Chunk:
         slots = take(slots, number * self.chunk_size, self.chunk_size + self.steps - 1)
@@ -293,12 +273,15 @@ class Unroll(Objective):
             slots, jnp.stack([_counts(row, slots[: self.chunk_size], k) for k in range(self.steps)])
         )
 
-    def _context_phase(self, model: RowModel, row: Row[Array], key: Array | None = None) -> ContextPhase:
-        chunks = Chunks(row, self.context_chunk(len(row.token_ids)), self.noise_std, key)
-        return ContextPhase(model, chunks, self.kernel)
+
+def anchors_per_step(chunk_size: int, steps: int, keep: float) -> list[int]:
+    """Rounded up to a 32nd of the chunk at most, in powers of two, which suit a GPU's tiles."""
+    unit = min(1 << max(chunk_size.bit_length() - 6, 0), 128)
+    sizes = (math.ceil(round(chunk_size * keep**step, 6) / unit) * unit for step in range(steps))
+    return [min(max(size, 1), chunk_size) for size in sizes]
 
 
-def _counts(row: Row[Array], places: Int[Array, "anchors"], step: int) -> Bool[Array, "anchors"]:
-    """Whether the target `step` places on is supervised, and in the same segment."""
-    ahead = places + step
-    return at(row.loss_mask, ahead) & (at(row.segment_ids, ahead) == at(row.segment_ids, places))
+def _counts(row: Row[Array], indices: Int[Array, "anchors"], step: int) -> Bool[Array, "anchors"]:
+    """Whether the target `step` tokens on is supervised, and in the same segment."""
+    ahead = indices + step
+    return at(row.loss_mask, ahead) & (at(row.segment_ids, ahead) == at(row.segment_ids, indices))

@@ -5,10 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdraft.drafters.blocks.model import build_drafter
+from jaxdraft.drafters.blocks.model import BlockDrafter
 from jaxdraft.drafters.blocks.objective import draw_anchors
-from jaxdraft.ops.fused import Fused
-from jaxdraft.ops.fused_tiles import Tile, Tiles
+from jaxdraft.ops.fused import Fused, Tile, Tiles
 from tests.support import blocks, parity
 from tests.support.unrolls import ROW, assert_close
 
@@ -56,7 +55,9 @@ def plain_block(drafter, example, anchor):
         return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), values)[None]
 
     outputs = drafter.block(example.token_ids[anchor, None], slots[None], attend)[0]
-    return drafter.logits(outputs, example.token_ids[anchor : anchor + config.guesses])
+    return drafter.with_markov_bias(
+        drafter.logits(outputs), example.token_ids[anchor : anchor + config.draft_tokens]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +73,7 @@ def test_a_window_slides_with_each_slot_and_a_block_stops_at_a_gap(windowed):
     log_p = parity.dense_teacher(objective, frozen, sample)
 
     def plain(weights):
-        drafter, total = build_drafter(objective.config, frozen.weights | weights), 0
+        drafter, total = BlockDrafter.build(objective.config, frozen.weights | weights), 0
         for anchor, counted in {20: 2, 21: 1, 23: 1}.items():
             log_q = jax.nn.log_softmax(plain_block(drafter, sample, anchor))[:counted]
             taught = log_p[anchor - 1 : anchor - 1 + counted]
@@ -88,7 +89,7 @@ def test_a_window_slides_with_each_slot_and_a_block_stops_at_a_gap(windowed):
 def test_the_module_gives_the_plain_block_at_every_token(windowed):
     objective, weights, frozen = windowed
     drafter, (sample,) = (
-        build_drafter(objective.config, frozen.weights | weights),
+        BlockDrafter.build(objective.config, frozen.weights | weights),
         parity.random_examples([30]),
     )
     logits = jax.jit(lambda: drafter(sample.token_ids[1:], sample.aux_states[:-1]))()

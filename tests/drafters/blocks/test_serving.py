@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxdraft.drafters.blocks.family import serving
+from jaxdraft.drafters.blocks.family import DFLASH
 from jaxdraft.errors import UserError
 from tests.support import parity
 from tests.support.block_heads import dflash, dspark
@@ -27,7 +27,7 @@ def named(architecture):
     ],
 )
 def test_both_engines_serve_these(config, target):
-    served = serving(config, target, "drafter", 3)
+    served = DFLASH.serving(config, target, "drafter", 3)
     assert served.warnings() == [] and list(served.commands()) == ["vLLM", "SGLang"]
 
 
@@ -38,7 +38,7 @@ def test_both_engines_serve_these(config, target):
         (dspark(markov_rank=0), TARGET, "SGLang would refuse DSpark without a Markov head", ["vLLM"]),
         (dflash(boundaries=(0, 4)), TARGET, "SGLang would refuse boundary 0", ["vLLM"]),
         (dflash(boundaries=(2, 8)), TARGET, "SGLang would not tap boundary 8", ["vLLM"]),
-        (dflash(hidden_size=24), TARGET, "SGLang would refuse a head whose hidden size", ["vLLM"]),
+        (dflash(hidden_size=24), TARGET, "SGLang would refuse a drafter whose hidden size", ["vLLM"]),
         (
             dflash(rope=dataclasses.replace(YARN, attention_factor=1.3)),
             TARGET,
@@ -57,13 +57,13 @@ def test_both_engines_serve_these(config, target):
     ],
 )
 def test_an_engine_that_would_misread_a_head_gets_a_warning_and_no_command(config, target, warning, left):
-    served = serving(config, target, "drafter", 3)
+    served = DFLASH.serving(config, target, "drafter", 3)
     (given,) = served.warnings()
     assert re.match(warning, given) and list(served.commands()) == left
 
 
 def test_only_a_later_vllm_serves_dflash_from_the_anchor():
-    served = serving(dflash(sample_from_anchor=True), TARGET, "drafter", 3)
+    served = DFLASH.serving(dflash(sample_from_anchor=True), TARGET, "drafter", 3)
     sglang, old_vllm = served.warnings()
     assert re.match("SGLang would take .* the wrong slot", sglang) and "vLLM 0.32 would refuse" in old_vllm
     (command,) = served.commands().values()
@@ -71,23 +71,23 @@ def test_only_a_later_vllm_serves_dflash_from_the_anchor():
 
 
 def test_sglang_is_told_how_many_tokens_a_dspark_without_the_anchor_drafts():
-    command = serving(dspark(sample_from_anchor=False), TARGET, "drafter", 3).commands()["SGLang"]
+    command = DFLASH.serving(dspark(sample_from_anchor=False), TARGET, "drafter", 3).commands()["SGLang"]
     assert "--speculative-num-draft-tokens 4" in command and "--speculative-dspark-block-size 3" in command
 
 
 def test_in_speculators_format_sglang_loads_only_dspark():
-    assert list(serving(dspark(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM", "SGLang"]
-    assert list(serving(dflash(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM"]
-    assert list(serving(dspark(draft_vocab_size=96), TARGET, "drafter", 3).commands("speculators")) == [
-        "vLLM"
-    ]
+    assert list(DFLASH.serving(dspark(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM", "SGLang"]
+    assert list(DFLASH.serving(dflash(), TARGET, "drafter", 3).commands("speculators")) == ["vLLM"]
+    assert list(
+        DFLASH.serving(dspark(draft_vocab_size=96), TARGET, "drafter", 3).commands("speculators")
+    ) == ["vLLM"]
 
 
 def test_speculators_format_cannot_tell_vllm_that_only_some_of_dflashs_layers_are_causal():
-    served = serving(dflash(**MIXED), TARGET, "drafter", 3)
+    served = DFLASH.serving(dflash(**MIXED), TARGET, "drafter", 3)
     (warning,) = served.warnings("speculators")
     assert "layers without a window causal too" in warning and not served.commands("speculators")
-    assert serving(dspark(**MIXED), TARGET, "drafter", 3).warnings("speculators") == []
+    assert DFLASH.serving(dspark(**MIXED), TARGET, "drafter", 3).warnings("speculators") == []
 
 
 @pytest.mark.parametrize(

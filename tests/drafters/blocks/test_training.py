@@ -114,7 +114,7 @@ def test_eval_takes_every_anchor_and_gives_speculators_loss(jaxdraft, case):
         (["--num-layers", 1], "names layer 1, and the last is 0"),
         (["--num-draft-tokens", 5], "block drafts 4"),
         (["--markov-head-type", "rnn"], "only vanilla"),
-        (["--block-size", 1, "--no-sample-from-anchor"], "holds no guess"),
+        (["--block-size", 1, "--no-sample-from-anchor"], "drafts no token"),
         (["--from-pretrained", PARITY / "eagle3"], "--speculator-type is dspark, but"),
     ],
 )

@@ -7,9 +7,7 @@ import pytest
 from transformers import LlamaConfig
 
 from jaxdraft.config.drafter import HeadSettings
-from jaxdraft.drafters.eagle3.family import serving
-from jaxdraft.drafters.eagle3.hf import drafter_config_json
-from jaxdraft.drafters.eagle3.model import new_config
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import read_target_config
@@ -30,14 +28,14 @@ def write_config(folder, config):
 def default_drafter(folder):
     """With the engines' warnings. Both read its config through transformers."""
     target = read_target_config(str(folder))
-    config = new_config(HeadSettings(), target, target.boundaries(), 32000)
-    read = LlamaConfig.from_dict(drafter_config_json(config, target, "hf", "bfloat16", 3))
+    config = EAGLE3.new_config(HeadSettings(), target, target.boundaries(), 32000)
+    read = LlamaConfig.from_dict(EAGLE3.adapter.config_json(config, target, "hf", "bfloat16", 3))
     assert (
         read.hidden_size % read.num_attention_heads
         == read.num_attention_heads % read.num_key_value_heads
         == 0
     )
-    return config, serving(config, target, "drafter", 3).warnings()
+    return config, EAGLE3.serving(config, target, "drafter", 3).warnings()
 
 
 def assert_refused_before_any_work(jaxdraft, folder, target, reason):

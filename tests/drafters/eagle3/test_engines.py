@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from jaxdraft.drafters.eagle3.family import serving
+from jaxdraft.drafters.eagle3.family import EAGLE3
 from tests.support.heads import KIMI, LATENT, LINEAR, LLAMA3, TARGET, YARN, head
 
 MISTRAL = replace(TARGET, windows=(64,) * 8)
 
 
 def serving_warnings(config, target, format="hf"):
-    return serving(config, target, "drafter", 3).warnings(format)
+    return EAGLE3.serving(config, target, "drafter", 3).warnings(format)
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,13 @@ def test_each_misreading_is_named(target, changes, start):
     ("changes", "start"),
     [
         ({"norm_before_fc": True}, "vLLM and SGLang would not apply norm_before_fc"),
-        ({"windows": (8,)}, "vLLM and SGLang would silently ignore an MLA head's sliding window"),
-        ({"windows": (None, None)}, "SGLang would refuse an MLA head of several layers"),
+        ({"windows": (8,)}, "vLLM and SGLang would silently ignore an MLA drafter's sliding window"),
+        ({"windows": (None, None)}, "SGLang would refuse an MLA drafter of several layers"),
         (
             {"latent": replace(LATENT, q_lora_rank=None)},
-            "SGLang would refuse an MLA head without q_lora_rank",
+            "SGLang would refuse an MLA drafter without q_lora_rank",
         ),
-        ({"rope": LINEAR}, "vLLM and SGLang would take an MLA head's linear RoPE scaling for YaRN"),
+        ({"rope": LINEAR}, "vLLM and SGLang would take an MLA drafter's linear RoPE scaling for YaRN"),
         ({"rope": replace(YARN, truncate=False)}, "vLLM and SGLang would silently ignore YaRN's truncate"),
         ({"rope": replace(YARN, mscale=None)}, "vLLM and SGLang would silently scale YaRN's rotation by 1,"),
         ({"rope": replace(YARN, attention_factor=1.0)}, "vLLM would silently leave mscale_all_dim out"),
@@ -82,14 +82,14 @@ def test_no_engine_serves_layers_with_different_windows():
 
 
 def test_sglang_is_given_the_window_by_a_flag():
-    served = serving(head(windows=(8,)), TARGET, "drafter", 3)
+    served = EAGLE3.serving(head(windows=(8,)), TARGET, "drafter", 3)
     assert served.commands()["SGLang"].endswith("--speculative-draft-window-size 7")
     assert "--speculative-draft-window-size 7" in served.remarks()[0] and not served.remarks("speculators")
 
 
 @pytest.mark.parametrize("name", ["Exaone", "Gemma", "GraniteMoe", "Olmoe", "Qwen2Moe"])
 def test_a_target_that_only_a_later_vllm_taps_gets_a_command_that_says_so(name):
-    served = serving(head(), replace(TARGET, architectures=(f"{name}ForCausalLM",)), "drafter", 3)
+    served = EAGLE3.serving(head(), replace(TARGET, architectures=(f"{name}ForCausalLM",)), "drafter", 3)
     assert served.commands()["vLLM"].startswith("# This needs vLLM 0.36.\nvllm serve")
 
 

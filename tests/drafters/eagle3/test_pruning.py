@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.config import LM_HEAD
-from jaxdraft.drafters.eagle3.model import build_drafter
-from jaxdraft.drafters.eagle3.unroll import learning_rates
+from jaxdraft.drafters.eagle3.model import Drafter
+from jaxdraft.drafters.eagle3.unroll import anchors_per_step
 from jaxdraft.export.load import load_drafter
 from jaxdraft.runs.logs import read_metrics
 from tests.support import parity, training
@@ -25,7 +25,7 @@ def two_sided(head):
 def dense_tables(unroll, weights, frozen, samples):
     """For each step and place of the samples' row: the loss, whether the guess is the teacher's best, and
     the drafter's log-probability of that."""
-    drafter, tables = build_drafter(unroll.config, frozen.weights | weights), []
+    drafter, tables = Drafter.build(unroll.config, frozen.weights | weights), []
     for sample in samples:
         log_p = parity.dense_teacher(unroll, frozen, sample)
         by_step = []
@@ -77,7 +77,7 @@ def test_a_pruned_unroll_is_the_dense_one_under_a_mask(case, keep):
     tables = jax.jit(lambda weights: dense_tables(unroll, weights, frozen, samples))
     (losses, right, log_q), pull_back = jax.vjp(tables, weights)
     lots = np.asarray(jax.random.uniform(jax.random.fold_in(key, ROW), (ROW,)))
-    sizes = learning_rates(CHUNK, STEPS, keep)
+    sizes = anchors_per_step(CHUNK, STEPS, keep)
     mask, live, dropped = dense_mask(counted, np.asarray(right, bool), np.asarray(log_q), lots, sizes)
     assert 0 < dropped.sum() < live.sum() < counted[1:].sum() and mask[1:].sum() > live.sum() - dropped.sum()
 
@@ -92,9 +92,9 @@ def test_a_pruned_unroll_is_the_dense_one_under_a_mask(case, keep):
 
 
 def test_step_sizes_fall_by_the_share_and_suit_a_card():
-    assert learning_rates(8192, 3, 1) == [8192] * 3
-    assert learning_rates(8192, 3, 0.7) == [8192, 5760, 4096]
-    assert learning_rates(10, 5, 0.3) == [10, 3, 1, 1, 1]
+    assert anchors_per_step(8192, 3, 1) == [8192] * 3
+    assert anchors_per_step(8192, 3, 0.7) == [8192, 5760, 4096]
+    assert anchors_per_step(10, 5, 0.3) == [10, 3, 1, 1, 1]
 
 
 def without(arguments, flag):

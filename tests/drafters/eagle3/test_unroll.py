@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.config import DRAFT_IDS, cast_weights
-from jaxdraft.drafters.eagle3.model import new_weights, weight_shapes
+from jaxdraft.drafters.eagle3.family import EAGLE3
+from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
@@ -71,7 +72,9 @@ def test_an_mla_head_matches_the_dense_unroll():
     config, weights = load_drafter(PARITY / "yarn")
     layer = dataclasses.replace(config.layer, num_kv_heads=4, latent=LatentConfig(24, 12, 8, 4, 10))
     config = dataclasses.replace(config, layer=layer, fc_norm=True)
-    weights = new_weights(config, read_target_head(str(parity.TARGET)), weights[DRAFT_IDS], 0, "uniform")
+    weights = EAGLE3.new_weights(
+        config, read_target_head(str(parity.TARGET)), weights[DRAFT_IDS], 0, "uniform"
+    )
     against_dense(config, weights, parity.random_examples([40]), 2)
 
 
@@ -84,7 +87,7 @@ def test_gains_that_are_not_folded_and_rows_without_a_table_match_the_dense_unro
     config, weights = load_drafter(PARITY / "eagle3")
     layer = dataclasses.replace(config.layer, qkv_bias=True)
     config = dataclasses.replace(config, layer=layer, fc_norm=True, norm_before_fc=both_norms)
-    rng, shapes = np.random.default_rng(0), weight_shapes(config)
+    rng, shapes = np.random.default_rng(0), Drafter.weight_shapes(config)
     vectors = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     against_dense(config, vectors | weights, parity.random_examples([40]), 2)
 
