@@ -45,14 +45,14 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.models.target import Target, load_target
 from jaxdraft.models.teacher import TargetHead, read_target_head
-from jaxdraft.runs.split import Seen, seen_by
+from jaxdraft.runs.split import HELD_OUT_SET, Seen, seen_by
 from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.storage.inputs import open_features, sample_keys
 from jaxdraft.text.chat import open_chat
 from jaxdraft.text.transcript import Prompt, read_prompts
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 from jaxdraft.train.spec import drafter_kernel, in_chunks
-from jaxdraft.train.validation import Validation, Validator, validation_rows
+from jaxdraft.train.validation import Validation, Validator
 
 
 @dataclass(frozen=True)
@@ -366,7 +366,7 @@ def _predict(
     objective = family.objective(drafter.config, settings, kernel, eps)
     objective = in_chunks(objective, settings, anchors, jax.default_backend())
     frozen = freeze(dict(drafter.weights), set(), ends, features.info.last_state_normed, dtype, mesh)
-    rows = validation_rows(settings, drafter.config, features, samples, skips)
     sampling = settings.sampling.without_penalties()
-    validation = Validator.of(settings, objective, mesh, rows, ends.head, frozen, sampling)({})
+    sets = {HELD_OUT_SET: samples}
+    validation = Validator(settings, objective, mesh, features, sets, skips, ends.head, frozen, sampling)({})
     return Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)

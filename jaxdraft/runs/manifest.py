@@ -4,6 +4,7 @@ import base64
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,18 +14,18 @@ from jaxtyping import Float
 from jaxdraft import console, files
 from jaxdraft.config.fields import flag
 from jaxdraft.config.parse import RECIPE, recorded_settings
-from jaxdraft.config.training import RecipeSettings
+from jaxdraft.config.training import RecipeSettings, TrainSettings
 from jaxdraft.data import fingerprint
 from jaxdraft.data.dataset import FeatureSet, SampleIndex, SampleSet, supervised_spans
-from jaxdraft.data.schedule import Split, split_samples, usable_samples
+from jaxdraft.data.schedule import Position, Split, split_samples, usable_samples
 from jaxdraft.data.views import Mix, RotationFeatures
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.runs.checkpoint import Checkpoint
+from jaxdraft.runs.checkpoint import Checkpoint, Unusable, checkpoints_of, find_checkpoint
 from jaxdraft.storage.inputs import OpenInputs
 
 Manifest = dict[str, Any]
 
-DATA, HELD_OUT, IDLE_PIECES, STATES = "the data set", "held out", "idle pieces", "states"
+DATA, HELD_OUT, IDLE_SEGMENTS, STATES = "the data set", "held out", "idle pieces", "states"
 INPUTS, LEFT_OUT = "inputs", "left out"
 CONTROL = "control"  # the states of a fixed prompt, if the target makes features as they are needed
 
@@ -98,13 +99,13 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
     numbers = split.validation if len(split.validation) else split.training
     numbers, spans = numbers[:: -(-len(numbers) // _SKETCHED_SAMPLES)], features.index.spans
     firsts = spans[spans[:, 0].searchsorted(numbers), 1]
-    stretches = [
+    wanted = [
         (number, first, first + 1) for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
     sketch = np.full((len(numbers), features.info.num_boundaries + 1, _DIRECTIONS), np.nan, np.float32)
     if isinstance(features, RotationFeatures) and not len(split.validation):
-        return sketch  # No sample stays from turn to turn. The turns compare a control prompt's states.
-    for row, example in zip(sketch, features.read(stretches), strict=True):
+        return sketch  # No sample outlasts a rotation. Rotations compare a probe prompt's states.
+    for row, example in zip(sketch, features.read(wanted), strict=True):
         if not isinstance(example, BadSample):
             row[:] = fingerprint.project(fingerprint.states_of(example), b"directions", _DIRECTIONS)[0]
     return sketch
@@ -139,14 +140,14 @@ def recipe_of(settings: RecipeSettings) -> dict[str, Any]:
     return {name: plain[name] for name in (*RECIPE, "resume_from_step")}
 
 
-def trained_with(run: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+def _trained_with(run: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     notes = checkpoint.notes
     return notes["manifest"]["recipe"] if "manifest" in notes else recorded_settings(run)
 
 
 def compare_recipes(run: Path, checkpoint: Checkpoint, settings: RecipeSettings, finished: bool) -> None:
     """Other settings are for the steps that are left. If there are none, they would pass for trained."""
-    before, now = trained_with(run, checkpoint), recipe_of(settings)
+    before, now = _trained_with(run, checkpoint), recipe_of(settings)
     names = [name for name in RECIPE if name in before]
     changes = files.differences(*({flag(name): recipe[name] for name in names} for recipe in (before, now)))
     if changes and finished:
@@ -156,6 +157,29 @@ def compare_recipes(run: Path, checkpoint: Checkpoint, settings: RecipeSettings,
         )
     if changes:
         console.note(f"From step {checkpoint.step + 1:,} on, the settings differ: {'; '.join(changes)}.")
+
+
+def last_step_to_keep(settings: TrainSettings) -> float:
+    """A job's script may keep --resume-from-step, so the same command goes back only once."""
+    folder, wanted = settings.save_path, settings.resume_from_step
+    if wanted is None:
+        return math.inf
+    for checkpoint in reversed(checkpoints_of(folder)):
+        with suppress(Unusable):
+            if _trained_with(folder, checkpoint) == recipe_of(settings):
+                return math.inf
+            break
+    return 0 if wanted == "0" else find_checkpoint(folder, wanted, "--resume-from-step").step
+
+
+def resume_position(settings: TrainSettings) -> Position:
+    """Where this command will resume, as far as that shows without reading any weights."""
+    last = last_step_to_keep(settings)
+    for checkpoint in reversed(checkpoints_of(settings.save_path)):
+        with suppress(Unusable):
+            if checkpoint.step <= last:
+                return checkpoint.position
+    return Position()
 
 
 def as_text(array: np.ndarray, dtype: str) -> str:

@@ -20,7 +20,9 @@ from jaxdraft.data.schedule import PlannedStep
 from jaxdraft.models.layers import Weights
 from jaxdraft.optim.optimizers import lmo
 from jaxdraft.optim.orthogonalize import Orthogonalize
-from jaxdraft.train.loader import Stepper
+from jaxdraft.train.step import Step, Sums
+from jaxdraft.data.packing import RowPlan
+from collections.abc import Callable
 
 # How many batches make the "much larger batch".
 _BATCHES = 8
@@ -56,7 +58,9 @@ def robust_slope(x: list[float], y: list[float]) -> float | None:
 class Estimator:
     """It reads its own rows and changes no state, so a run is the same with it or without."""
 
-    stepper: Stepper
+    step: Step
+    rows: RowPlan
+    sums: Callable[[Weights, np.ndarray], Sums]  # of the gradients at these weights, over these rows
     every: int  # steps
     history: list[dict[str, Any]]  # the run's earlier estimates
 
@@ -82,9 +86,7 @@ class Estimator:
             squares += float(optax.tree.norm(deviation, squared=True)) * (count - 1) / count
             mean, loss = optax.tree.add_scale(mean, 1 / count, deviation), loss + (more - loss) / count
         noise = optax.tree.sub(first, mean)
-        tokens = float(
-            np.mean([self.stepper.reader.plan.select(rows).targets[:, 0].sum() for rows in batches])
-        )
+        tokens = float(np.mean([self.rows.select(rows).targets[:, 0].sum() for rows in batches]))
         record = {
             "step": steps[index].number,
             "estimate_l": smoothness,
@@ -98,20 +100,18 @@ class Estimator:
         return record | {"estimate_mu": robust_slope(*points)}
 
     def _gradient(self, weights: Weights, rows: np.ndarray) -> tuple[Weights, float]:
-        with self.stepper.feed([rows]) as fed:
-            sums = self.stepper.sums(weights, rows, fed, jax.block_until_ready)
-        gradients, totals = self._reduce(weights, sums)
+        gradients, totals = self._reduce(weights, self.sums(weights, rows))
         matrices = {
-            name: gradients[name] for name, role in self.stepper.step.roles.items() if role == "matrix"
+            name: gradients[name] for name, role in self.step.roles.items() if role == "matrix"
         }
-        return matrices, self.stepper.step.objective.figures(jax.device_get(totals))["loss"]
+        return matrices, self.step.objective.figures(jax.device_get(totals))["loss"]
 
     @functools.cached_property
     def _reduce(self) -> Any:
-        return jax.jit(self.stepper.step.mean_gradients)
+        return jax.jit(self.step.mean_gradients)
 
     @functools.cached_property
     def _dual(self) -> Any:
-        return jax.jit(functools.partial(dual_norm, orthogonalize=self.stepper.step.orthogonalize))
+        return jax.jit(functools.partial(dual_norm, orthogonalize=self.step.orthogonalize))
 
     _primal = staticmethod(jax.jit(primal_norm))

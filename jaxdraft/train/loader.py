@@ -1,8 +1,6 @@
 """Rows from the reader onto the devices. Each process reads only the rows of its own devices.
 
-While the devices work on one round, the next is being copied to them, and a further one is being read.
-
-Takes the rows of a step through the compiled programs.
+While the devices work on one microbatch, the next is being copied to them, and a further one is being read.
 """
 
 import functools
@@ -23,7 +21,11 @@ from jaxdraft import timing
 from jaxdraft.data.batches import Collator, HostBatch, Row, RowReader, row_bytes
 from jaxdraft.data.codecs import Codec
 from jaxdraft.data.dataset import FeatureInfo
-from jaxdraft.data.schedule import microbatches
+from jaxdraft.data.schedule import cut_for_rows, usable_samples
+from jaxdraft.config.training import RowsSettings
+from jaxdraft.data.dataset import Skips
+from jaxdraft.data.packing import pack, seeded, shuffle_rows
+from jaxdraft.storage.inputs import open_features
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.models.layers import Weights
 from jaxdraft.sharding import AXIS
@@ -35,12 +37,12 @@ _FEWEST_READERS = 4
 
 
 def feed(
-    reader: RowReader, microbatches: Int[np.ndarray, "rounds devices"], mesh: Mesh, prefetch_gib: float
+    reader: RowReader, microbatches: Int[np.ndarray, "microbatches devices"], mesh: Mesh, prefetch_gib: float
 ) -> Generator[Row[Array], None, None]:
-    """Yields a round's rows, end to end and split by device, once they are on the devices and the next
-    round's copies have started. On a GPU those could not start later: the step holds the thread that launches
+    """Yields a microbatch's rows, end to end and split by device, once they are on the devices and the next
+    one's copies have started. On a GPU those could not start later: the step holds the thread that launches
     it, and a copy waits for the work that was queued before it."""
-    local = [place for place, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
+    local = [number for number, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
     lengths, collator = reader.plan.lengths[microbatches[:, 0]], Collator(reader)
     batches = read_ahead(collator, microbatches[:, local], lengths, prefetch_gib * 2**30)
     unpacker = _unpacker(mesh, reader.features.info.codec, reader.features.info.hidden_size)
@@ -59,11 +61,11 @@ def feed(
 
 def read_ahead(
     collator: Collator,
-    microbatches: Int[np.ndarray, "rounds local"],
-    lengths: Int[np.ndarray, "rounds"],
+    microbatches: Int[np.ndarray, "microbatches local"],
+    lengths: Int[np.ndarray, "microbatches"],
     budget: float,
 ) -> grain.DatasetIterator:
-    """The rows in order. Whatever the budget in bytes, a round is ahead, and each device has a reader."""
+    """The rows in order. Whatever the budget in bytes, a microbatch is ahead, and each device has a reader."""
     numbers, devices = microbatches.ravel().tolist(), microbatches.shape[1]
     fitting = budget // row_bytes(int(lengths.max()), collator.reader.features.info)
     ahead = int(max(min(fitting, _MOST_ROWS_AHEAD), devices))
@@ -116,52 +118,13 @@ def unpack(batch: HostBatch[Array], codec: Codec, hidden_size: int) -> Row[Array
     return Row(*marks, *(codec.decode_on_device(arrays, hidden_size, jnp) for arrays in (aux, last)))
 
 
-@dataclass
-class Stepper:
-    step: Step
-    programs: dict[int, Programs]  # by row length
-    frozen: Frozen
-    reader: RowReader
-    prefetch_gib: float
-    # Compiles the programs for another `keep`. Without it the step stays as it is, for timing.
-    recompile: Callable[[float], dict[int, Programs]] | None = None
-
-    def is_narrower_than(self, keep: float) -> bool:
-        return self.recompile is not None and self.step.objective.keep < keep
-
-    @timing.stage("compiling")
-    def widen(self, keep: float) -> None:
-        assert self.recompile is not None
-        self.programs.update(self.recompile(keep))
-        self.step = self.step.keeping(keep)
-
-    def feed(self, steps: Iterable[Int[np.ndarray, "rows"]]) -> closing[Generator[Row[Array], None, None]]:
-        mesh = self.step.mesh
-        numbers = np.concatenate([microbatches(rows, mesh.size) for rows in steps])
-        return closing(feed(self.reader, numbers, mesh, self.prefetch_gib))
-
-    def programs_for(self, rows: Int[np.ndarray, "rows"]) -> Programs:
-        return self.programs[self.reader.plan.lengths[rows[0]]]
-
-    def sums(
-        self,
-        weights: Weights,
-        rows: Int[np.ndarray, "rows"],
-        fed: Iterator[Row[Array]],
-        queued: Callable[[Array], object],
-    ) -> Sums:
-        """`queued` gets something of each round to wait on. It must wait for that round or the one before,
-        or rows would pile up on the devices."""
-        begin, accumulate, _ = self.programs_for(rows)
-        by_step = self.step.objective.step_weights(self.reader.plan.select(rows).targets.sum(0))
-        copy, sums = begin(weights)
-        for numbers in microbatches(rows, self.step.mesh.size):
-            sums, done = accumulate(sums, copy, self.frozen, next(fed), numbers, by_step)
-            queued(done)
-        return sums
-
-
-def recompiled(compiled: list[Compiled], info: FeatureInfo, free: float, keep: float) -> dict[int, Programs]:
-    """Each row length keeps its chunks, which were sized for the exact step."""
-    wider = (compile_to_fit(each.step.keeping(keep), each.row_length, info, free, False) for each in compiled)
-    return {each.row_length: each.programs for each in wider}
+def open_rows(settings: RowsSettings) -> grain.MapDataset:
+    """Packed rows on the host, for a training loop of the user's own."""
+    skips, length = Skips(settings.max_bad_share), settings.total_seq_len
+    features = open_features(settings.data_path, settings.target_layer_ids, skips)
+    segments = cut_for_rows(features.index, usable_samples(features.index), settings, 0)
+    random = seeded(settings.seed)
+    packed = pack(segments, np.arange(len(segments)), length, settings.batch_size, random)
+    plan = shuffle_rows(packed, 1, random)
+    reader = RowReader(features, plan, np.iinfo(np.int32).max, skips)  # No target limits the token ids here.
+    return grain.MapDataset.range(len(plan)).map(lambda number: reader.read(number, length)._asdict())

@@ -118,7 +118,7 @@ def compile_or_refuse(step: Step, row_length: int, info: FeatureInfo, free: floa
     needed = f"{compiled.peak_bytes / GIB:.3g} GiB a device"
     if compiled.peak_bytes > free:
         raise UserError(
-            f"The step needs {needed}, and {free / GIB:.1f} GiB is free. If a server still holds the cards, "
+            f"The step needs {needed}, and {free / GIB:.1f} GiB is free. If a server still holds the GPUs, "
             f"stop it. {advice(compiled, info, free)}"
         )
     console.note(

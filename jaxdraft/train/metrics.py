@@ -1,9 +1,5 @@
-"""Widens the pruned unroll when a drafter has more live drafts than `--ttt-keep` leaves room for.
-
-Turns finished steps into metrics, and stops a run whose gradients or losses stay bad.
-
-Settings that trade exactness for speed. A run keeps those that it began with, unless told otherwise.
-"""
+"""Reads each step's result while the next one runs: logs its metrics, widens the pruned unroll when live
+drafts no longer fit, and stops a run whose gradients or losses stay bad."""
 
 import dataclasses
 import math
@@ -22,16 +18,15 @@ from jaxtyping import Array
 from jaxdraft import console
 from jaxdraft.config.fields import Custom
 from jaxdraft.config.training import DEFAULT_TTT_KEEP, ApproximationSettings
-from jaxdraft.data.batches import Row
+from jaxdraft.data.batches import Row, RowReader
 from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position
 from jaxdraft.devices import gpus, hosts
 from jaxdraft.drafters.objective import Objective, Totals
 from jaxdraft.errors import UserError
-from jaxdraft.runs.checkpoint import LossWatch
+from jaxdraft.runs.checkpoint import Diverged
 from jaxdraft.runs.logs import Log, Record
-from jaxdraft.train.loader import Stepper
 from jaxdraft.train.memory import GIB
-from jaxdraft.train.step import Outcome
+from jaxdraft.train.step import Outcome, Step
 from jaxdraft.train.validation import Validation
 
 # A step's totals are read while the next one runs. So that it does not matter whether a checkpoint came
@@ -41,6 +36,11 @@ _DELAY = 2
 # the tolerance add up, and at the limit the unroll widens.
 _TOLERANCE, _LIMIT = 0.01, 0.05
 _KEY = "pruning"
+# A loss has exploded at this many times both the first one and that of a blind guess.
+_EXPLOSION = 5
+_STEPS_TO_RECOVER = 20  # from a loss that has exploded
+_BAD_STEPS_IN_A_ROW = 5
+_SAMPLES_NAMED = 20
 
 
 @dataclass
@@ -92,34 +92,43 @@ def _wider(keep: float, totals: Totals) -> float:
     return min(math.ceil(10 * needed) / 10, 1.0)
 
 
-_BAD_STEPS_IN_A_ROW = 5
-_STEPS_TO_RECOVER = 20  # from a loss that has exploded
-_SAMPLES_NAMED = 20
+class _LossWatch:
+    """Follows the first draft step's loss, which pruning does not change."""
+
+    def __init__(self, draft_vocab_size: int) -> None:
+        self._blind = math.log(draft_vocab_size)
+        self._first: float | None = None
+        self.explosion: Diverged | None = None  # while it lasts
+
+    def see(self, loss: float, after_step: int) -> None:
+        if self._first is None:
+            self._first = loss
+        if abs(loss) <= _EXPLOSION * max(abs(self._first), self._blind, 1):
+            self.explosion = None
+        else:
+            since = self.explosion.since if self.explosion else after_step
+            self.explosion = Diverged(f"the loss has risen from {self._first:.3g} to {loss:.3g}", since)
 
 
 class Monitor:
     def __init__(
-        self,
-        stepper: Stepper,
-        data_schedule: DataSchedule,
-        log: Log,
-        log_freq: int = 1,
-        pruning: Pruning | None = None,
+        self, step: Step, reader: RowReader, schedule: DataSchedule, log: Log, log_freq: int, pruning: Pruning
     ) -> None:
-        self._stepper, self._data_schedule, self.log, self._log_freq = stepper, data_schedule, log, log_freq
+        self._step, self.reader, self.schedule = step, reader, schedule
+        self.log, self._log_freq = log, log_freq
         gpu = gpus.recognise(jax.local_devices()[0])
-        self._peak_flops = gpu.peak_flops * stepper.step.mesh.size if gpu else None
-        self.pruning, self._bad_steps = pruning or Pruning(stepper.step.objective.keep), 0
-        self.losses = LossWatch(stepper.step.objective.config.draft_vocab_size)
-        self.trained = data_schedule.start  # after the last finished step that changed the weights
-        self._last_round: Any = None
+        self._peak_flops = gpu.peak_flops * step.mesh.size if gpu else None
+        self.pruning, self._bad_steps = pruning, 0
+        self.losses = _LossWatch(step.objective.config.draft_vocab_size)
+        self.trained = schedule.start  # after the last finished step that changed the weights
+        self._last_queued: Any = None
         self._waited = 0.0  # seconds of this step for which the devices had no row, unread or on its way
         self._unfinished: tuple[PlannedStep, Outcome, float] | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with console.progress(
-            "training", self._data_schedule.last_step, self._data_schedule.start.step
+            "training", self.schedule.last_step, self.schedule.start.step
         ) as advance:
             self._advance, self._clock = advance, time.perf_counter()
             yield
@@ -132,25 +141,28 @@ class Monitor:
         self._clock = time.perf_counter()
 
     def timed(self, fed: Iterator[Row[Array]]) -> Iterator[Row[Array]]:
-        return iter(lambda: self._next_round(fed), None)
+        return iter(lambda: self._next_rows(fed), None)
 
-    def queued(self, this_round: Array) -> None:
+    def queued(self, microbatch: Array) -> None:
         """The devices have work now, so waiting for what came before costs nothing."""
         self.finish()
-        jax.block_until_ready(self._last_round)
-        self._last_round = this_round
+        jax.block_until_ready(self._last_queued)
+        self._last_queued = microbatch
 
     def dispatched(self, step: PlannedStep, outcome: Outcome) -> None:
         self._unfinished, self._waited = (step, outcome, self._waited), 0.0
 
     def validated(self, step: int, validation: Validation) -> Record:
+        self.losses.see(validation.loss_per_step[0], step)
+        if explosion := self.losses.explosion:
+            raise explosion
         console.log(f"step {step:,}: validation {validation.headline()}")
         self.log({"step": step} | {f"validation_{key}": value for key, value in validation.plain().items()})
         return validation.plain()
 
-    def _next_round(self, fed: Iterator[Row[Array]]) -> Row[Array]:
+    def _next_rows(self, fed: Iterator[Row[Array]]) -> Row[Array]:
         started, rows = time.perf_counter(), next(fed)
-        if self._last_round is None or self._last_round.is_ready():
+        if self._last_queued is None or self._last_queued.is_ready():
             self._waited += time.perf_counter() - started
         return rows
 
@@ -166,7 +178,7 @@ class Monitor:
             self.trained = Position(step.number, step.end)
             self.losses.see(record["loss_per_step"][0], step.number - 1)
             self.pruning.see(step.number, outcome.totals)
-        if skipped or step.number % self._log_freq == 0 or step.number == self._data_schedule.last_step:
+        if skipped or step.number % self._log_freq == 0 or step.number == self.schedule.last_step:
             self.log(record | ({"skipped": True} if skipped else {}))
         self._bad_steps = self._bad_steps + 1 if skipped else 0
         if skipped:
@@ -176,12 +188,12 @@ class Monitor:
         self._advance(status=f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s")
 
     def _record(self, step: PlannedStep, outcome: Outcome, seconds: float, waited: float) -> Record:
-        rows, taken = self._data_schedule.rows.select(step.rows), self._stepper.step
+        rows, taken = self.schedule.rows.select(step.rows), self._step
         tokens, figures = int(rows.tokens.sum()), taken.objective.figures(outcome.totals)
         flops = taken.objective.useful_flops(taken.train_lm_head, tokens, outcome.totals) / seconds
         record = {
             "step": step.number,
-            "epoch": int(np.searchsorted(self._data_schedule.epoch_ends, step.rows[0], side="right")) + 1,
+            "epoch": int(np.searchsorted(self.schedule.epoch_ends, step.rows[0], side="right")) + 1,
             **figures,
             "loss": figures["loss"] if figures["supervised_tokens"] else math.nan,
             **self.pruning.figures(step.number, outcome.totals),
@@ -201,13 +213,12 @@ class Monitor:
         return {key: value for key, value in record.items() if value is not None}
 
     def _report_skipped(self, step: PlannedStep, had_targets: bool) -> None:
-        reader = self._stepper.reader
-        samples = np.unique(np.concatenate([reader.plan.row(row).sample for row in step.rows])).tolist()
-        named = "; ".join(reader.features.place(sample) for sample in samples[:_SAMPLES_NAMED])
+        samples = np.unique(np.concatenate([self.reader.plan.row(row).sample for row in step.rows])).tolist()
+        named = "; ".join(self.reader.features.place(sample) for sample in samples[:_SAMPLES_NAMED])
         more = f"; and {len(samples) - _SAMPLES_NAMED} more" if len(samples) > _SAMPLES_NAMED else ""
         cause = "its gradient is not finite" if had_targets else "none of its samples could be read"
         console.warn(f"step {step.number} changed nothing, as {cause}. Its samples: {named}{more}")
-        if self._bad_steps >= min(_BAD_STEPS_IN_A_ROW, self._data_schedule.last_step):
+        if self._bad_steps >= min(_BAD_STEPS_IN_A_ROW, self.schedule.last_step):
             raise UserError(
                 f"{self._bad_steps} steps in a row had no usable gradient, so the run stops. Check the "
                 "samples named above, or lower --lr and go back to a checkpoint with --resume-from-step."

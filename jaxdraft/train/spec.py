@@ -1,21 +1,19 @@
-"""From settings to the plan of a run, which `plan` prints and `train` carries out. Nothing here is slow.
-
-The manifest of a run: what it is made from, which a later start must match.
-"""
+"""From settings to the plan of a run, which `plan` prints and `train` carries out, and to its manifest."""
 
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxdraft import console, files, hub
-from jaxdraft.backends.base import source_info
-from jaxdraft.backends.online import LiveFeatures
+from jaxdraft.backhead.base import source_info
+from jaxdraft.backhead.online import LiveFeatures
+from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
 from jaxdraft.config.training import OptimizerSettings, RecipeSettings, StepSettings, TrainSettings
@@ -32,7 +30,7 @@ from jaxdraft.data.schedule import (
 )
 from jaxdraft.data.views import RotationFeatures
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
-from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig
+from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, HostWeights
 from jaxdraft.drafters.families import config_in_manifest, family_named, family_of, new_drafter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
@@ -42,7 +40,6 @@ from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.report.summary import Summary, shares_of
 from jaxdraft.runs import manifest
-from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.folder import RUN, training_folder
 from jaxdraft.runs.manifest import Manifest
 from jaxdraft.runs.split import choose_split
@@ -50,107 +47,192 @@ from jaxdraft.sharding import compute_dtype
 from jaxdraft.storage import vocabulary
 from jaxdraft.storage.inputs import OpenInputs, inputs_of, open_inputs
 from jaxdraft.train import memory, metrics
-from jaxdraft.train.bst import Recipe, apply_rule, is_warm_start
+from jaxdraft.train.bst import apply_rule, is_warm_start
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 from jaxdraft.train.step import Step
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """A run's way through its data."""
+_MIX = "the mix"
 
-    split: Split
-    pieces: Segments
-    repeats: Repeats
-    grouping: Grouping
-    data_schedule: DataSchedule  # from step 1
-    summary: Summary
-
-    def from_position(self, settings: RecipeSettings, start: Position) -> DataSchedule:
-        """It is planned again only if the batch has changed, so that the run is off this timetable."""
-        whole, done = self.data_schedule, start.step
-        if done <= whole.last_step and np.append(0, whole.step_ends)[done] == start.row:
-            ends, sizes = whole.step_ends[done:], whole.learning_rates[done:]
-            return dataclasses.replace(whole, start=start, step_ends=ends, learning_rates=sizes)
-        return plan_schedule(self.pieces, settings, self.grouping, settings.seed, start, self.repeats)
+Recipe = TypeVar("Recipe", bound=TrainSettings | PlanSettings)
 
 
 @dataclass(frozen=True)
-class RunPlan(Generic[Recipe]):
-    settings: Recipe  # with the BST rule's batch and learning rate, and the run's own shortcuts
+class RunSpec(Generic[Recipe]):
+    """What a run trains, as far as that is known without its data."""
+
+    settings: Recipe  # with no default left open
     target: TargetConfig
     config: DrafterConfig
     pretrained: OpenedDrafter | None
     draft_ids: np.ndarray | None  # None leaves them to a count
     info: FeatureInfo
-    data: OpenInputs | None
-    schedule: Schedule | None  # None without data
+
+    def step(self, mesh: Mesh, kernel: Kernel, supervised_share: float = 1) -> Step:
+        settings, config, platform = self.settings, self.config, mesh.devices.flat[0].platform
+        assert settings.ttt_keep and settings.matmul_dtype and settings.reduce_dtype, "they are resolved"
+        unrolled, supervised = self._row_counts(supervised_share)
+        objective = dataclasses.replace(
+            family_of(config).objective(config, settings, kernel, self.target.layer.rms_norm_eps),
+            noise_std=settings.noise_std,
+            keep=settings.ttt_keep,
+            matmul_dtype=settings.matmul_dtype,
+        ).sampling(float(supervised.mean()))
+        dtype = compute_dtype(settings.dtype, platform)
+        return Step(
+            in_chunks(objective, settings, objective.anchors_in(unrolled, supervised), platform),
+            settings.as_settings(OptimizerSettings),
+            settings.train_lm_head,
+            mesh,
+            dtype,
+            settings.seed,
+            is_warm_start(settings),
+            dtype if settings.reduce_dtype == "auto" else compute_dtype(settings.reduce_dtype),
+        )
+
+    def compile(self, step: Step, row_length: int, free: float) -> memory.Compiled:
+        """In smaller chunks if it takes that to fit in `free` bytes a device. It may still not fit."""
+        return memory.compile_to_fit(step, row_length, self.info, free, self.settings.chunk_size is None)
+
+    def first_weights(self, head: TargetHead) -> HostWeights:
+        if self.pretrained:
+            return dict(self.pretrained.weights)
+        config, settings = self.config, self.settings
+        return family_of(config).new_weights(config, head, self._vocabulary(), settings.seed, settings.init)
+
+    def _row_counts(self, supervised_share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's unrolled and supervised tokens. Without data, a row is taken to be full."""
+        full = np.array([self.settings.total_seq_len])
+        return full, full * supervised_share
+
+    def _vocabulary(self) -> np.ndarray:
+        return np.arange(self.config.draft_vocab_size)
+
+
+@dataclass(frozen=True)
+class RunPlan(RunSpec[Recipe]):
+    """A run and its way through its data. Its settings have the BST rule's batch and learning rate."""
+
+    data: OpenInputs
+    split: Split
+    segments: Segments
+    grouping: Grouping
+    data_schedule: DataSchedule  # from step 1
+    summary: Summary
+
+    def schedule_from(self, start: Position) -> DataSchedule:
+        """It is planned again only if the batch has changed, so that the run is off this schedule."""
+        whole, done = self.data_schedule, start.step
+        if done <= whole.last_step and np.append(0, whole.step_ends)[done] == start.row:
+            ends, rates = whole.step_ends[done:], whole.learning_rates[done:]
+            return dataclasses.replace(whole, start=start, step_ends=ends, learning_rates=rates)
+        repeats = Repeats(self.data.owners, self.data.weights)
+        return plan_schedule(self.segments, self.settings, self.grouping, self.settings.seed, start, repeats)
+
+    def _row_counts(self, supervised_share: float) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.data_schedule.first_epoch
+        return rows.anchors, rows.targets[:, 0]
+
+    def _vocabulary(self) -> np.ndarray:
+        data, whole, size = self.data, self.config.vocab_size, self.config.draft_vocab_size
+        if size == whole:
+            return np.arange(whole)
+        if self.draft_ids is not None:
+            return self.draft_ids
+        weights = data.weights[data.owners]
+        return vocabulary.count_draft_ids(data.samples, self.split.training, whole, size, weights)
+
+    # SHIM
+    @property
+    def schedule(self) -> "RunPlan[Recipe]":
+        return self
 
     @property
     def features(self) -> FeatureSet | None:
-        """None for prepared data, and without data."""
-        return self.data.features if self.data else None
+        return self.data.features
 
     @property
-    def index(self) -> SampleIndex | None:
-        return self.data.samples.index if self.data else None
+    def index(self) -> Any:
+        return self.data.samples.index
 
-    def step(self, mesh: Mesh, kernel: Kernel, supervised_share: float = 1) -> Step:
-        rows = self.schedule.data_schedule.first_epoch if self.schedule else None
-        return build_step(self.settings, self.config, self.target, mesh, kernel, rows, supervised_share)
+    def from_position(self, _: Any, start: Position) -> DataSchedule:
+        return self.schedule_from(start)
 
 
-def resolve(
+def resolve(settings: Any, target: Any, paths: Any, run: Any, devices: int, skips: Skips, opened: Any = None) -> Any:
+    if paths or opened:
+        return plan_run(settings, target, devices, skips, opened)
+    spec = specify_run(settings, target)
+    vars(spec).update(data=None, schedule=None, features=None, index=None)
+    return spec
+    # END SHIM
+
+
+def specify_run(settings: Recipe, target: TargetConfig) -> RunSpec[Recipe]:
+    """Reads no data. If --save-path holds a run, this is what resumes it."""
+    pretrained = open_pretrained(settings)
+    return _specify(settings, target, pretrained, new_info(target, _boundaries(settings, pretrained)), ())
+
+
+def plan_run(
+    settings: Recipe, target: TargetConfig, devices: int, skips: Skips, opened: OpenInputs | None = None
+) -> RunPlan[Recipe]:
+    """If --save-path holds a run, the plan is for resuming it. `opened` stands for what --data-path holds."""
+    recorded, pretrained, paths = _recorded(settings), open_pretrained(settings), settings.data_path or ()
+    boundaries = _boundaries(settings, pretrained)
+    data = opened or open_inputs(inputs_of(settings, paths), boundaries, partial(new_info, target), skips)
+    spec = _specify(settings, target, pretrained, data.info, paths)
+
+    settings, index = spec.settings, data.samples.index
+    split = choose_split(settings, data, recorded)
+    if isinstance(data.features, RotationFeatures):  # Its budget may hold only some of the held-out samples.
+        split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
+    idle_segments = recorded is not None and recorded.get(manifest.IDLE_SEGMENTS, True)
+    segments = cut_for_rows(index, split.training, settings, spec.config.reach, idle_segments)
+    repeats = Repeats(data.owners, data.weights)
+    if not repeats.weights[repeats.owners[segments.sample]].any():
+        raise UserError(
+            "With these --data-weights nothing is trained on. Restore those that the run began with."
+        )
+    settings = apply_rule(settings, repeats.supervised_tokens(segments))
+    grouping = Grouping(**recorded["grouping"]) if recorded else Grouping.choose(settings, devices)
+    schedule = plan_schedule(segments, settings, grouping, settings.seed, Position(), repeats)
+    summary = Summary.of(index, split, schedule, devices, shares_of(data, split, schedule))
+    drafter = spec.config, pretrained, spec.draft_ids
+    return RunPlan(settings, target, *drafter, data.info, data, split, segments, grouping, schedule, summary)
+
+
+def _specify(
     settings: Recipe,
     target: TargetConfig,
-    paths: Sequence[Path] | None,
-    run: Path | None,
-    devices: int,
-    skips: Skips,
-    opened: OpenInputs | None = None,
-) -> RunPlan[Recipe]:
-    """If the folder `run` holds one, the plan is for resuming it.
-
-    Data that is `opened` already stands for what the `paths` hold, if there are any.
-    """
-    manifest = RUN.read(run) if run and RUN.holds(run) else None
-    family = family_named(settings.speculator_type)
-    pretrained = open_pretrained(settings)
-    chosen = pretrained.config.boundaries if pretrained else settings.target_layer_ids
-    data, schedule = opened, None
-    if paths and not data:
-        data = open_inputs(inputs_of(settings, paths), chosen, partial(new_info, target), skips)
-    info = data.info if data else new_info(target, chosen)
+    pretrained: OpenedDrafter | None,
+    info: FeatureInfo,
+    paths: Sequence[Path],
+) -> RunSpec[Recipe]:
+    recorded, family = _recorded(settings), family_named(settings.speculator_type)
     boundaries = target.boundaries(info.boundaries)
     if not pretrained and family.whole_vocabulary and not (settings.d2t_path or settings.t2d_path):
         settings = dataclasses.replace(
             settings, draft_vocab_size=settings.draft_vocab_size or target.vocab_size
         )
-    draft_ids = _given_draft_ids(
-        settings, target, pretrained, paths[0] if paths and len(paths) == 1 else None
-    )
+    draft_ids = _given_draft_ids(settings, target, pretrained, paths[0] if len(paths) == 1 else None)
     size = (settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE) if draft_ids is None else len(draft_ids)
-    config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, manifest)
-    settings = metrics.resolve_defaults(family_of(config).resolve_defaults(settings, config), manifest)
+    config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, recorded)
+    settings = metrics.resolve_defaults(family_of(config).resolve_defaults(settings, config), recorded)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:
         console.warn("--lr is 0, so no weight will change")
-    if data:
-        index, split = data.samples.index, choose_split(settings, data, manifest)
-        if isinstance(
-            data.features, RotationFeatures
-        ):  # Its budget may hold only some of the held-out samples.
-            split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
-        idle_pieces = manifest is not None and manifest.get(identity.IDLE_PIECES, True)
-        pieces = cut_for_rows(index, split.training, settings, config.reach, idle_pieces)
-        repeats = _repeats(data, pieces)
-        settings = apply_rule(settings, repeats.supervised_tokens(pieces))
-        grouping = Grouping(**manifest["grouping"]) if manifest else Grouping.choose(settings, devices)
-        data_schedule = plan_schedule(pieces, settings, grouping, settings.seed, Position(), repeats)
-        summary = Summary.of(index, split, data_schedule, devices, shares_of(data, split, data_schedule))
-        schedule = Schedule(split, pieces, repeats, grouping, data_schedule, summary)
-    return RunPlan(settings, target, config, pretrained, draft_ids, info, data, schedule)
+    return RunSpec(settings, target, config, pretrained, draft_ids, info)
+
+
+def _recorded(settings: TrainSettings | PlanSettings) -> Manifest | None:
+    folder = settings.save_path
+    return RUN.read(folder) if folder and RUN.holds(folder) else None
+
+
+def _boundaries(settings: RecipeSettings, pretrained: OpenedDrafter | None) -> tuple[int, ...] | None:
+    return pretrained.config.boundaries if pretrained else settings.target_layer_ids
 
 
 def new_info(target: TargetConfig, boundaries: tuple[int, ...] | None) -> FeatureInfo:
@@ -158,53 +240,10 @@ def new_info(target: TargetConfig, boundaries: tuple[int, ...] | None) -> Featur
     return source_info(target, target.boundaries(boundaries))
 
 
-def _repeats(data: OpenInputs, pieces: Segments) -> Repeats:
-    repeats = Repeats(data.owners, data.weights)
-    if not repeats.weights[repeats.owners[pieces.sample]].any():
-        raise UserError(
-            "With these --data-weights nothing is trained on. Restore those that the run began with."
-        )
-    return repeats
-
-
 def in_chunks(objective: Objective, settings: StepSettings, anchors: np.ndarray, platform: str) -> Objective:
     """With chunks that suit rows of so many `anchors`."""
     size = settings.chunk_size or memory.choose_chunk_size(anchors, platform, objective.width)
     return dataclasses.replace(objective, chunk_size=min(size, settings.total_seq_len))
-
-
-def build_step(
-    settings: RecipeSettings,
-    config: DrafterConfig,
-    target: TargetConfig,
-    mesh: Mesh,
-    kernel: Kernel,
-    rows: RowPlan | None = None,
-    supervised_share: float = 1,
-) -> Step:
-    """From settled settings. Without `rows`, a row is taken to be full, with that share supervised."""
-    assert settings.ttt_keep and settings.matmul_dtype and settings.reduce_dtype, "shortcuts.settle sets them"
-    platform, full = mesh.devices.flat[0].platform, np.array([settings.total_seq_len])
-    unrolled, supervised = (rows.anchors, rows.targets[:, 0]) if rows else (full, full * supervised_share)
-    objective = dataclasses.replace(
-        family_of(config).objective(config, settings, kernel, target.layer.rms_norm_eps),
-        noise_std=settings.noise_std,
-        keep=settings.ttt_keep,
-        matmul_dtype=settings.matmul_dtype,
-    ).sampling(float(supervised.mean()))
-    objective = in_chunks(objective, settings, objective.anchors_in(unrolled, supervised), platform)
-    dtype, optimizer = compute_dtype(settings.dtype, platform), settings.as_settings(OptimizerSettings)
-    reduce_dtype = dtype if settings.reduce_dtype == "auto" else compute_dtype(settings.reduce_dtype)
-    return Step(
-        objective,
-        optimizer,
-        settings.train_lm_head,
-        mesh,
-        dtype,
-        settings.seed,
-        is_warm_start(settings),
-        reduce_dtype,
-    )
 
 
 def drafter_kernel(settings: StepSettings, config: DrafterConfig, sample_length: float) -> Kernel:
@@ -227,7 +266,7 @@ def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
 
 
 def _pretrained_layer_ids(settings: RecipeSettings) -> tuple[int, ...] | None:
-    """A run that has begun has settled what a foreign drafter's layer ids mean."""
+    """A run that has begun has decided what a foreign drafter's layer ids mean."""
     chosen, folder = settings.target_layer_ids, getattr(settings, "save_path", None)
     if not folder or not RUN.holds(run := training_folder(folder)):
         return chosen
@@ -254,23 +293,19 @@ def _given_draft_ids(
     return given
 
 
-_MIX = "the mix"
-
-
-def run_manifest(plan: RunPlan[TrainSettings], ends: TargetHead, features: FeatureSet) -> Manifest:
+def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: FeatureSet) -> Manifest:
     """Raises if the folder holds another run. What format version 1 did not record is taken as it is."""
-    assert plan.schedule is not None and plan.data is not None
-    settings, split, data = plan.settings, plan.schedule.split, plan.data
+    settings, split, data = plan.settings, plan.split, plan.data
     folder, resuming = settings.save_path, RUN.holds(settings.save_path)
-    require_same_run(plan, ends)
+    require_same_run(plan, head)
     sketch = manifest.sketch_states(features, split)
     begun = {
         "target": asdict(plan.target),
         hub.FINGERPRINT: hub.fingerprint(plan.target.name),
         manifest.INPUTS: manifest.describe_inputs(data),
         _MIX: _mix(data),
-        "grouping": plan.schedule.grouping._asdict(),
-        manifest.IDLE_PIECES: resuming,
+        "grouping": plan.grouping._asdict(),
+        manifest.IDLE_SEGMENTS: resuming,
         **manifest.record_split(split, features.index),
         **manifest.record_states(sketch, features),
         **metrics.record(settings),
@@ -284,16 +319,15 @@ def run_manifest(plan: RunPlan[TrainSettings], ends: TargetHead, features: Featu
     else:
         files.require_empty(folder)
     return (
-        begun | _fixed_entries(plan, ends) | {"recipe": manifest.recipe_of(settings), "version": RUN.version}
+        begun | _fixed_entries(plan, head) | {"recipe": manifest.recipe_of(settings), "version": RUN.version}
     )
 
 
-def require_same_run(plan: RunPlan[TrainSettings], ends: TargetHead) -> None:
+def require_same_run(plan: RunPlan[TrainSettings], head: TargetHead) -> None:
     """All that can be compared with the run in the folder, if it holds one, without reading any states."""
-    assert plan.data is not None
     if not RUN.holds(folder := plan.settings.save_path):
         return
-    recorded, fixed = RUN.read(folder), _fixed_entries(plan, ends)
+    recorded, fixed = RUN.read(folder), _fixed_entries(plan, head)
     RUN.claim(folder, {key: value for key, value in fixed.items() if key in recorded})
     files.require_same(folder, recorded.get(_MIX, {"--data-weights": [1.0]}), _mix(plan.data))
     before, now = recorded["target"]["name"], plan.target.name
@@ -317,8 +351,7 @@ def vocabulary_entry(draft_ids: np.ndarray) -> Manifest:
     return {"the draft vocabulary": manifest.digest(np.asarray(draft_ids, np.int64))}
 
 
-def _fixed_entries(plan: RunPlan[TrainSettings], ends: TargetHead) -> Manifest:
-    assert plan.schedule is not None and plan.data is not None
+def _fixed_entries(plan: RunPlan[TrainSettings], head: TargetHead) -> Manifest:
     settings = plan.settings
     stages, plain = settings.all_stages if settings.stages else (), settings.plain()
     start = manifest.describe_weights(plan.pretrained.weights) if plan.pretrained else None
@@ -333,6 +366,6 @@ def _fixed_entries(plan: RunPlan[TrainSettings], ends: TargetHead) -> Manifest:
             "--from-pretrained": start if settings.from_pretrained else None,
             "--continue-from": start if settings.continue_from else None,
         },
-        manifest.DATA: manifest.describe_data(plan.data.samples, plan.schedule.split),
-        "the target's output layer": manifest.digest(np.asarray(ends.head[:64], np.float32)),
+        manifest.DATA: manifest.describe_data(plan.data.samples, plan.split),
+        "the target's output layer": manifest.digest(np.asarray(head.head[:64], np.float32)),
     } | ({} if plan.draft_ids is None else vocabulary_entry(plan.draft_ids))

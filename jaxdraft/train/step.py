@@ -10,7 +10,7 @@ The host calls `accumulate` as often as the step has rows, so the batch can chan
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,6 +55,23 @@ class Programs(NamedTuple):
     begin: Any
     accumulate: Any
     apply: Any
+
+    def sums(
+        self,
+        weights: Weights,
+        frozen: Frozen,
+        row_numbers: Int[np.ndarray, "microbatches devices"],
+        rows: Iterator[Row[Array]],
+        step_weights: Float[np.ndarray, "steps"],
+        queued: Callable[[Array], object] = jax.block_until_ready,
+    ) -> Sums:
+        """`queued` gets something of each microbatch to wait on. It must wait for that one or the one before,
+        or rows would pile up on the devices."""
+        copy, sums = self.begin(weights)
+        for numbers in row_numbers:
+            sums, done = self.accumulate(sums, copy, frozen, next(rows), numbers, step_weights)
+            queued(done)
+        return sums
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,4 @@
-"""Keeps what has been trained: saves it when due and on an error, validates it, and never saves a state that
-has diverged.
-
-The training loop. `feed` keeps the rows ahead of the devices, and the monitor reads a step's result while
-the next one runs.
-
-One start of a run: its state restored or made, its step compiled, its records opened, and its loop.
-"""
+"""`jaxdraft train`, from top to bottom: set-up, restore and loop."""
 
 import functools
 import importlib.metadata
@@ -38,8 +31,6 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
 from jaxdraft.models.teacher import TargetHead
 from jaxdraft.report.page import write_report
-from jaxdraft.runs import manifest as identity
-from jaxdraft.runs.checkpoint import Checkpoint, Diverged, State, Unusable, runaway_weight
 from jaxdraft.runs.folder import (
     BUDGET,
     PROFILE,
@@ -50,8 +41,7 @@ from jaxdraft.runs.folder import (
     record_budget,
     training_folder,
 )
-from jaxdraft.runs.history import History, Restored, checkpoints_of, find_checkpoint
-from jaxdraft.runs.logs import Log, open_log, read_metrics
+from jaxdraft.runs.logs import Log, Record, open_log, read_metrics
 from jaxdraft.runs.manifest import Manifest
 from jaxdraft.runs.split import HELD_OUT_SET, record_seen, validation_sets
 from jaxdraft.sharding import barrier
@@ -59,327 +49,360 @@ from jaxdraft.storage import vocabulary
 from jaxdraft.storage.inputs import OpenInputs
 from jaxdraft.train import memory, metrics
 from jaxdraft.train.estimates import Estimator
-from jaxdraft.train.loader import Stepper, recompiled
 from jaxdraft.train.metrics import Monitor, Pruning
 from jaxdraft.train.signals import Interruption, interruptible
-from jaxdraft.train.spec import RunPlan, Schedule, drafter_kernel, run_manifest, vocabulary_entry
-from jaxdraft.train.step import Step
-from jaxdraft.train.validation import ValidationSets, Validator, validation_rows
 
 
-@dataclass
-class Keeper:
-    history: History
-    frozen: Weights
-    notes: dict[str, Any]  # for every checkpoint
-    monitor: Monitor
-    validator: Validator | ValidationSets | None
-    steps_between_saves: int
-    saved_step: int
+from contextlib import ExitStack
+from pathlib import Path
+from typing import cast
 
-    def keep(
-        self, state: State, position: Position, validate: bool, final: bool, interruption: Interruption
-    ) -> None:
-        """A loss that has only just exploded may yet recover, so it ends only a `final` step."""
-        if (explosion := self.monitor.losses.explosion) and not final:
-            console.warn(f"step {position.step:,} is not saved, because {explosion}")
-            return
-        checkpoint = self._save(state, position)
-        if validate:
-            self._validate(checkpoint, state, interruption)
-        else:
-            self.history.conclude(checkpoint, None)
+import grain
+import jax
+import numpy as np
 
-    def catch_up(self, checkpoint: Checkpoint, state: State) -> None:
-        """Validates a checkpoint that an earlier start saved."""
-        with interruptible() as interruption, self.guarding(lambda: None):
-            self._validate(checkpoint, state, interruption)
-
-    @timing.stage("validating")
-    def _validate(self, checkpoint: Checkpoint, state: State, interruption: Interruption) -> None:
-        figures = None
-        if self.validator:
-            validation = self.validator(state.weights, lambda: interruption.check(checkpoint.step))
-            self.monitor.losses.see(validation.loss_per_step[0], checkpoint.step)
-            if explosion := self.monitor.losses.explosion:
-                raise explosion
-            figures = self.monitor.validated(checkpoint.step, validation)
-        self.history.conclude(checkpoint, figures)
-
-    @contextmanager
-    def guarding(self, state_to_save: Callable[[], State | None]) -> Iterator[None]:
-        """However the block ends, no checkpoint is being written afterwards."""
-        try:
-            try:
-                yield
-            except Exception as error:
-                if not isinstance(error, Diverged) and (state := state_to_save()):
-                    self._rescue(state)
-                raise
-        except Diverged as diverged:
-            raise self._disown(diverged) from None
-        except BaseException:
-            try:
-                self.history.wait()
-            except UserError as failure:
-                console.warn(str(failure))
-            raise
-        with timing.stage("saving"):
-            self.history.wait()
-
-    @timing.stage("saving")
-    def _save(self, state: State, position: Position) -> Checkpoint:
-        if explosion := self.monitor.losses.explosion:
-            raise explosion
-        if sign := runaway_weight(state.weights):
-            raise Diverged(sign, position.step)
-        self.saved_step = position.step
-        return self.history.save(state, self.frozen, position, self.notes | self.monitor.pruning.notes())
-
-    def _rescue(self, state: State) -> None:
-        """The steps after the last that changed the weights are left for the resumed run to try again."""
-        with suppress(Exception):
-            self.monitor.finish()
-        if (position := self.monitor.trained).step <= self.saved_step:
-            return
-        try:
-            self.history.conclude(self._save(state, position), None)
-            self.history.wait()
-        except Diverged:
-            raise
-        except Exception as failure:
-            console.warn(f"step {position.step:,} could not be saved: {failure}")
-        else:
-            console.note(f"Saved step {position.step:,}. The same command resumes from there.")
-
-    def _disown(self, diverged: Diverged) -> UserError:
-        with suppress(UserError):
-            self.history.wait()
-        checkpoints = checkpoints_of(self.history.run)
-        self.history.set_aside((each for each in checkpoints if each.step >= diverged.since), "diverged")
-        sound = [each.step for each in checkpoints if each.step < diverged.since]
-        resumes = f"resumes after step {sound[-1]:,}" if sound else "starts again"
-        return UserError(
-            f"Training has diverged: {diverged}. That state is not kept. With a lower --lr, the same command "
-            f"{resumes}."
-        )
+from jaxdraft import files, timing
+from jaxdraft.backends.checks import check_features
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.online import live_features
+from jaxdraft.config.training import RowsSettings, TrainSettings
+from jaxdraft.data.batches import RowReader
+from jaxdraft.data.dataset import FeatureSet, Skips
+from jaxdraft.data.packing import pack, seeded, shuffle_rows
+from jaxdraft.data.schedule import cut_for_rows, usable_samples
+from jaxdraft.data.views import Mix, RotationFeatures
+from jaxdraft.devices.hosts import start_devices
+from jaxdraft.errors import UserError
+from jaxdraft.models.target import read_target_config
+from jaxdraft.models.teacher import TargetHead, read_target_head
+from jaxdraft.runs.folder import RUN
+from jaxdraft.sharding import barrier
+from jaxdraft.storage.inputs import OpenInputs, no_states, open_features
+from jaxdraft.storage.prepared import Prepared
 
 
-@dataclass(frozen=True)
-class Loop:
-    stepper: Stepper
-    data_schedule: DataSchedule
-    monitor: Monitor
-    profiler: Profiler
-    keeper: Keeper | None = None
-    estimator: Estimator | None = None
-
-    @timing.stage("training", announce=True)
-    def run(self, state: State, count: int | None = None) -> None:
-        """Takes the next `count` steps, or all that are left, and saves the last."""
-        steps, monitor, keeper, estimator = (
-            self.data_schedule.steps()[:count],
-            self.monitor,
-            self.keeper,
-            self.estimator,
-        )
-        with (
-            interruptible() as interruption,
-            self.stepper.feed(step.rows for step in steps) as fed,
-            closing(self.profiler),
-            monitor.watching(),
-            keeper.guarding(lambda: state if interruption.in_unison else None) if keeper else nullcontext(),
-        ):
-            for index, step in enumerate(steps):
-                self._widen(step.number)
-                before = estimator and estimator.snapshot(step.number, state.weights)
-                state = self._take(step, state, monitor.timed(fed), interruption)
-                last, stopping = step is steps[-1], interruption.requested()
-                due = step.number == self.data_schedule.last_step
-                due |= bool(keeper and step.number % keeper.steps_between_saves == 0)
-                if due or last or stopping or before or self.profiler.switches_after(step.number):
-                    with monitor.paused():
-                        self.profiler.switch_after(step.number)
-                        if estimator and before:
-                            monitor.log(estimator(before, state.weights, steps, index))
-                        if keeper and (due or last or stopping):
-                            position = Position(step.number, step.end)
-                            keeper.keep(state, position, due, last or stopping, interruption)
-                if stopping and step.number != self.data_schedule.last_step:
-                    interruption.check(step.number)
-
-    def _widen(self, number: int) -> None:
-        keep = self.monitor.pruning.keep_at(number)
-        if self.stepper.is_narrower_than(keep):
-            with self.monitor.paused():
-                console.log(f"step {number:,}: live drafts did not fit, so --ttt-keep widens to {keep:g}")
-                self.stepper.widen(keep)
-
-    def _take(
-        self, step: PlannedStep, state: State, fed: Iterator[Row[Array]], interruption: Interruption
-    ) -> State:
-        with self.profiler.step(step.number):
-            with interruption.failing_together():
-                sums = self.stepper.sums(state.weights, step.rows, fed, self.monitor.queued)
-                if self.keeper:
-                    self.keeper.history.check()
-            apply = self.stepper.programs_for(step.rows).apply
-            state, outcome = apply(state, sums, np.float32(step.learning_rate))
-        self.monitor.dispatched(step, outcome)
-        return state
-
+import itertools
+from collections.abc import Generator, Iterable, Sequence
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Int
+from jaxdraft.data.batches import row_layout
+from jaxdraft.data.schedule import microbatches
+from jaxdraft.drafters.objective import Frozen
+from jaxdraft.sharding import AXIS
+from jaxdraft.runs.checkpoint import Checkpoint, Checkpointer, Snapshot, State, Unusable, find_checkpoint, repair_manifest
+from jaxdraft.runs.manifest import CONTROL, compare_recipes, last_step_to_keep
+from jaxdraft.train.loader import feed
+from jaxdraft.train.spec import RunPlan, RunSpec, drafter_kernel, plan_run, run_manifest, vocabulary_entry
+from jaxdraft.train.step import Programs, Step, Sums
+from jaxdraft.train.validation import Validator
 
 _PACKAGES = ("jaxdraft", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+# A step's memory does not depend on how many tokens of its rows are used, and its time does.
+_TRIAL_TOKENS = 256
 
 
-@dataclass(frozen=True)
-class Session:
-    plan: RunPlan[TrainSettings]
-    schedule: Schedule
-    mesh: Mesh
-    ends: TargetHead
-    features: FeatureSet
-    skips: Skips
+@timing.job()
+@timing.stage("loading")
+def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None = None) -> Path:
+    """`greedy` says that the target wrote every reply greedily, which allows a stricter check.
 
-    def train(self, stack: ExitStack) -> None:
-        """The caller has locked the folder. A new one is claimed only once all is ready for step 1, so a
-        refusal fixes no setting."""
-        plan, schedule, settings = self.plan, self.schedule, self.plan.settings
-        folder, leader = settings.save_path, jax.process_index() == 0
-        manifest = run_manifest(plan, self.ends, self.features)
-        console.note(schedule.summary.text())
-        schedule.summary.warn(settings)
+    `run` opens the `data` itself. If that has the states of only some samples, training ends where they do.
+    """
+    mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
+    target = read_target_config(settings.target)
+    leads = jax.process_index() == 0
+    with files.locked(settings.save_path) if leads else nullcontext():
+        if leads:
+            repair_manifest(settings.save_path)
+        barrier("manifest repaired")
+        plan = plan_run(settings, target, mesh.size, skips, data)
+        features, head = _features(plan), read_target_head(settings.target)
+        _check(plan, features, head, greedy)
+        _run(plan, mesh, head, features, skips)
+    return settings.save_path
 
-        step = plan.step(self.mesh, drafter_kernel(settings, plan.config, self.features.index.lengths.mean()))
-        free, history = free_device_bytes(), History(folder, settings.keep_checkpoints)
-        abstract = step.abstract_state(), step.abstract_frozen(plan.info).weights
-        restored = history.restore(*abstract, last_step_to_keep(settings))
-        data_schedule = self._resume(restored.checkpoint) if restored else schedule.data_schedule
-        unscored = (
-            restored if restored and self._lacks_validation(restored.checkpoint, data_schedule) else None
-        )
-        left = steps = len(data_schedule.step_ends)
-        if isinstance(self.features, RotationFeatures):
-            steps = self.features.steps_at_hand(data_schedule)
-        if steps or unscored:
-            weights = restored.frozen if restored else self._first_weights()
-            manifest |= vocabulary_entry(weights[DRAFT_IDS])
-            pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
-            step = step.keeping(pruning.keep_at(data_schedule.start.step + 1))
-            stepper, validator = self._compile(step, data_schedule, weights, free)
-            state = restored.state if restored else _first_state(settings, step, weights, abstract)
-            del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
-            barrier("folder checked")
-            log = (
-                _open_records(settings, manifest, data_schedule, bool(unscored), stack) if leader else _no_log
-            )
-            if leader:
-                record_seen(folder, settings, self._data, schedule.split)
-            monitor = Monitor(stepper, data_schedule, log, settings.log_freq, pruning)
-            saving = settings.steps_between_saves(data_schedule.steps_per_epoch), data_schedule.start.step
-            keeper = Keeper(
-                history, stepper.frozen.weights, {"manifest": manifest}, monitor, validator, *saving
-            )
-            if unscored:
-                keeper.catch_up(unscored.checkpoint, state)
-            if steps:
-                _loop(settings, stepper, data_schedule, keeper).run(state, steps)
-            self.skips.report(len(self.features.index.lengths))
-        elif not left:
+
+def _run(plan: RunPlan[TrainSettings], mesh: Mesh, head: TargetHead, features: FeatureSet, skips: Skips) -> None:
+    """A new folder is claimed only once all is ready for step 1, so a refusal fixes no setting."""
+    settings, folder, leads = plan.settings, plan.settings.save_path, jax.process_index() == 0
+    manifest = run_manifest(plan, head, features)
+    console.note(plan.summary.text())
+    plan.summary.warn(settings)
+    step = plan.step(mesh, drafter_kernel(settings, plan.config, features.index.lengths.mean()))
+    free = free_device_bytes()
+
+    # Restore the newest checkpoint, and see what is left to do.
+    checkpointer = Checkpointer(folder, settings.keep_checkpoints)
+    abstract = step.abstract_state(), step.abstract_frozen(plan.info).weights
+    restored = checkpointer.restore(*abstract, last_step_to_keep(settings))
+    schedule = _resume(plan, restored.checkpoint) if restored else plan.data_schedule
+    unscored = restored is not None and _lacks_validation(plan, restored.checkpoint, schedule)
+    count = len(schedule.step_ends)
+    if isinstance(features, RotationFeatures):
+        count = features.steps_at_hand(schedule)
+    if not (count or unscored):
+        if restored and not len(schedule.step_ends):
             console.note(f"{folder} is trained already. A larger --epochs or --max-steps goes on.")
-            if leader:
-                _tidy(settings, history, restored)
-        if leader and steps == left:
-            record_seen(folder, settings, self._data, schedule.split)
-            if not _has_budget(folder):
-                record_budget(folder, data_schedule.budget, settings.continue_from, step.warm_start)
+            if leads:
+                _tidy(settings, checkpointer, restored.checkpoint)
+                _record_end(plan, schedule, step)
+        return
 
-    @property
-    def _data(self) -> OpenInputs:
-        assert self.plan.data is not None
-        return self.plan.data
-
-    def _resume(self, checkpoint: Checkpoint) -> DataSchedule:
-        settings, schedule, start = self.plan.settings, self.schedule, checkpoint.position
-        data_schedule = schedule.from_position(settings, start)
-        if data_schedule.epoch_ends[-1] < start.row or (settings.max_steps or math.inf) < start.step:
-            raise UserError(
-                f"{settings.save_path} has been trained for {start.step:,} steps, which is beyond this "
-                "command's --epochs or --max-steps. Restore them, choose another --save-path, or go back "
-                "with --resume-from-step."
-            )
-        identity.compare_recipes(settings.save_path, checkpoint, settings, not len(data_schedule.step_ends))
-        console.note(f"Resuming after step {start.step:,} of {data_schedule.last_step:,}.")
-        return data_schedule
-
-    def _lacks_validation(self, checkpoint: Checkpoint, data_schedule: DataSchedule) -> bool:
-        """It was saved, and the run was stopped before it had its score."""
-        between = self.plan.settings.steps_between_saves(data_schedule.steps_per_epoch)
-        due = checkpoint.step == data_schedule.last_step or checkpoint.step % between == 0
-        try:
-            return checkpoint.validation() is None and due and len(self.schedule.split.validation) > 0
-        except Unusable as error:
-            console.warn(f"{error} It is validated again.")
-            return True
-
-    def _first_weights(self) -> HostWeights:
-        plan, config, draft_ids = self.plan, self.plan.config, self.plan.draft_ids
-        if plan.pretrained:
-            return dict(plan.pretrained.weights)
-        if config.draft_vocab_size == config.vocab_size:
-            draft_ids = np.arange(config.vocab_size)
-        if draft_ids is None:
-            sizes = config.vocab_size, config.draft_vocab_size
-            weights = self._data.weights[self._data.owners]
-            draft_ids = vocabulary.count_draft_ids(
-                self.features, self.schedule.split.training, *sizes, weights
-            )
-        return family_of(config).new_weights(
-            config, self.ends, draft_ids, plan.settings.seed, plan.settings.init
-        )
-
-    @timing.stage("compiling", announce=True)
-    def _compile(
-        self, step: Step, data_schedule: DataSchedule, weights: HostWeights, free: float
-    ) -> tuple[Stepper, Validator | ValidationSets | None]:
-        settings, config, mesh, info = self.plan.settings, self.plan.config, self.mesh, self.plan.info
+    # Compile, and put the weights on the devices.
+    weights = restored.frozen if restored else plan.first_weights(head)
+    manifest |= vocabulary_entry(weights[DRAFT_IDS])
+    pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
+    step = step.keeping(pruning.keep_at(schedule.start.step + 1))
+    with timing.stage("compiling", announce=True):
         console.note(
             f"{step.trained_parameters:,} trained parameters on {mesh.size} x "
             f"{mesh.devices.flat[0].device_kind}, in {step.dtype.name}{metrics.describe(step.objective)}."
         )
-        lengths = np.unique(data_schedule.rows.lengths[data_schedule.step_ends - 1]).tolist()
-        compiled = [
-            memory.compile_or_refuse(step, n, info, free, settings.chunk_size is None) for n in lengths
-        ]
+        lengths = np.unique(schedule.rows.lengths[schedule.step_ends - 1]).tolist()
+        compiled = [_compile(plan, step, length, free) for length in lengths]
         step = compiled[-1].step if compiled else step
-        frozen = freeze(weights, set(step.roles), self.ends, info.last_state_normed, step.dtype, mesh)
-        reader = RowReader(self.features, data_schedule.rows, config.vocab_size, self.skips)
-        validator: Validator | ValidationSets | None = None
-        if sets := validation_sets(self._data, self.schedule.split):
-            rows = {n: validation_rows(settings, config, self.features, sets[n], self.skips) for n in sets}
-            first = Validator.of(
-                settings, step.objective, mesh, next(iter(rows.values())), self.ends.head, frozen
-            )
+        frozen = freeze(weights, set(step.roles), head, plan.info.last_state_normed, step.dtype, mesh)
+        validator = None
+        if sets := validation_sets(plan.data, plan.split):
+            validator = Validator(settings, step.objective, mesh, features, sets, skips, head.head, frozen)
             if compiled:
-                memory.require_room_to_validate(first.program, compiled[-1], info, free)
-            validator = first if list(sets) == [HELD_OUT_SET] else ValidationSets.of(first, rows)
-        programs = {each.row_length: each.programs for each in compiled}
-        recompile = functools.partial(recompiled, compiled, info, free)
-        stepper = Stepper(step, programs, frozen, reader, settings.prefetch_gib, recompile)
-        return stepper, validator
+                memory.require_room_to_validate(validator.program, compiled[-1], plan.info, free)
+    state = restored.state if restored else _first_state(settings, step, weights, abstract)
+    del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
+
+    # Claim the folder, and train.
+    barrier("folder checked")
+    with _records(plan, manifest, schedule, unscored) if leads else nullcontext(lambda _: None) as log:
+        reader = RowReader(features, schedule.rows, plan.config.vocab_size, skips)
+        monitor = Monitor(step, reader, schedule, log, settings.log_freq, pruning)
+        trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest)
+        if restored and unscored:
+            with interruptible() as interruption, checkpointer.rescuing():
+                checkpointer.conclude(restored.checkpoint, trainer.validate(state, schedule.start.step, interruption))
+        if count:
+            trainer.run(state, count)
+        skips.report(len(features.index.lengths))
+        if leads and count == len(schedule.step_ends):
+            _record_end(plan, schedule, step)
 
 
-def last_step_to_keep(settings: TrainSettings) -> float:
-    """A job's script may keep --resume-from-step, so the same command goes back only once."""
-    folder, wanted = settings.save_path, settings.resume_from_step
-    if wanted is None:
-        return math.inf
-    for checkpoint in reversed(checkpoints_of(folder)):
-        with suppress(Unusable):
-            if identity.trained_with(folder, checkpoint) == identity.recipe_of(settings):
-                return math.inf
-            break
-    return 0 if wanted == "0" else find_checkpoint(folder, wanted, "--resume-from-step").step
+@dataclass
+class Trainer:
+    """The loop. `feed` keeps the rows ahead of the devices, and the monitor reads results one step late."""
+
+    plan: RunPlan[TrainSettings]
+    compiled: list[memory.Compiled]  # for each row length
+    frozen: Frozen
+    monitor: Monitor
+    free: float  # bytes a device
+    # Without these the steps are only timed.
+    checkpointer: Checkpointer | None = None
+    validator: Validator | None = None
+    manifest: Manifest | None = None
+
+    @timing.stage("training", announce=True)
+    def run(self, state: State, count: int | None = None) -> None:
+        """Takes the next `count` steps, or all that are left, and saves the last."""
+        settings, monitor, checkpointer = self.plan.settings, self.monitor, self.checkpointer
+        schedule, estimator = monitor.schedule, self._estimator()
+        steps = schedule.steps()[:count]
+        profiler = Profiler(settings.save_path / PROFILE, settings.profiled, settings.profiler_port, self._all_programs())
+
+        def latest() -> Snapshot | None:
+            """The steps after the last that changed the weights are left for the resumed run to try again."""
+            if not interruption.in_unison:
+                return None
+            with suppress(Exception):
+                monitor.finish()
+            return self._snapshot(state, monitor.trained)
+
+        with (
+            interruptible() as interruption,
+            self.feed(step.rows for step in steps) as fed,
+            closing(profiler),
+            monitor.watching(),
+            checkpointer.rescuing(latest) if checkpointer else nullcontext(),
+        ):
+            for index, step in enumerate(steps):
+                self._widen(step.number)
+                before = estimator and estimator.snapshot(step.number, state.weights)
+                with profiler.step(step.number):
+                    with interruption.failing_together():
+                        sums = self.sums(state.weights, step.rows, monitor.timed(fed), monitor.queued)
+                        if checkpointer:
+                            checkpointer.check()
+                    state, outcome = self._programs(step.rows).apply(state, sums, np.float32(step.learning_rate))
+                    del sums  # The next step's need the room.
+                monitor.dispatched(step, outcome)
+
+                stopping = interruption.requested()
+                due, final = _is_due(settings, schedule, step.number), stopping or step is steps[-1]
+                if due or final or before or profiler.switches_after(step.number):
+                    with monitor.paused():
+                        profiler.switch_after(step.number)
+                        if estimator and before:
+                            monitor.log(estimator(before, state.weights, steps, index))
+                        if due or final:
+                            self._save(state, step, due, final, interruption)
+                if stopping and step.number != schedule.last_step:
+                    interruption.check(step.number)
+
+    def feed(self, steps: Iterable[Int[np.ndarray, "rows"]]) -> closing[Generator[Row[Array], None, None]]:
+        mesh = self._step.mesh
+        numbers = np.concatenate([microbatches(rows, mesh.size) for rows in steps])
+        return closing(feed(self.monitor.reader, numbers, mesh, self.plan.settings.prefetch_gib))
+
+    def sums(
+        self, weights: Weights, rows: Int[np.ndarray, "rows"], fed: Iterator[Row[Array]], queued: Callable[[Array], object]
+    ) -> Sums:
+        by_step = self._step.objective.step_weights(self.monitor.schedule.rows.select(rows).targets.sum(0))
+        numbers = microbatches(rows, self._step.mesh.size)
+        return self._programs(rows).sums(weights, self.frozen, numbers, fed, by_step, queued)
+
+    @timing.stage("validating")
+    def validate(self, state: State, step: int, interruption: Interruption) -> Record | None:
+        if not self.validator:
+            return None
+        return self.monitor.validated(step, self.validator(state.weights, lambda: interruption.check(step)))
+
+    def _save(self, state: State, step: PlannedStep, due: bool, final: bool, interruption: Interruption) -> None:
+        """A loss that has only just exploded may yet recover, so it ends only a `final` step."""
+        snapshot = self._snapshot(state, Position(step.number, step.end))
+        if snapshot.diverged and not final:
+            console.warn(f"step {step.number:,} is not saved, because {snapshot.diverged}")
+        elif self.checkpointer:
+            checkpoint = self.checkpointer.save(snapshot)
+            self.checkpointer.conclude(checkpoint, self.validate(state, step.number, interruption) if due else None)
+
+    def _snapshot(self, state: State, position: Position) -> Snapshot:
+        notes = {"manifest": self.manifest} | self.monitor.pruning.notes()
+        return Snapshot(state, self.frozen.weights, position, notes, self.monitor.losses.explosion)
+
+    def _widen(self, number: int) -> None:
+        """Each row length keeps its chunks, which were sized for the exact step."""
+        keep = self.monitor.pruning.keep_at(number)
+        if keep <= self._step.objective.keep or not self.checkpointer:
+            return
+        with self.monitor.paused(), timing.stage("compiling"):
+            console.log(f"step {number:,}: live drafts did not fit, so --ttt-keep widens to {keep:g}")
+            self.compiled = [
+                memory.compile_to_fit(each.step.keeping(keep), each.row_length, self.plan.info, self.free, False)
+                for each in self.compiled
+            ]
+
+    def _estimator(self) -> Estimator | None:
+        settings, schedule = self.plan.settings, self.monitor.schedule
+        if not settings.estimate_steps:
+            return None
+
+        def sums(weights: Weights, rows: np.ndarray) -> Sums:
+            with self.feed([rows]) as fed:
+                return self.sums(weights, rows, fed, jax.block_until_ready)
+
+        lines = read_metrics(settings.save_path)
+        earlier = [line for line in lines if "estimate_l" in line and line["step"] <= schedule.start.step]
+        return Estimator(self._step, schedule.rows, sums, settings.estimate_steps, earlier)
+
+    @property
+    def _step(self) -> Step:
+        return self.compiled[-1].step
+
+    def _programs(self, rows: Int[np.ndarray, "rows"]) -> Programs:
+        length = self.monitor.schedule.rows.lengths[rows[0]]
+        return next(each.programs for each in self.compiled if each.row_length == length)
+
+    def _all_programs(self) -> Iterator[Any]:
+        """Read when a trace ends, since pruning may have widened by then."""
+        for each in self.compiled:
+            yield from each.programs
+
+
+def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
+    """The gradient norm of one step on made-up rows, which tries the devices, the kernel and the memory."""
+    config, length = spec.config, spec.settings.all_stages[-1].total_seq_len
+    step = spec.step(mesh, drafter_kernel(spec.settings, config, length))
+    programs = _compile(spec, step, length, free_device_bytes()).programs
+    head = read_target_head(spec.settings.target)
+    weights = spec.first_weights(head)
+    frozen = freeze(weights, set(step.roles), head, spec.info.last_state_normed, step.dtype, mesh)
+    state, layout = step.start(weights), row_layout(length * mesh.size, spec.info)
+
+    @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, PartitionSpec(AXIS)))
+    def rows() -> Row[Array]:
+        """For each device, one supervised sample and then padding."""
+        positions = jnp.arange(length * mesh.size) % length
+        used, key = positions < _TRIAL_TOKENS, jax.random.key(0)
+        states = (jax.random.normal(key, *part) for part in (layout.aux_states, layout.last_state))
+        return Row(positions % config.vocab_size, used, positions * used, used.astype(jnp.int32), *states)
+
+    numbers, by_step = microbatches(np.arange(mesh.size), mesh.size), np.ones(step.objective.steps, np.float32)
+    sums = programs.sums(state.weights, frozen, numbers, iter([rows()]), by_step)
+    return float(programs.apply(state, sums, np.float32(0))[1].gradient_norm)
+
+
+def _compile(spec: RunSpec[TrainSettings], step: Step, row_length: int, free: float) -> memory.Compiled:
+    return memory.compile_or_refuse(step, row_length, spec.info, free, spec.settings.chunk_size is None)
+
+
+def _features(plan: RunPlan[TrainSettings]) -> FeatureSet:
+    settings, folder, data = plan.settings, plan.settings.save_path, plan.data
+    for each, part in zip(data.inputs, data.parts, strict=True):
+        if isinstance(part, Prepared) and not (settings.online or data.features):
+            raise no_states(each.path)
+        if settings.online and not isinstance(part, Prepared):
+            raise UserError(f"{each.name} holds features, and --online makes them. Leave one of the two out.")
+    return data.features or live_features(
+        [each.path for each in data.inputs],
+        plan.target,
+        plan.config.boundaries,
+        Server.from_settings(settings, settings.target),
+        settings.dtype,
+        settings.total_seq_len,
+        RUN.read(folder).get(CONTROL) if RUN.holds(folder) else None,
+        settings.attention,
+    )
+
+
+def _check(
+    plan: RunPlan[TrainSettings], features: FeatureSet, head: TargetHead, greedy: bool
+) -> None:
+    """Each input by itself, since a few samples of all would miss a small one."""
+    if isinstance(features, Mix):
+        for each, part in zip(plan.data.inputs, features.parts, strict=True):
+            check_features(cast(FeatureSet, part), plan.target, head, greedy, each.name)
+    else:
+        for stored in features.stores[-1:] if isinstance(features, RotationFeatures) else [features]:
+            check_features(stored, plan.target, head, greedy)
+
+
+def _resume(plan: RunPlan[TrainSettings], checkpoint: Checkpoint) -> DataSchedule:
+    settings, start = plan.settings, checkpoint.position
+    schedule = plan.schedule_from(start)
+    if schedule.epoch_ends[-1] < start.row or (settings.max_steps or math.inf) < start.step:
+        raise UserError(
+            f"{settings.save_path} has been trained for {start.step:,} steps, which is beyond this "
+            "command's --epochs or --max-steps. Restore them, choose another --save-path, or go back "
+            "with --resume-from-step."
+        )
+    compare_recipes(settings.save_path, checkpoint, settings, not len(schedule.step_ends))
+    console.note(f"Resuming after step {start.step:,} of {schedule.last_step:,}.")
+    return schedule
+
+
+def _is_due(settings: TrainSettings, schedule: DataSchedule, step: int) -> bool:
+    """To be saved and validated."""
+    return step == schedule.last_step or step % settings.steps_between_saves(schedule.steps_per_epoch) == 0
+
+
+def _lacks_validation(plan: RunPlan[TrainSettings], checkpoint: Checkpoint, schedule: DataSchedule) -> bool:
+    """It was saved, and the run was stopped before it had its score."""
+    due = _is_due(plan.settings, schedule, checkpoint.step)
+    try:
+        return checkpoint.validation() is None and due and len(plan.split.validation) > 0
+    except Unusable as error:
+        console.warn(f"{error} It is validated again.")
+        return True
 
 
 def _first_state(
@@ -390,62 +413,47 @@ def _first_state(
     try:
         return find_checkpoint(training_folder(settings.continue_from), "last").read_state(*abstract)[0]
     except Unusable as error:
-        raise UserError(f"{error} Run its command again to mend it.") from error
+        raise UserError(f"{error} Run its command again to repair it.") from error
 
 
-def _loop(settings: TrainSettings, stepper: Stepper, data_schedule: DataSchedule, keeper: Keeper) -> Loop:
-    # Read when the trace ends, since pruning may have widened by then.
-    programs = (program for each in stepper.programs.values() for program in each)
-    profiler = Profiler(settings.save_path / PROFILE, settings.profiled, settings.profiler_port, programs)
-    estimator = None
-    if settings.estimate_steps:
-        earlier = (
-            line for line in read_metrics(settings.save_path) if line["step"] <= data_schedule.start.step
-        )
-        estimator = Estimator(
-            stepper, settings.estimate_steps, [line for line in earlier if "estimate_l" in line]
-        )
-    return Loop(stepper, data_schedule, keeper.monitor, profiler, keeper, estimator)
-
-
-def _open_records(
-    settings: TrainSettings,
-    manifest: Manifest,
-    data_schedule: DataSchedule,
-    revalidating: bool,
-    stack: ExitStack,
-) -> Log:
-    folder = settings.save_path
+@contextmanager
+def _records(
+    plan: RunPlan[TrainSettings], manifest: Manifest, schedule: DataSchedule, revalidating: bool
+) -> Iterator[Log]:
+    """Writes what describes the run, opens its metrics, and writes its report however the block ends."""
+    settings, folder = plan.settings, plan.settings.save_path
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     (folder / BUDGET).unlink(missing_ok=True)
     RUN.write(folder, manifest)
     timing.keep_in(folder)
     files.write_json(folder / VERSIONS, versions | {"python": platform.python_version()})
     files.write_text(folder / SETTINGS, yaml.safe_dump(settings.plain()))
-    stack.callback(_try_report, folder)
-    loggers = settings.logger, settings.run_name
-    return stack.enter_context(open_log(folder, data_schedule.start.step, *loggers, revalidating))
+    try:
+        with open_log(folder, schedule.start.step, settings.logger, settings.run_name, revalidating) as log:
+            record_seen(folder, settings, plan.data, plan.split)
+            yield log
+    finally:
+        _try_report(folder)
 
 
-def _no_log(_: object) -> None:
-    pass
+def _record_end(plan: RunPlan[TrainSettings], schedule: DataSchedule, step: Step) -> None:
+    """Sound records stay as they are."""
+    folder = plan.settings.save_path
+    record_seen(folder, plan.settings, plan.data, plan.split)
+    try:
+        read_budget(folder)
+    except UserError:
+        record_budget(folder, schedule.budget, plan.settings.continue_from, step.warm_start)
 
 
-def _tidy(settings: TrainSettings, history: History, restored: Restored | None) -> None:
+def _tidy(settings: TrainSettings, checkpointer: Checkpointer, last: Checkpoint) -> None:
     """Of a finished run, which may have been killed after its last checkpoint, or damaged since."""
-    assert restored is not None
-    history.conclude(restored.checkpoint, None)
-    history.wait()
-    if "manifest" in restored.checkpoint.notes:
-        RUN.write(settings.save_path, restored.checkpoint.notes["manifest"])
+    checkpointer.conclude(last, None)
+    checkpointer.wait()
+    if "manifest" in last.notes:
+        RUN.write(settings.save_path, last.notes["manifest"])
         files.write_text(settings.save_path / SETTINGS, yaml.safe_dump(settings.plain()))
     _try_report(settings.save_path)
-
-
-def _has_budget(folder: Path) -> bool:
-    with suppress(UserError):
-        return bool(read_budget(folder))
-    return False
 
 
 def _try_report(folder: Path) -> None:

@@ -1,12 +1,8 @@
-"""Whether a target that samples would accept each guess, from the teacher's probabilities.
+"""A drafter's loss on stored features, and the acceptance that an engine would see on the same replies.
 
-A greedy guess is accepted if the target draws it. A reply that was sampled in the same way holds those very
-draws, and the next guess is judged after the token that was drawn, so replaying it is exact. For any other
-reply the draw is made anew. The next guess is then judged after the stored token, which may be another one.
-
-A drafter's loss on stored features, and the acceptance that an engine would see on the same replies.
-
-Validation on several sets, each with figures of its own.
+A target that samples accepts a greedy draft token if it draws that token. A reply that was sampled in the
+same way holds those very draws, and the next draft token is judged after the one that was drawn, so replaying
+it is exact. For any other reply the draw is made anew, and the next is judged after the stored token.
 """
 
 import copy
@@ -30,7 +26,7 @@ from jaxdraft import console
 from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.config.training import RowSettings, StepSettings
 from jaxdraft.data.batches import NO_ROW, Row, RowReader, row_layout
-from jaxdraft.data.dataset import FeatureSet, Skips
+from jaxdraft.data.dataset import FeatureInfo, FeatureSet, Skips
 from jaxdraft.data.packing import pack, seeded
 from jaxdraft.data.schedule import cut_for_rows, microbatches
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
@@ -43,28 +39,33 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.products import product
 from jaxdraft.ops.slices import add, at, take
+from jaxdraft.runs.split import HELD_OUT_SET
 from jaxdraft.sharding import AXIS
 from jaxdraft.train.loader import feed
 
-# Truncating holds several arrays of this many places by the whole vocabulary.
+# Truncating holds several arrays of this many positions by the whole vocabulary.
 _CHUNK = 256
 # Replies pass for the teacher's draws within so many standard errors, and this share for rounded states.
 _ERRORS, _ROUNDING = 3.5, 0.01
+# Greedy replies agree with the teacher everywhere but at near ties, which stored states' rounding can flip.
+_GREEDY_AGREEMENT = 0.97
+# Validation makes logits over the whole vocabulary, and gains nothing from larger chunks.
+_LARGEST_CHUNK = 1024
 
 
 class AcceptanceProbabilities(NamedTuple):
-    """For each place of a row, or of one shifted sample."""
+    """For each position of a row, or of one shifted sample."""
 
     token_ids: Int[Any, "tokens"]
     drafted: Int[Any, "tokens steps"]  # -1 where nothing counts
-    of_drafted: Float[Any, "tokens steps"]  # the teacher's probability of guess k, k places on
+    of_drafted: Float[Any, "tokens steps"]  # the teacher's probability of draft token k, k positions on
 
     def replayed(self) -> Bool[np.ndarray, "tokens steps"]:
         """A sample's hits, if its own tokens are the target's draws."""
         return (self.drafted >= 0) & (self.drafted == self._ahead(np.append(self.token_ids[1:], -1), -1))
 
     def drawn(self, seed: int, sample: int) -> Bool[np.ndarray, "tokens steps"]:
-        """A sample's hits with new draws. Every drafter meets the same luck at a place."""
+        """A sample's hits with new draws. Every drafter meets the same luck at a position."""
         luck = seeded(seed, sample).random(len(self.token_ids))
         return self._ahead(luck, 1) < self.of_drafted
 
@@ -92,44 +93,6 @@ class Likelihood:
         return abs(self.found - self.expected) <= _ERRORS * self.error + _ROUNDING * self.expected
 
 
-def acceptance_probabilities(
-    objective: Objective,
-    frozen: Frozen,
-    whole_head: Float[Array, "vocab target"],
-    row: Row[Array],
-    drafted: Int[Array, "tokens steps"],
-    compared: Bool[Array, "tokens"],
-    sampling: Sampling,
-) -> tuple[AcceptanceProbabilities, Float[Array, "3"]]:
-    """Also gives the sums for `Likelihood`, over the places whose next token is `compared`."""
-    tokens, steps = drafted.shape
-    size = min(_CHUNK, tokens)
-    supervised = jnp.flatnonzero(row.loss_mask, size=-(-tokens // size) * size, fill_value=tokens)
-    # At each place: the guesses that are judged there, and the token that follows.
-    asked = jnp.stack([*(jnp.roll(drafted[:, k], k) for k in range(steps)), jnp.roll(row.token_ids, -1)], 1)
-
-    def judge(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        places = take(supervised, number * size, size)
-        logits = product(objective.teacher_input(frozen, row, places), whole_head.T, jnp.float32)
-        shares = jax.nn.softmax(truncated(logits, sampling))
-        chances = jnp.take_along_axis(shares, jnp.maximum(at(asked, places), 0), axis=1)
-        expected = (shares**2).sum(-1)
-        moments = jnp.stack([chances[:, -1], expected, (shares**3).sum(-1) - expected**2])
-        sums = jnp.where(at(compared, places), moments, 0).sum(-1)
-        return carry[0].at[places].set(chances[:, :-1], mode="drop"), carry[1] + sums
-
-    start = jnp.zeros((tokens, steps)), jnp.zeros(3)
-    judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
-    of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
-    return AcceptanceProbabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
-
-
-# Greedy replies agree with the teacher everywhere but at near ties, which stored states' rounding can flip.
-_GREEDY_AGREEMENT = 0.97
-# Validation makes logits over the whole vocabulary, and gains nothing from larger chunks.
-_LARGEST_CHUNK = 1024
-
-
 @dataclass(frozen=True)
 class Validation:
     loss: float
@@ -141,6 +104,7 @@ class Validation:
     drafts: Drafts
     sampling: Sampling
     likelihood: Likelihood | None  # None if the sampling is greedy
+    sets: Mapping[str, "Validation"] = dataclasses.field(default_factory=dict)  # of --val-data-path, by name
 
     @property
     def exact(self) -> bool:
@@ -152,12 +116,16 @@ class Validation:
         fields = {name: value for name in names if (value := getattr(self, name)) is not None}
         if likelihood := self.likelihood:
             fields |= {"teacher_probability": likelihood.found, "expected_probability": likelihood.expected}
-        if self.acceptance is None:
-            return fields
-        drafted = len(self.acceptance.accepted_per_position)
-        return fields | {"exact": self.exact, "num_draft_tokens": drafted} | self.acceptance.plain()
+        if self.acceptance is not None:
+            drafted = len(self.acceptance.accepted_per_position)
+            fields |= {"exact": self.exact, "num_draft_tokens": drafted} | self.acceptance.plain()
+        if self.sets:
+            fields["sets"] = {name: each.plain() for name, each in self.sets.items()}
+        return fields
 
     def headline(self) -> str:
+        if self.sets:
+            return "; ".join(f"on {name}: {each.headline()}" for name, each in self.sets.items())
         if self.acceptance is None:
             return f"loss {self.loss:.4f}"
         return (
@@ -186,152 +154,135 @@ class Validation:
         return f"{fit}, so what follows is {verdict}."
 
 
-class _Places(NamedTuple):
+class _Positions(NamedTuple):
     """Of a row, or of one shifted sample."""
 
     loss_mask: Bool[np.ndarray, "tokens"]
     hits: Bool[np.ndarray, "tokens steps"]  # in greedy decoding
-    chances: AcceptanceProbabilities | None
+    probabilities: AcceptanceProbabilities | None
 
 
 class _Marks(NamedTuple):
     segment_ids: Int[np.ndarray, "tokens"]
-    places: _Places
+    positions: _Positions
     agreement: Int[np.ndarray, "2"]  # reply tokens that are the teacher's best, and all that were compared
     likelihood: Float[np.ndarray, "3"]  # the sums for `Likelihood`
 
 
-def _nothing(size: int, part: np.ndarray) -> np.ndarray:
-    """Below whatever a piece marks: no token, no hit and no chance."""
-    return np.full((size, *part.shape[1:]), -1 if part.dtype.kind == "i" else 0, part.dtype)
-
-
-def validation_rows(
-    settings: StepSettings, config: DrafterConfig, features: FeatureSet, samples: np.ndarray, skips: Skips
-) -> RowReader:
-    """The same rows each time."""
-    deep = settings.as_settings(RowSettings, ttt_steps=_depth(settings))
-    pieces, random = cut_for_rows(features.index, samples, deep, config.reach), seeded(0)
-    rows = pack(pieces, np.arange(len(pieces)), deep.total_seq_len, deep.batch_size, random)
-    return RowReader(features, rows, config.vocab_size, skips)
-
-
-def _depth(settings: StepSettings) -> int:
-    """As many steps as the loss and the drafts need."""
-    return max(settings.ttt_steps, settings.num_draft_tokens or 1)
-
-
-@dataclass(frozen=True)
 class Validator:
-    settings: StepSettings
-    objective: Objective
-    mesh: Mesh
-    reader: RowReader
-    head: Float[np.ndarray, "vocab target"]  # in the type to compute in
-    frozen: Frozen
-    sampling: Sampling
+    """Validates on each of the named `sets` of samples, with the same rows each time."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         settings: StepSettings,
         objective: Objective,
         mesh: Mesh,
-        reader: RowReader,
-        head: np.ndarray,
+        features: FeatureSet,
+        sets: Mapping[str, np.ndarray],
+        skips: Skips,
+        head: Float[np.ndarray, "vocab target"],
         frozen: Frozen,
         sampling: Sampling = GREEDY,
-    ) -> Self:
-        """`reader` has the rows of `validation_rows`."""
-        steps, chunk_size = _depth(settings), min(objective.chunk_size, -(-_LARGEST_CHUNK // objective.width))
-        objective = dataclasses.replace(objective, steps=steps, chunk_size=chunk_size)
-        head = np.ascontiguousarray(head, frozen.teacher_head.dtype)
-        return cls(settings, objective, mesh, reader, head, frozen, sampling)
+    ) -> None:
+        steps = max(settings.ttt_steps, settings.num_draft_tokens or 1)  # for the loss, and for the drafts
+        chunk_size = min(objective.chunk_size, -(-_LARGEST_CHUNK // objective.width))
+        self._objective = dataclasses.replace(objective, steps=steps, chunk_size=chunk_size)
+        self._settings, self._mesh, self._frozen, self._sampling = settings, mesh, frozen, sampling
+        self._drafted = settings.num_draft_tokens or steps
+        self._head = np.ascontiguousarray(head, frozen.teacher_head.dtype)
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._readers = {}
+        deep = settings.as_settings(RowSettings, ttt_steps=steps)
+        for name, samples in sets.items():
+            segments = cut_for_rows(features.index, samples, deep, objective.config.reach)
+            rows = pack(segments, np.arange(len(segments)), deep.total_seq_len, deep.batch_size, seeded(0))
+            self._readers[name] = RowReader(features, rows, objective.config.vocab_size, skips)
+        self.program = self._compile(features.info)
 
-    @functools.cached_property
-    def program(self) -> Compiled:
-        """A run asks for it before step 1, to see that validation compiles and fits."""
-        given = functools.partial(jax.ShapeDtypeStruct, dtype=self.head.dtype, sharding=self._whole)
-        shapes = family_of(self.objective.config).weight_shapes(self.objective.config)
-        copy = {name: given(shape) for name, shape in shapes.items() if name not in self.frozen.weights}
-        layout = row_layout(self.settings.total_seq_len * self.mesh.size, self.reader.features.info)
-        by_device = NamedSharding(self.mesh, PartitionSpec(AXIS))
+    def __call__(self, weights: Weights, before_rows: Callable[[], None] = lambda: None) -> Validation:
+        """The figures of the first set, which decide the best checkpoint. Named sets are listed in them."""
+        sets = {name: self._validate(reader, weights, before_rows) for name, reader in self._readers.items()}
+        first = next(iter(sets.values()))
+        return first if list(sets) == [HELD_OUT_SET] else dataclasses.replace(first, sets=sets)
+
+    def _compile(self, info: FeatureInfo) -> Compiled:
+        given = functools.partial(jax.ShapeDtypeStruct, dtype=self._head.dtype, sharding=self._whole)
+        shapes = family_of(self._objective.config).weight_shapes(self._objective.config)
+        copy = {name: given(shape) for name, shape in shapes.items() if name not in self._frozen.weights}
+        layout = row_layout(self._settings.total_seq_len * self._mesh.size, info)
+        by_device = NamedSharding(self._mesh, PartitionSpec(AXIS))
         rows = Row(*(jax.ShapeDtypeStruct(*part, sharding=by_device) for part in layout))
-        marker = _marker(self.objective, self.mesh, self.sampling)
-        lowered = marker.lower(copy, self.frozen, given(self.head.shape), rows)
-        return compile_for(self.mesh.devices.flat[0].platform, lowered)
+        marker = _marker(self._objective, self._mesh, self._sampling)
+        lowered = marker.lower(copy, self._frozen, given(self._head.shape), rows)
+        return compile_for(self._mesh.devices.flat[0].platform, lowered)
 
-    def __call__(self, weights: Weights, before_round: Callable[[], None] = lambda: None) -> Validation:
-        sums: Any = (jax.device_get(self.objective.no_totals()), np.zeros(2, int), np.zeros(3))
+    def _validate(self, reader: RowReader, weights: Weights, before_rows: Callable[[], None]) -> Validation:
+        sums: Any = (jax.device_get(self._objective.no_totals()), np.zeros(2, int), np.zeros(3))
         sums = jax.tree.map(lambda zeros: zeros.astype(np.float64 if zeros.dtype.kind == "f" else int), sums)
         walks: list[list[Drafts]] = []
-        split: dict[int, _Places] = {}
-        for number, totals, marks in self._rows(weights, before_round):
+        split: dict[int, _Positions] = {}
+        for number, totals, marks in self._rows(reader, weights, before_rows):
             sums = add(sums, (totals, marks.agreement, marks.likelihood))
-            walks += [self._walks(*sample) for sample in self._whole_samples(number, marks, split)]
+            walks += [self._walks(*sample) for sample in self._whole_samples(reader, number, marks, split)]
         walks += [self._walks(*sample) for sample in split.items()]
         totals, (agreeing, compared), moments = sums
-        totals = jax.tree.map(lambda sums: sums[: self.settings.ttt_steps] if sums.ndim else sums, totals)
+        totals = jax.tree.map(lambda sums: sums[: self._settings.ttt_steps] if sums.ndim else sums, totals)
         if not totals.targets[0]:
             raise UserError("Every sample to evaluate was skipped, for the reasons above.")
-        likelihood = None if self.sampling.greedy else Likelihood.of(moments, int(compared))
+        likelihood = None if self._sampling.greedy else Likelihood.of(moments, int(compared))
         joined = Drafts.join(kinds[1 if likelihood and likelihood.fits else 0] for kinds in walks)
         acceptance = summarize(joined, self._drafted) if len(joined) else None
-        figures, agreement = self.objective.figures(totals), float(agreeing / max(compared, 1))
+        figures, agreement = self._objective.figures(totals), float(agreeing / max(compared, 1))
         losses = figures["loss"], figures["loss_per_step"], figures.get("confidence_loss")
         return Validation(
-            *losses, totals.targets.tolist(), agreement, acceptance, joined, self.sampling, likelihood
+            *losses, totals.targets.tolist(), agreement, acceptance, joined, self._sampling, likelihood
         )
 
-    @property
-    def _drafted(self) -> int:
-        return self.settings.num_draft_tokens or self.objective.steps
-
     def _rows(
-        self, weights: Weights, before_round: Callable[[], None]
+        self, reader: RowReader, weights: Weights, before_rows: Callable[[], None]
     ) -> Iterator[tuple[int, Totals, _Marks]]:
         # These two are on the devices only for as long as the step's gradients are not.
-        copy = jax.jit(cast_weights, static_argnums=1, out_shardings=self._whole)(weights, self.head.dtype)
-        head = jax.make_array_from_callback(self.head.shape, self._whole, lambda _: self.head)
-        numbers = microbatches(np.arange(len(self.reader.plan)), self.mesh.size)
-        fed = feed(self.reader, numbers, self.mesh, self.settings.prefetch_gib)
+        copy = jax.jit(cast_weights, static_argnums=1, out_shardings=self._whole)(weights, self._head.dtype)
+        head = jax.make_array_from_callback(self._head.shape, self._whole, lambda _: self._head)
+        numbers = microbatches(np.arange(len(reader.plan)), self._mesh.size)
+        fed = feed(reader, numbers, self._mesh, self._settings.prefetch_gib)
         with closing(fed), console.progress("evaluating", len(numbers)) as advance:
-            for in_round in numbers.tolist():
-                before_round()
-                results = jax.device_get(self.program(copy, self.frozen, head, next(fed)))
-                for device, number in enumerate(in_round):
+            for microbatch in numbers.tolist():
+                before_rows()
+                results = jax.device_get(self.program(copy, self._frozen, head, next(fed)))
+                for device, number in enumerate(microbatch):
                     if number != NO_ROW:
                         yield number, *jax.tree.map(lambda leaf, device=device: leaf[device], results)
                 advance()
 
     def _whole_samples(
-        self, number: int, marks: _Marks, split: dict[int, _Places]
-    ) -> Iterator[tuple[int, _Places]]:
-        """The pieces of a split sample are gathered in `split`, to be walked once they are whole."""
-        pieces, lengths = self.reader.plan.row(number), self.reader.features.index.lengths
-        for piece, (sample, start) in enumerate(
-            zip(pieces.sample.tolist(), pieces.start.tolist(), strict=True)
-        ):
-            chosen, size = np.flatnonzero(marks.segment_ids == piece + 1), lengths[sample] - 1
-            places = jax.tree.map(operator.itemgetter(chosen), marks.places)
+        self, reader: RowReader, number: int, marks: _Marks, split: dict[int, _Positions]
+    ) -> Iterator[tuple[int, _Positions]]:
+        """The segments of a split sample are gathered in `split`, to be walked once they are whole."""
+        segments, lengths = reader.plan.row(number), reader.features.index.lengths
+        starts = zip(segments.sample.tolist(), segments.start.tolist(), strict=True)
+        for segment, (sample, start) in enumerate(starts):
+            chosen, size = np.flatnonzero(marks.segment_ids == segment + 1), lengths[sample] - 1
+            positions = jax.tree.map(operator.itemgetter(chosen), marks.positions)
             if len(chosen) == size:
-                yield sample, places
+                yield sample, positions
                 continue
             if sample not in split:
-                split[sample] = jax.tree.map(functools.partial(_nothing, size), places)
-            for gathered, part in zip(jax.tree.leaves(split[sample]), jax.tree.leaves(places), strict=True):
-                stretch = gathered[start : start + len(chosen)]
-                np.maximum(stretch, part, out=stretch)
+                split[sample] = jax.tree.map(functools.partial(_nothing, size), positions)
+            for gathered, part in zip(jax.tree.leaves(split[sample]), jax.tree.leaves(positions), strict=True):
+                span = gathered[start : start + len(chosen)]
+                np.maximum(span, part, out=span)
 
-    def _walks(self, sample: int, places: _Places) -> list[Drafts]:
+    def _walks(self, sample: int, positions: _Positions) -> list[Drafts]:
         """At a temperature there are two: with new draws, and with the reply's tokens for draws."""
-        chances = places.chances
-        kinds = [chances.drawn(self.settings.seed, sample), chances.replayed()] if chances else [places.hits]
-        return [walk(hits[:, : self._drafted], places.loss_mask, sample) for hits in kinds]
+        probabilities = positions.probabilities
+        kinds = [probabilities.drawn(self._settings.seed, sample), probabilities.replayed()] if probabilities else [positions.hits]
+        return [walk(hits[:, : self._drafted], positions.loss_mask, sample) for hits in kinds]
 
-    @property
-    def _whole(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
+
+def _nothing(size: int, part: np.ndarray) -> np.ndarray:
+    """Below whatever a segment marks: no token, no hit and no probability."""
+    return np.full((size, *part.shape[1:]), -1 if part.dtype.kind == "i" else 0, part.dtype)
 
 
 @functools.lru_cache(32)
@@ -341,16 +292,16 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
     def mark(weights: Weights, frozen: Frozen, head: Array, row: Row[Array]) -> tuple[Totals, _Marks]:
         totals, (drafted, best) = objective.evaluate(weights, frozen, head, row)
         wanted = jnp.stack([jnp.roll(best, -step) for step in range(objective.steps)], axis=1)
-        # The teacher at a place predicts the token that the next place holds.
+        # The teacher at a position predicts the token that the next position holds.
         compared = row.loss_mask & jnp.roll(row.loss_mask, -1) & (jnp.diff(row.segment_ids, append=0) == 0)
         agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
-        chances, moments = None, jnp.zeros(3)
+        probabilities, moments = None, jnp.zeros(3)
         if not sampling.greedy:
-            chances, moments = acceptance_probabilities(
+            probabilities, moments = acceptance_probabilities(
                 objective, frozen, head, row, drafted, compared, sampling
             )
-        places: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), chances
-        marks: Any = row.segment_ids, _Places(*places), agreement, moments
+        positions: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), probabilities
+        marks: Any = row.segment_ids, _Positions(*positions), agreement, moments
         return jax.tree.map(lambda leaf: leaf[None], (totals, _Marks(*marks)))
 
     whole, by_device = PartitionSpec(), PartitionSpec(AXIS)
@@ -359,33 +310,35 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
     return jax.jit(marked, out_shardings=NamedSharding(mesh, whole), keep_unused=True)
 
 
-@dataclass(frozen=True)
-class Validations(Validation):
-    """The figures of the first set, which decide the best checkpoint, and those of all sets by name."""
+def acceptance_probabilities(
+    objective: Objective,
+    frozen: Frozen,
+    whole_head: Float[Array, "vocab target"],
+    row: Row[Array],
+    drafted: Int[Array, "tokens steps"],
+    compared: Bool[Array, "tokens"],
+    sampling: Sampling,
+) -> tuple[AcceptanceProbabilities, Float[Array, "3"]]:
+    """Also gives the sums for `Likelihood`, over the positions whose next token is `compared`."""
+    tokens, steps = drafted.shape
+    size = min(_CHUNK, tokens)
+    supervised = jnp.flatnonzero(row.loss_mask, size=-(-tokens // size) * size, fill_value=tokens)
+    # At each position: the draft tokens that are judged there, and the token that follows.
+    asked = jnp.stack([*(jnp.roll(drafted[:, k], k) for k in range(steps)), jnp.roll(row.token_ids, -1)], 1)
 
-    sets: dict[str, Validation]
+    def judge(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        positions = take(supervised, number * size, size)
+        logits = product(objective.teacher_input(frozen, row, positions), whole_head.T, jnp.float32)
+        shares = jax.nn.softmax(truncated(logits, sampling))
+        probabilities = jnp.take_along_axis(shares, jnp.maximum(at(asked, positions), 0), axis=1)
+        expected = (shares**2).sum(-1)
+        moments = jnp.stack([probabilities[:, -1], expected, (shares**3).sum(-1) - expected**2])
+        sums = jnp.where(at(compared, positions), moments, 0).sum(-1)
+        return carry[0].at[positions].set(probabilities[:, :-1], mode="drop"), carry[1] + sums
 
-    def plain(self) -> dict[str, Any]:
-        sets = {name: each.plain() for name, each in self.sets.items()}
-        return next(iter(sets.values())) | {"sets": sets}
-
-    def headline(self) -> str:
-        return "; ".join(f"on {name}: {each.headline()}" for name, each in self.sets.items())
+    start = jnp.zeros((tokens, steps)), jnp.zeros(3)
+    judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
+    of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
+    return AcceptanceProbabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
 
 
-@dataclass(frozen=True)
-class ValidationSets:
-    validators: dict[str, Validator]
-
-    @classmethod
-    def of(cls, first: Validator, readers: Mapping[str, RowReader]) -> Self:
-        """All share the program and the head of `first`."""
-        _ = first.program
-        validators = {name: copy.copy(first) for name in readers}
-        for name, validator in validators.items():
-            object.__setattr__(validator, "reader", readers[name])
-        return cls(validators)
-
-    def __call__(self, weights: Weights, before_round: Callable[[], None] = lambda: None) -> Validation:
-        sets = {name: validator(weights, before_round) for name, validator in self.validators.items()}
-        return Validations(**vars(next(iter(sets.values()))), sets=sets)
