@@ -1,4 +1,4 @@
-"""A baseline: the same head's step as one would first write it in PyTorch, on one card.
+"""A baseline: the same drafter's step as one would first write it in PyTorch, on one GPU.
 
 It is no peer's code and has no peer's tuning. Samples have equal lengths and need no packing; attention is
 SDPA under a dense mask; products run under bfloat16 autocast; `torch.compile` fuses what it can.
@@ -44,7 +44,7 @@ def pytorch(size: SimpleNamespace) -> Iterator[dict[str, Any]]:
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        last = value.item()  # This waits for the card.
+        last = value.item()  # This waits for the GPU.
         times.append(time.perf_counter() - started)
     yield {"first_step_seconds": times[0], "loss": last}
     yield {"tokens_per_second": size.row / statistics.median(times[1:])}

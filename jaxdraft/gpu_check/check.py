@@ -1,9 +1,4 @@
-"""The packages that a machine with JAX, Flax, Optax, Orbax and transformers still lacks.
-
-The two sizes of the check. The first is the head of configs/kimi-k2.5.yaml.
-
-Runs the parts, and makes a report to paste. It loads no JAX, so it holds no card.
-"""
+"""`jaxdraft gpu-check`: runs the parts, and makes a report to paste. It loads no JAX, so it holds no GPU."""
 
 import dataclasses
 import importlib.metadata
@@ -28,6 +23,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.gpu_check import baseline
 
 ROOT = Path(__file__).parents[2]
+# The packages that a machine with JAX, Flax, Optax, Orbax and transformers still lacks.
 _OTHERS = {
     "grain": "grain>=0.2.19,<0.3",
     "array_record": "array_record",
@@ -38,54 +34,11 @@ _OTHERS = {
     "truststore": "truststore",
 }
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
-
-
-def pack(folder: Path, python_version: str) -> str:
-    """Returns what to do on the other machine."""
-    for name in ("jaxdraft", *_OTHERS):
-        for older in folder.glob(f"{name}-*.whl"):
-            older.unlink()
-    target = ["--python-version", python_version, *(f"--platform={name}" for name in _PLATFORMS)]
-    _pip("download", "--dest", str(folder), "--only-binary=:all:", *target, *_OTHERS.values())
-    if (ROOT / "configs").is_dir() and (ROOT / "pyproject.toml").is_file():
-        _pip("wheel", "--wheel-dir", str(folder), str(ROOT))
-        return f"Copy the checkout and {folder}, and run: scripts/gpu-check --wheels {folder}"
-    return (
-        f"Copy {folder}, and run: python -m zipfile -e {_zip_installed(folder)} site && "
-        f"PYTHONPATH=site python -m jaxdraft.cli gpu-check --wheels {folder}"
-    )
-
-
-def _pip(*arguments: str) -> None:
-    if subprocess.call([sys.executable, "-m", "pip", *arguments, "--no-deps", "--quiet"]):
-        raise UserError("pip could not make the wheels. --pack needs pip and a network.")
-
-
-def _zip_installed(folder: Path) -> Path:
-    """Without a checkout there is nothing to build from, but the installed files are those of the wheel."""
-    installed = importlib.metadata.distribution("jaxdraft")
-    path = folder / f"jaxdraft-{installed.version}-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as wheel:
-        for file in installed.files or ():
-            if file.parts[0].startswith("jaxdraft") and file.suffix != ".pyc":
-                wheel.write(str(file.locate()), str(file))
-    return path
-
-
-def unpack_missing(folder: Path | None, site: Path) -> None:
-    """A wheel is a zip file that can be imported once it is unpacked, so this needs no pip."""
-    for name in ("jaxdraft", *_OTHERS):
-        if any(importlib.metadata.distributions(name=name)):
-            continue
-        found = sorted(folder.glob(f"{name}-*.whl") if folder else ROOT.glob(f"*/{name}-*.whl"))
-        if not found:
-            raise UserError(
-                f"{sys.executable} lacks {name}, and {folder or ROOT} has no wheel of it. Install "
-                "jaxdraft, or make wheels with --pack DIR where there is a network, and pass --wheels DIR."
-            )
-        with zipfile.ZipFile(found[-1]) as wheel:
-            wheel.extractall(site)
-
+# A run with default settings rests on these, so each has all the time that it can need short of hanging.
+_ESSENTIAL, _ESSENTIAL_SECONDS = ("machine", "kernels", "step", "run"), 420
+# The other parts share what is left of this.
+_WHOLE_SECONDS = 535
+_LINES_OF_ERROR = 12
 
 # A part yields its figures as it finds them, and raises if something is wrong.
 Figures = Iterator[dict[str, Any]]
@@ -103,24 +56,18 @@ class Size:
     row: int
     sample: int
     timed_steps: int
-    matrix: int  # the side of the product that gives the card's rate
+    matrix: int  # the side of the product that gives the GPU's rate
     queries: int  # in a check of the kernels
     long_row: int  # for the same check
     target_hidden: int  # of the target that writes text
     prompts: int
 
 
+# The first is the drafter of configs/kimi-k2.5.yaml.
 SIZES = {
     "kimi": Size(7168, 64, 128, 18432, 163840, 32000, 3, 32768, 2048, 3, 8192, 256, 20480, 512, 256),
     "tiny": Size(64, 2, 16, 96, 256, 64, 2, 128, 32, 2, 256, 32, 512, 32, 8),
 }
-
-
-# A run with default settings rests on these, so each has all the time that it can need short of hanging.
-_ESSENTIAL, _ESSENTIAL_SECONDS = ("machine", "kernels", "step", "run"), 420
-# The other parts share what is left of this.
-_WHOLE_SECONDS = 535
-_LINES_OF_ERROR = 12
 
 
 def gpu_check(settings: GpuCheckSettings) -> Result:
@@ -144,7 +91,7 @@ def gpu_check(settings: GpuCheckSettings) -> Result:
 
 
 def _run_part(name: str, settings: GpuCheckSettings, work: Path, limit: float | None) -> dict[str, Any]:
-    """In a process of its own, so that a crash or a hang ends only this part, and frees the cards."""
+    """In a process of its own, so that a crash or a hang ends only this part, and frees the GPUs."""
     found, log = work / f"{name}.jsonl", settings.out / f"{name}.log"
     found.touch()
     started, ending = time.monotonic(), {}
@@ -193,3 +140,50 @@ def _report(results: dict[str, dict[str, Any]]) -> str:
         lines.append(f"{name}: {verdict} ({result['seconds']:.0f} s)")
         lines += [f"  {key}: {words(value)}" for key, value in result.items() if key not in ("ok", "seconds")]
     return "\n".join(["```", *lines, "```"])
+
+
+def pack(folder: Path, python_version: str) -> str:
+    """Returns what to do on the other machine."""
+    for name in ("jaxdraft", *_OTHERS):
+        for older in folder.glob(f"{name}-*.whl"):
+            older.unlink()
+    target = ["--python-version", python_version, *(f"--platform={name}" for name in _PLATFORMS)]
+    _pip("download", "--dest", str(folder), "--only-binary=:all:", *target, *_OTHERS.values())
+    if (ROOT / "configs").is_dir() and (ROOT / "pyproject.toml").is_file():
+        _pip("wheel", "--wheel-dir", str(folder), str(ROOT))
+        return f"Copy the checkout and {folder}, and run: scripts/gpu-check --wheels {folder}"
+    return (
+        f"Copy {folder}, and run: python -m zipfile -e {_zip_installed(folder)} site && "
+        f"PYTHONPATH=site python -m jaxdraft.cli gpu-check --wheels {folder}"
+    )
+
+
+def _pip(*arguments: str) -> None:
+    if subprocess.call([sys.executable, "-m", "pip", *arguments, "--no-deps", "--quiet"]):
+        raise UserError("pip could not make the wheels. --pack needs pip and a network.")
+
+
+def _zip_installed(folder: Path) -> Path:
+    """Without a checkout there is nothing to build from, but the installed files are those of the wheel."""
+    installed = importlib.metadata.distribution("jaxdraft")
+    path = folder / f"jaxdraft-{installed.version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as wheel:
+        for file in installed.files or ():
+            if file.parts[0].startswith("jaxdraft") and file.suffix != ".pyc":
+                wheel.write(str(file.locate()), str(file))
+    return path
+
+
+def unpack_missing(folder: Path | None, site: Path) -> None:
+    """A wheel is a zip file that can be imported once it is unpacked, so this needs no pip."""
+    for name in ("jaxdraft", *_OTHERS):
+        if any(importlib.metadata.distributions(name=name)):
+            continue
+        found = sorted(folder.glob(f"{name}-*.whl") if folder else ROOT.glob(f"*/{name}-*.whl"))
+        if not found:
+            raise UserError(
+                f"{sys.executable} lacks {name}, and {folder or ROOT} has no wheel of it. Install "
+                "jaxdraft, or make wheels with --pack DIR where there is a network, and pass --wheels DIR."
+            )
+        with zipfile.ZipFile(found[-1]) as wheel:
+            wheel.extractall(site)

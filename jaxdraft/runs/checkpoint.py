@@ -9,14 +9,15 @@ files' own checksums follow once they are written, and serve only to say which f
 
 import atexit
 import functools
+import itertools
 import logging
-import math
 import re
 import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,35 +28,15 @@ import numpy as np
 import optax
 from orbax.checkpoint import v1 as orbax
 
-from jaxdraft import files
-from jaxdraft.data.schedule import Position
-from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, HostWeights
-from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.models.layers import Weights
-
-import itertools
-import shutil
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import jax
-
 from jaxdraft import console, files, hub, timing
 from jaxdraft.data.schedule import Position
-from jaxdraft.drafters.config import DrafterConfig, HostWeights
+from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD, DrafterConfig, HostWeights
 from jaxdraft.drafters.families import config_in_manifest
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.layers import Weights
 from jaxdraft.runs.folder import CHECKPOINTS, RUN, training_folder
 from jaxdraft.sharding import barrier
-
-
-from collections.abc import Callable
 
 _METADATA, _VALIDATION, _FILE_CHECKSUMS = "_CHECKPOINT_METADATA", "validation.json", "checksums.json"
 # By the number of dimensions. Sound matrices stay below 0.5, and the largest gains in targets below 500.

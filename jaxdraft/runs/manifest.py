@@ -3,22 +3,20 @@
 import base64
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxdraft import console, files
-from jaxdraft.config.fields import flag
-from jaxdraft.config.parse import RECIPE, recorded_settings
+from jaxdraft import console
+from jaxdraft.config.parse import RECIPE, recipe_changes, recorded_settings
 from jaxdraft.config.training import RecipeSettings, TrainSettings
 from jaxdraft.data import fingerprint
-from jaxdraft.data.dataset import FeatureSet, SampleIndex, SampleSet, supervised_spans
+from jaxdraft.data.dataset import Dataset, FeatureDataset, SampleIndex, supervised_spans
 from jaxdraft.data.schedule import Position, Split, split_samples, usable_samples
-from jaxdraft.data.views import Mix, RotationFeatures
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.runs.checkpoint import Checkpoint, Unusable, checkpoints_of, find_checkpoint
 from jaxdraft.storage.inputs import OpenInputs
@@ -45,7 +43,7 @@ def describe_weights(weights: Mapping[str, np.ndarray]) -> str:
     return "the weights " + digest(*(elements.astype(np.float32) for elements in spread))
 
 
-def describe_data(samples: SampleSet, split: Split) -> str:
+def describe_data(samples: Dataset, split: Split) -> str:
     index, spread = samples.index, split.training[:: -(-len(split.training) // 64)].tolist()
     tokens = [np.asarray(samples.sample(number).token_ids, np.int64) for number in spread]
     return f"{len(index.lengths)} samples {digest(index.lengths, index.spans, *tokens)}"
@@ -70,11 +68,11 @@ def added_inputs(manifest: Manifest, data: OpenInputs) -> list[str]:
     return [each.name for each, old in zip(data.inputs, known, strict=False) if any(known) and not old]
 
 
-def is_data_of(manifest: Manifest, samples: SampleSet) -> bool:
+def is_data_of(manifest: Manifest, samples: Dataset) -> bool:
     return describe_data(samples, split_in(manifest, samples)) == manifest[DATA]
 
 
-def split_in(manifest: Manifest, samples: SampleSet) -> Split:
+def split_in(manifest: Manifest, samples: Dataset) -> Split:
     if HELD_OUT not in manifest:  # Format version 1 held out the whole share.
         ratio, seed = (manifest["settings"][name] for name in ("train_data_ratio", "seed"))
         return split_samples(samples.index, ratio, seed)
@@ -94,7 +92,7 @@ def record_split(split: Split, index: SampleIndex) -> Manifest:
     return {HELD_OUT: as_text(split.validation, "<u4"), LEFT_OUT: as_text(supervised_spans(unused), "<u4")}
 
 
-def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samples states directions"]:
+def sketch_states(features: FeatureDataset, split: Split) -> Float[np.ndarray, "samples states directions"]:
     """The first supervised token's states in a few samples, along fixed directions. NaN for a bad sample."""
     numbers = split.validation if len(split.validation) else split.training
     numbers, spans = numbers[:: -(-len(numbers) // _SKETCHED_SAMPLES)], features.index.spans
@@ -103,7 +101,7 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
         (number, first, first + 1) for number, first in zip(numbers.tolist(), firsts.tolist(), strict=True)
     ]
     sketch = np.full((len(numbers), features.info.num_boundaries + 1, _DIRECTIONS), np.nan, np.float32)
-    if isinstance(features, RotationFeatures) and not len(split.validation):
+    if features.is_partial and not len(split.validation):
         return sketch  # No sample outlasts a rotation. Rotations compare a probe prompt's states.
     for row, example in zip(sketch, features.read(wanted), strict=True):
         if not isinstance(example, BadSample):
@@ -111,22 +109,17 @@ def sketch_states(features: FeatureSet, split: Split) -> Float[np.ndarray, "samp
     return sketch
 
 
-def record_states(sketch: np.ndarray, features: FeatureSet) -> Manifest:
-    return {STATES: as_text(sketch, "<f4"), _ROUNDING: _rounding(features)}
-
-
-def _rounding(features: FeatureSet) -> float:
-    parts = cast(Sequence[FeatureSet], features.parts) if isinstance(features, Mix) else [features]
-    return max(part.info.codec.error for part in parts)
+def record_states(sketch: np.ndarray, features: FeatureDataset) -> Manifest:
+    return {STATES: as_text(sketch, "<f4"), _ROUNDING: features.coding_error}
 
 
 def require_same_states(
-    run: Path, manifest: Manifest, sketch: np.ndarray, features: FeatureSet, source: str
+    run: Path, manifest: Manifest, sketch: np.ndarray, features: FeatureDataset, source: str
 ) -> None:
     if STATES not in manifest:
         return
     before = from_text(manifest[STATES], "<f4").reshape(sketch.shape)
-    most = _MOST_DRIFT + math.hypot(manifest.get(_ROUNDING, 0), _rounding(features))
+    most = _MOST_DRIFT + math.hypot(manifest.get(_ROUNDING, 0), features.coding_error)
     read = np.isfinite(sketch).all(axis=(1, 2))
     if found := fingerprint.difference(before[read], sketch[read], features.info.boundaries or (), most):
         raise UserError(
@@ -147,9 +140,7 @@ def _trained_with(run: Path, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def compare_recipes(run: Path, checkpoint: Checkpoint, settings: RecipeSettings, finished: bool) -> None:
     """Other settings are for the steps that are left. If there are none, they would pass for trained."""
-    before, now = _trained_with(run, checkpoint), recipe_of(settings)
-    names = [name for name in RECIPE if name in before]
-    changes = files.differences(*({flag(name): recipe[name] for name in names} for recipe in (before, now)))
+    changes = recipe_changes(_trained_with(run, checkpoint), recipe_of(settings))
     if changes and finished:
         raise UserError(
             f"{run} was trained to its end with other settings: {'; '.join(changes)}. Restore them, choose "

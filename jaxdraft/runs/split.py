@@ -10,13 +10,11 @@ from jaxtyping import Bool
 
 from jaxdraft import console
 from jaxdraft.config.training import VALIDATION_SAMPLES, VALIDATION_TOKENS, RecipeSettings
-from jaxdraft.data.dataset import SampleIndex, SampleSet
+from jaxdraft.data.dataset import Dataset, SampleIndex
 from jaxdraft.data.schedule import Split, split_samples, usable_samples
-from jaxdraft.data.views import AssumedSamples
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.folder import BUDGET, RUN, SAMPLES, read_budget, training_folder
-from jaxdraft.runs.manifest import Manifest
+from jaxdraft.runs.manifest import INPUTS, Manifest, as_text, from_text, is_data_of, split_in
 from jaxdraft.storage.inputs import UNREADABLE, Keys, OpenInputs, first_copies, sample_keys
 from jaxdraft.storage.tensor_files import open_checked, write_checked
 
@@ -33,7 +31,7 @@ class Seen(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str) -> "Seen":
-        return cls(*(identity.from_text(part, "<u8") for part in text.split(" ")))
+        return cls(*(from_text(part, "<u8") for part in text.split(" ")))
 
     def untrained(self, keys: Keys) -> Bool[np.ndarray, "samples"]:
         """All, unless some were trained on. Then one copy of each that is known not to be."""
@@ -51,7 +49,7 @@ def choose_split(settings: RecipeSettings, data: OpenInputs, manifest: Manifest 
     """A run keeps the split that it began with. A sample may be in neither part, such as a copy of one that
     is validated on."""
     if manifest:
-        return identity.split_in(manifest, data.samples)
+        return split_in(manifest, data.samples)
     index, keys, seen = data.samples.index, _keys(data), _seen_before(settings, data)
     usable = np.bincount(usable_samples(index), minlength=len(keys)) > 0
     named, offered = usable & data.named_for_validation, usable & (data.weights[data.owners] > 0)
@@ -125,17 +123,17 @@ def _read_seen(run: Path) -> Seen:
     return Seen(*(np.array(tensors[name][:]).view(np.uint64) for name in Seen._fields))
 
 
-def seen_by(run: Path, parts: Sequence[SampleSet]) -> Seen | None:
+def seen_by(run: Path, parts: Sequence[Dataset]) -> Seen | None:
     """A run of an earlier release may have no record, but one of these may be its data."""
     base = RUN.read(run)
     try:
         return _read_seen(run)
     except DamagedFile as error:
-        if (run / SAMPLES).exists() or (identity.INPUTS in base and (run / BUDGET).exists()):
-            raise UserError(f"{error} Run the command of {run} again to mend it.") from None
+        if (run / SAMPLES).exists() or (INPUTS in base and (run / BUDGET).exists()):
+            raise UserError(f"{error} Run the command of {run} again to repair it.") from None
     for part in parts:
-        if identity.is_data_of(base, part):
-            return _joined(_NOTHING, sample_keys(part), identity.split_in(base, part))
+        if is_data_of(base, part):
+            return _joined(_NOTHING, sample_keys(part), split_in(base, part))
     return None
 
 
@@ -156,11 +154,9 @@ def seen_as_text(run: Path) -> str:
     """For an export. Empty if the run has no sound record."""
     with suppress(DamagedFile):
         trained, validated = _read_seen(run)
-        return " ".join(identity.as_text(part, "<u8") for part in (trained[:_EXPORTED], validated))
+        return " ".join(as_text(part, "<u8") for part in (trained[:_EXPORTED], validated))
     return ""
 
 
 def _keys(data: OpenInputs) -> Keys:
-    if isinstance(data.samples, AssumedSamples):
-        return np.arange(1, len(data.samples.index.lengths) + 1, dtype=np.uint64)
     return np.concatenate([sample_keys(part) for part in data.parts])

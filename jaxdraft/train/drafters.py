@@ -58,7 +58,7 @@ def _open_run(
     folder: Path, target: str | None, step: str, boundaries: tuple[int, ...] | None
 ) -> OpenedDrafter:
     # Orbax is slow to import, and only runs need it.
-    from jaxdraft.runs.history import read_trained
+    from jaxdraft.runs.checkpoint import read_trained
     from jaxdraft.runs.split import seen_as_text
 
     trained, run = read_trained(folder, step), training_folder(folder)

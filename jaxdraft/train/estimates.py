@@ -6,6 +6,7 @@ matrices. The dual norm is the sum of sqrt(out / in) times the nuclear norms.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +17,12 @@ import optax
 from jaxtyping import Array
 
 from jaxdraft import console
+from jaxdraft.data.packing import RowPlan
 from jaxdraft.data.schedule import PlannedStep
 from jaxdraft.models.layers import Weights
 from jaxdraft.optim.optimizers import lmo
 from jaxdraft.optim.orthogonalize import Orthogonalize
 from jaxdraft.train.step import Step, Sums
-from jaxdraft.data.packing import RowPlan
-from collections.abc import Callable
 
 # How many batches make the "much larger batch".
 _BATCHES = 8
@@ -101,9 +101,7 @@ class Estimator:
 
     def _gradient(self, weights: Weights, rows: np.ndarray) -> tuple[Weights, float]:
         gradients, totals = self._reduce(weights, self.sums(weights, rows))
-        matrices = {
-            name: gradients[name] for name, role in self.step.roles.items() if role == "matrix"
-        }
+        matrices = {name: gradients[name] for name, role in self.step.roles.items() if role == "matrix"}
         return matrices, self.step.objective.figures(jax.device_get(totals))["loss"]
 
     @functools.cached_property

@@ -4,10 +4,9 @@ While the devices work on one microbatch, the next is being copied to them, and 
 """
 
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import grain
@@ -17,20 +16,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from jaxdraft import timing
+from jaxdraft.config.training import RowsSettings
 from jaxdraft.data.batches import Collator, HostBatch, Row, RowReader, row_bytes
 from jaxdraft.data.codecs import Codec
-from jaxdraft.data.dataset import FeatureInfo
-from jaxdraft.data.schedule import cut_for_rows, usable_samples
-from jaxdraft.config.training import RowsSettings
 from jaxdraft.data.dataset import Skips
 from jaxdraft.data.packing import pack, seeded, shuffle_rows
-from jaxdraft.storage.inputs import open_features
-from jaxdraft.drafters.objective import Frozen
-from jaxdraft.models.layers import Weights
+from jaxdraft.data.schedule import cut_for_rows, usable_samples
 from jaxdraft.sharding import AXIS
-from jaxdraft.train.memory import Compiled, compile_to_fit
-from jaxdraft.train.step import Programs, Step, Sums
+from jaxdraft.storage.inputs import open_features
 
 _MOST_ROWS_AHEAD = 16
 _FEWEST_READERS = 4

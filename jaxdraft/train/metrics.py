@@ -127,9 +127,7 @@ class Monitor:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with console.progress(
-            "training", self.schedule.last_step, self.schedule.start.step
-        ) as advance:
+        with console.progress("training", self.schedule.last_step, self.schedule.start.step) as advance:
             self._advance, self._clock = advance, time.perf_counter()
             yield
 

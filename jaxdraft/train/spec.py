@@ -17,8 +17,8 @@ from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
 from jaxdraft.config.training import OptimizerSettings, RecipeSettings, StepSettings, TrainSettings
-from jaxdraft.data.dataset import FeatureInfo, FeatureSet, SampleIndex, Skips
-from jaxdraft.data.packing import RowPlan, Segments
+from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Skips
+from jaxdraft.data.packing import Segments
 from jaxdraft.data.schedule import (
     DataSchedule,
     Grouping,
@@ -28,7 +28,6 @@ from jaxdraft.data.schedule import (
     cut_for_rows,
     plan_schedule,
 )
-from jaxdraft.data.views import RotationFeatures
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, HostWeights
 from jaxdraft.drafters.families import config_in_manifest, family_named, family_of, new_drafter
@@ -50,7 +49,6 @@ from jaxdraft.train import memory, metrics
 from jaxdraft.train.bst import apply_rule, is_warm_start
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 from jaxdraft.train.step import Step
-
 
 _MIX = "the mix"
 
@@ -148,7 +146,7 @@ class RunPlan(RunSpec[Recipe]):
         return self
 
     @property
-    def features(self) -> FeatureSet | None:
+    def features(self) -> FeatureDataset | None:
         return self.data.features
 
     @property
@@ -159,7 +157,9 @@ class RunPlan(RunSpec[Recipe]):
         return self.schedule_from(start)
 
 
-def resolve(settings: Any, target: Any, paths: Any, run: Any, devices: int, skips: Skips, opened: Any = None) -> Any:
+def resolve(
+    settings: Any, target: Any, paths: Any, run: Any, devices: int, skips: Skips, opened: Any = None
+) -> Any:
     if paths or opened:
         return plan_run(settings, target, devices, skips, opened)
     spec = specify_run(settings, target)
@@ -185,7 +185,7 @@ def plan_run(
 
     settings, index = spec.settings, data.samples.index
     split = choose_split(settings, data, recorded)
-    if isinstance(data.features, RotationFeatures):  # Its budget may hold only some of the held-out samples.
+    if data.features is not None:  # A rotation's budget may hold only some of the held-out samples.
         split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
     idle_segments = recorded is not None and recorded.get(manifest.IDLE_SEGMENTS, True)
     segments = cut_for_rows(index, split.training, settings, spec.config.reach, idle_segments)
@@ -293,7 +293,7 @@ def _given_draft_ids(
     return given
 
 
-def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: FeatureSet) -> Manifest:
+def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: FeatureDataset) -> Manifest:
     """Raises if the folder holds another run. What format version 1 did not record is taken as it is."""
     settings, split, data = plan.settings, plan.split, plan.data
     folder, resuming = settings.save_path, RUN.holds(settings.save_path)
@@ -339,7 +339,7 @@ def require_same_run(plan: RunPlan[TrainSettings], head: TargetHead) -> None:
 
 
 def _mix(data: OpenInputs) -> Manifest:
-    sizes = [len(part.index.lengths) for part in data.parts]
+    sizes = [len(part) for part in data.parts]
     weights = [each.weight for each in data.inputs if each.weight is not None]
     return {
         "--data-weights": weights,

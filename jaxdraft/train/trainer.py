@@ -4,33 +4,50 @@ import functools
 import importlib.metadata
 import math
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import yaml
-from jax.sharding import Mesh
-from jaxtyping import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int
 
 from jaxdraft import console, files, timing
+from jaxdraft.backends.checks import check_features
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.online import live_features
 from jaxdraft.config.training import TrainSettings
-from jaxdraft.data.batches import Row, RowReader
-from jaxdraft.data.dataset import FeatureSet, Skips
-from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position
-from jaxdraft.data.views import RotationFeatures
-from jaxdraft.devices.hosts import free_device_bytes
+from jaxdraft.data.batches import Row, RowReader, row_layout
+from jaxdraft.data.dataset import FeatureDataset, Skips
+from jaxdraft.data.schedule import (
+    DataSchedule,
+    PlannedStep,
+    Position,
+    microbatches,
+)
+from jaxdraft.devices.hosts import free_device_bytes, start_devices
 from jaxdraft.devices.profiler import Profiler
 from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
-from jaxdraft.drafters.families import family_of
-from jaxdraft.drafters.objective import freeze
+from jaxdraft.drafters.objective import Frozen, freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import read_target_config
+from jaxdraft.models.teacher import TargetHead, read_target_head
 from jaxdraft.report.page import write_report
+from jaxdraft.runs.checkpoint import (
+    Checkpoint,
+    Checkpointer,
+    Snapshot,
+    State,
+    Unusable,
+    find_checkpoint,
+    repair_manifest,
+)
 from jaxdraft.runs.folder import (
     BUDGET,
     PROFILE,
@@ -42,57 +59,15 @@ from jaxdraft.runs.folder import (
     training_folder,
 )
 from jaxdraft.runs.logs import Log, Record, open_log, read_metrics
-from jaxdraft.runs.manifest import Manifest
-from jaxdraft.runs.split import HELD_OUT_SET, record_seen, validation_sets
-from jaxdraft.sharding import barrier
-from jaxdraft.storage import vocabulary
-from jaxdraft.storage.inputs import OpenInputs
+from jaxdraft.runs.manifest import CONTROL, Manifest, compare_recipes, last_step_to_keep
+from jaxdraft.runs.split import record_seen, validation_sets
+from jaxdraft.sharding import AXIS, barrier
+from jaxdraft.storage.inputs import OpenInputs, no_states
 from jaxdraft.train import memory, metrics
 from jaxdraft.train.estimates import Estimator
+from jaxdraft.train.loader import feed
 from jaxdraft.train.metrics import Monitor, Pruning
 from jaxdraft.train.signals import Interruption, interruptible
-
-
-from contextlib import ExitStack
-from pathlib import Path
-from typing import cast
-
-import grain
-import jax
-import numpy as np
-
-from jaxdraft import files, timing
-from jaxdraft.backends.checks import check_features
-from jaxdraft.backends.client import Server
-from jaxdraft.backends.online import live_features
-from jaxdraft.config.training import RowsSettings, TrainSettings
-from jaxdraft.data.batches import RowReader
-from jaxdraft.data.dataset import FeatureSet, Skips
-from jaxdraft.data.packing import pack, seeded, shuffle_rows
-from jaxdraft.data.schedule import cut_for_rows, usable_samples
-from jaxdraft.data.views import Mix, RotationFeatures
-from jaxdraft.devices.hosts import start_devices
-from jaxdraft.errors import UserError
-from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import TargetHead, read_target_head
-from jaxdraft.runs.folder import RUN
-from jaxdraft.sharding import barrier
-from jaxdraft.storage.inputs import OpenInputs, no_states, open_features
-from jaxdraft.storage.prepared import Prepared
-
-
-import itertools
-from collections.abc import Generator, Iterable, Sequence
-import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Int
-from jaxdraft.data.batches import row_layout
-from jaxdraft.data.schedule import microbatches
-from jaxdraft.drafters.objective import Frozen
-from jaxdraft.sharding import AXIS
-from jaxdraft.runs.checkpoint import Checkpoint, Checkpointer, Snapshot, State, Unusable, find_checkpoint, repair_manifest
-from jaxdraft.runs.manifest import CONTROL, compare_recipes, last_step_to_keep
-from jaxdraft.train.loader import feed
 from jaxdraft.train.spec import RunPlan, RunSpec, drafter_kernel, plan_run, run_manifest, vocabulary_entry
 from jaxdraft.train.step import Programs, Step, Sums
 from jaxdraft.train.validation import Validator
@@ -118,12 +93,16 @@ def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None
         barrier("manifest repaired")
         plan = plan_run(settings, target, mesh.size, skips, data)
         features, head = _features(plan), read_target_head(settings.target)
-        _check(plan, features, head, greedy)
+        parts = features.parts_to_check()
+        for part, each in zip(parts, plan.data.inputs, strict=False):
+            check_features(part, target, head, greedy, each.name if len(parts) > 1 else "")
         _run(plan, mesh, head, features, skips)
     return settings.save_path
 
 
-def _run(plan: RunPlan[TrainSettings], mesh: Mesh, head: TargetHead, features: FeatureSet, skips: Skips) -> None:
+def _run(
+    plan: RunPlan[TrainSettings], mesh: Mesh, head: TargetHead, features: FeatureDataset, skips: Skips
+) -> None:
     """A new folder is claimed only once all is ready for step 1, so a refusal fixes no setting."""
     settings, folder, leads = plan.settings, plan.settings.save_path, jax.process_index() == 0
     manifest = run_manifest(plan, head, features)
@@ -138,9 +117,7 @@ def _run(plan: RunPlan[TrainSettings], mesh: Mesh, head: TargetHead, features: F
     restored = checkpointer.restore(*abstract, last_step_to_keep(settings))
     schedule = _resume(plan, restored.checkpoint) if restored else plan.data_schedule
     unscored = restored is not None and _lacks_validation(plan, restored.checkpoint, schedule)
-    count = len(schedule.step_ends)
-    if isinstance(features, RotationFeatures):
-        count = features.steps_at_hand(schedule)
+    count = schedule.steps_at_hand(features)
     if not (count or unscored):
         if restored and not len(schedule.step_ends):
             console.note(f"{folder} is trained already. A larger --epochs or --max-steps goes on.")
@@ -179,10 +156,12 @@ def _run(plan: RunPlan[TrainSettings], mesh: Mesh, head: TargetHead, features: F
         trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest)
         if restored and unscored:
             with interruptible() as interruption, checkpointer.rescuing():
-                checkpointer.conclude(restored.checkpoint, trainer.validate(state, schedule.start.step, interruption))
+                checkpointer.conclude(
+                    restored.checkpoint, trainer.validate(state, schedule.start.step, interruption)
+                )
         if count:
             trainer.run(state, count)
-        skips.report(len(features.index.lengths))
+        skips.report(len(features))
         if leads and count == len(schedule.step_ends):
             _record_end(plan, schedule, step)
 
@@ -207,7 +186,9 @@ class Trainer:
         settings, monitor, checkpointer = self.plan.settings, self.monitor, self.checkpointer
         schedule, estimator = monitor.schedule, self._estimator()
         steps = schedule.steps()[:count]
-        profiler = Profiler(settings.save_path / PROFILE, settings.profiled, settings.profiler_port, self._all_programs())
+        profiler = Profiler(
+            settings.save_path / PROFILE, settings.profiled, settings.profiler_port, self._all_programs()
+        )
 
         def latest() -> Snapshot | None:
             """The steps after the last that changed the weights are left for the resumed run to try again."""
@@ -232,7 +213,9 @@ class Trainer:
                         sums = self.sums(state.weights, step.rows, monitor.timed(fed), monitor.queued)
                         if checkpointer:
                             checkpointer.check()
-                    state, outcome = self._programs(step.rows).apply(state, sums, np.float32(step.learning_rate))
+                    state, outcome = self._programs(step.rows).apply(
+                        state, sums, np.float32(step.learning_rate)
+                    )
                     del sums  # The next step's need the room.
                 monitor.dispatched(step, outcome)
 
@@ -254,7 +237,11 @@ class Trainer:
         return closing(feed(self.monitor.reader, numbers, mesh, self.plan.settings.prefetch_gib))
 
     def sums(
-        self, weights: Weights, rows: Int[np.ndarray, "rows"], fed: Iterator[Row[Array]], queued: Callable[[Array], object]
+        self,
+        weights: Weights,
+        rows: Int[np.ndarray, "rows"],
+        fed: Iterator[Row[Array]],
+        queued: Callable[[Array], object],
     ) -> Sums:
         by_step = self._step.objective.step_weights(self.monitor.schedule.rows.select(rows).targets.sum(0))
         numbers = microbatches(rows, self._step.mesh.size)
@@ -266,14 +253,18 @@ class Trainer:
             return None
         return self.monitor.validated(step, self.validator(state.weights, lambda: interruption.check(step)))
 
-    def _save(self, state: State, step: PlannedStep, due: bool, final: bool, interruption: Interruption) -> None:
+    def _save(
+        self, state: State, step: PlannedStep, due: bool, final: bool, interruption: Interruption
+    ) -> None:
         """A loss that has only just exploded may yet recover, so it ends only a `final` step."""
         snapshot = self._snapshot(state, Position(step.number, step.end))
         if snapshot.diverged and not final:
             console.warn(f"step {step.number:,} is not saved, because {snapshot.diverged}")
         elif self.checkpointer:
             checkpoint = self.checkpointer.save(snapshot)
-            self.checkpointer.conclude(checkpoint, self.validate(state, step.number, interruption) if due else None)
+            self.checkpointer.conclude(
+                checkpoint, self.validate(state, step.number, interruption) if due else None
+            )
 
     def _snapshot(self, state: State, position: Position) -> Snapshot:
         notes = {"manifest": self.manifest} | self.monitor.pruning.notes()
@@ -282,12 +273,14 @@ class Trainer:
     def _widen(self, number: int) -> None:
         """Each row length keeps its chunks, which were sized for the exact step."""
         keep = self.monitor.pruning.keep_at(number)
-        if keep <= self._step.objective.keep or not self.checkpointer:
+        if all(keep <= each.step.objective.keep for each in self.compiled):
             return
         with self.monitor.paused(), timing.stage("compiling"):
             console.log(f"step {number:,}: live drafts did not fit, so --ttt-keep widens to {keep:g}")
             self.compiled = [
-                memory.compile_to_fit(each.step.keeping(keep), each.row_length, self.plan.info, self.free, False)
+                memory.compile_to_fit(
+                    each.step.keeping(keep), each.row_length, self.plan.info, self.free, False
+                )
                 for each in self.compiled
             ]
 
@@ -336,7 +329,10 @@ def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
         states = (jax.random.normal(key, *part) for part in (layout.aux_states, layout.last_state))
         return Row(positions % config.vocab_size, used, positions * used, used.astype(jnp.int32), *states)
 
-    numbers, by_step = microbatches(np.arange(mesh.size), mesh.size), np.ones(step.objective.steps, np.float32)
+    numbers, by_step = (
+        microbatches(np.arange(mesh.size), mesh.size),
+        np.ones(step.objective.steps, np.float32),
+    )
     sums = programs.sums(state.weights, frozen, numbers, iter([rows()]), by_step)
     return float(programs.apply(state, sums, np.float32(0))[1].gradient_norm)
 
@@ -345,12 +341,12 @@ def _compile(spec: RunSpec[TrainSettings], step: Step, row_length: int, free: fl
     return memory.compile_or_refuse(step, row_length, spec.info, free, spec.settings.chunk_size is None)
 
 
-def _features(plan: RunPlan[TrainSettings]) -> FeatureSet:
+def _features(plan: RunPlan[TrainSettings]) -> FeatureDataset:
     settings, folder, data = plan.settings, plan.settings.save_path, plan.data
     for each, part in zip(data.inputs, data.parts, strict=True):
-        if isinstance(part, Prepared) and not (settings.online or data.features):
+        if part.features is None and not (settings.online or data.features):
             raise no_states(each.path)
-        if settings.online and not isinstance(part, Prepared):
+        if settings.online and part.features is not None:
             raise UserError(f"{each.name} holds features, and --online makes them. Leave one of the two out.")
     return data.features or live_features(
         [each.path for each in data.inputs],
@@ -362,18 +358,6 @@ def _features(plan: RunPlan[TrainSettings]) -> FeatureSet:
         RUN.read(folder).get(CONTROL) if RUN.holds(folder) else None,
         settings.attention,
     )
-
-
-def _check(
-    plan: RunPlan[TrainSettings], features: FeatureSet, head: TargetHead, greedy: bool
-) -> None:
-    """Each input by itself, since a few samples of all would miss a small one."""
-    if isinstance(features, Mix):
-        for each, part in zip(plan.data.inputs, features.parts, strict=True):
-            check_features(cast(FeatureSet, part), plan.target, head, greedy, each.name)
-    else:
-        for stored in features.stores[-1:] if isinstance(features, RotationFeatures) else [features]:
-            check_features(stored, plan.target, head, greedy)
 
 
 def _resume(plan: RunPlan[TrainSettings], checkpoint: Checkpoint) -> DataSchedule:

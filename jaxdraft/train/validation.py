@@ -5,7 +5,6 @@ same way holds those very draws, and the next draft token is judged after the on
 it is exact. For any other reply the draw is made anew, and the next is judged after the stored token.
 """
 
-import copy
 import dataclasses
 import functools
 import math
@@ -26,13 +25,13 @@ from jaxdraft import console
 from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.config.training import RowSettings, StepSettings
 from jaxdraft.data.batches import NO_ROW, Row, RowReader, row_layout
-from jaxdraft.data.dataset import FeatureInfo, FeatureSet, Skips
+from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Skips
 from jaxdraft.data.packing import pack, seeded
 from jaxdraft.data.schedule import cut_for_rows, microbatches
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
 from jaxdraft.decode.sampling import truncated
 from jaxdraft.devices.programs import compile_for
-from jaxdraft.drafters.config import DrafterConfig, cast_weights
+from jaxdraft.drafters.config import cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Totals
 from jaxdraft.errors import UserError
@@ -177,7 +176,7 @@ class Validator:
         settings: StepSettings,
         objective: Objective,
         mesh: Mesh,
-        features: FeatureSet,
+        features: FeatureDataset,
         sets: Mapping[str, np.ndarray],
         skips: Skips,
         head: Float[np.ndarray, "vocab target"],
@@ -269,14 +268,20 @@ class Validator:
                 continue
             if sample not in split:
                 split[sample] = jax.tree.map(functools.partial(_nothing, size), positions)
-            for gathered, part in zip(jax.tree.leaves(split[sample]), jax.tree.leaves(positions), strict=True):
+            for gathered, part in zip(
+                jax.tree.leaves(split[sample]), jax.tree.leaves(positions), strict=True
+            ):
                 span = gathered[start : start + len(chosen)]
                 np.maximum(span, part, out=span)
 
     def _walks(self, sample: int, positions: _Positions) -> list[Drafts]:
         """At a temperature there are two: with new draws, and with the reply's tokens for draws."""
         probabilities = positions.probabilities
-        kinds = [probabilities.drawn(self._settings.seed, sample), probabilities.replayed()] if probabilities else [positions.hits]
+        kinds = (
+            [probabilities.drawn(self._settings.seed, sample), probabilities.replayed()]
+            if probabilities
+            else [positions.hits]
+        )
         return [walk(hits[:, : self._drafted], positions.loss_mask, sample) for hits in kinds]
 
 
@@ -340,5 +345,3 @@ def acceptance_probabilities(
     judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
     of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
     return AcceptanceProbabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
-
-

@@ -206,7 +206,7 @@ def test_data_without_a_supervised_token_is_an_error(jaxdraft, tmp_path):
 def test_a_step_that_does_not_fit_is_refused_before_it_runs(jaxdraft, store, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxdraft.train.trainer.free_device_bytes", lambda: 100_000)
     printed = jaxdraft(*command(store, tmp_path / "run"), code=2).err
-    assert "If a server still holds the cards" in printed and "--draft-vocab-size" in printed
+    assert "If a server still holds the GPUs" in printed and "--draft-vocab-size" in printed
     assert not (tmp_path / "run").exists()
 
 

@@ -12,7 +12,7 @@ from jaxdraft.cli.main import main
 from jaxdraft.data.schedule import PlannedStep
 from jaxdraft.export.load import load_drafter
 from jaxdraft.optim.orthogonalize import orthogonalize
-from jaxdraft.runs.history import read_trained
+from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.train import estimates
 from tests.support import training
@@ -98,7 +98,7 @@ def test_the_estimates_follow_their_formulas():
     sizes = [9.0, 1, 2, 3, 4, 5, 6, 2]
     step = SimpleNamespace(orthogonalize=lambda matrices: jax.tree.map(jnp.sign, matrices))
     plan = SimpleNamespace(select=lambda rows: SimpleNamespace(targets=np.array([[100]])))
-    estimator = estimates.Estimator(SimpleNamespace(step=step, reader=SimpleNamespace(plan=plan)), 1, [])
+    estimator = estimates.Estimator(step, plan, None, 1, [])
     estimator._gradient = lambda weights, batch: ({"w": sizes[batch] * weights["w"]}, batch)
     planned = [PlannedStep(number, (number - 1) % 8, 0, 0) for number in range(9)]
     assert estimator({"w": unit / 4}, {"w": unit}, planned, 0) == pytest.approx(

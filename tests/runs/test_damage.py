@@ -7,8 +7,8 @@ import pytest
 
 from jaxdraft import files
 from jaxdraft.errors import UserError
+from jaxdraft.runs.checkpoint import checkpoints_of, read_trained
 from jaxdraft.runs.folder import read_budget
-from jaxdraft.runs.history import checkpoints_of, read_trained
 from tests.support.training import assert_same_run, command, steps
 
 

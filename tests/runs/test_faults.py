@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as orbax
 
 from jaxdraft.data.batches import Collator
 from jaxdraft.errors import UserError
-from jaxdraft.runs.history import read_trained
+from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.train.validation import Validator
 from tests.support.training import assert_same_run, command, steps
 

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from jaxdraft import files
 from jaxdraft.data.dataset import Skips
 from jaxdraft.runs import manifest
+from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.runs.folder import RUN
-from jaxdraft.runs.history import read_trained
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.storage.inputs import open_features
 from tests.support import parity, training
@@ -109,7 +109,7 @@ def test_a_new_folder_is_locked_before_anything_is_planned(jaxdraft, store, tmp_
         with files.locked(tmp_path / "run"):
             raise AssertionError("a second command got in")
 
-    monkeypatch.setattr("jaxdraft.jobs.train.resolve", second_command)
+    monkeypatch.setattr("jaxdraft.train.trainer.plan_run", second_command)
     assert "Another jaxdraft process" in jaxdraft(*command(store, tmp_path / "run"), code=2).err
 
 

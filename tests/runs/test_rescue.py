@@ -6,10 +6,10 @@ import pytest
 
 from jaxdraft import files
 from jaxdraft.errors import UserError
-from jaxdraft.runs.history import History, checkpoints_of, read_trained
+from jaxdraft.runs.checkpoint import Checkpointer, checkpoints_of, read_trained
 from jaxdraft.runs.logs import read_metrics
-from jaxdraft.train.loader import Stepper
 from jaxdraft.train.signals import Interruption
+from jaxdraft.train.trainer import Trainer
 from tests.support.training import assert_same_run, command, steps
 
 
@@ -23,7 +23,7 @@ def test_any_path_holds_a_run(jaxdraft, store, reference, tmp_path, name):
 
 
 def fail_in_step(patch, number, error):
-    sums, begun = Stepper.sums, []
+    sums, begun = Trainer.sums, []
 
     def failing(self, *arguments):
         begun.append(None)
@@ -31,7 +31,7 @@ def fail_in_step(patch, number, error):
             raise error
         return sums(self, *arguments)
 
-    patch.setattr(Stepper, "sums", failing)
+    patch.setattr(Trainer, "sums", failing)
 
 
 @pytest.mark.parametrize("error", [UserError("the server is gone"), RuntimeError("the server is gone")])
@@ -50,7 +50,7 @@ def test_an_error_between_checkpoints_saves_first(jaxdraft, store, reference, tm
 
 
 def test_the_lock_is_held_until_a_save_has_ended(jaxdraft, store, tmp_path, monkeypatch):
-    wait, held = History.wait, []
+    wait, held = Checkpointer.wait, []
 
     def watched(self):
         wait(self)
@@ -58,7 +58,7 @@ def test_the_lock_is_held_until_a_save_has_ended(jaxdraft, store, tmp_path, monk
             pass
         held.append([checkpoint.step for checkpoint in checkpoints_of(tmp_path)])
 
-    monkeypatch.setattr(History, "wait", watched)
+    monkeypatch.setattr(Checkpointer, "wait", watched)
     fail_in_step(monkeypatch, 3, KeyboardInterrupt())
     jaxdraft(*command(store, tmp_path, "--checkpoint-steps", 2), code=130)
     assert held[-1] == [2]

@@ -46,7 +46,8 @@ def run(arguments, folder, moment=None, delay=0.0):
 
 if __name__ == "__main__":
     root, count, arguments = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
-    importlib.import_module("jaxdraft.jobs.train")
+    importlib.import_module("jaxdraft.jobs")
+    importlib.import_module("jaxdraft.train.trainer")
     total, seeded = run(arguments, root / "whole"), random.Random(0)
     for number in range(count):
         moment = int((number + seeded.random()) / count * total)

@@ -15,7 +15,6 @@ from jaxdraft.config.arguments import parse_command
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.data.schedule import Position
-from jaxdraft.data.views import RotationFeatures
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.pipeline.run import run
 from jaxdraft.runs.folder import BUDGET, CHECKPOINTS, RUN
@@ -68,9 +67,9 @@ class Rig:
         for backend in (BuiltinBackend, VllmBackend):
             patch.setattr(backend, "hidden_states", lambda *given: _hidden_states(self, *given))
             patch.setattr(backend, "probe", lambda own: probe_record(_example(own, probe_sample(own.config))))
-        patch.setattr("jaxdraft.jobs.train.Session.train", lambda session, _: self._train(session))
-        patch.setattr("jaxdraft.jobs.train.check_features", lambda *_: None)
-        patch.setattr("jaxdraft.jobs.train.start_devices", lambda _: SimpleNamespace(size=self.devices))
+        patch.setattr("jaxdraft.train.trainer._run", self._train)
+        patch.setattr("jaxdraft.train.trainer.check_features", lambda *_: None)
+        patch.setattr("jaxdraft.train.trainer.start_devices", lambda _: SimpleNamespace(size=self.devices))
         patch.setattr("jaxdraft.pipeline.rotation.jax", SimpleNamespace(device_count=lambda: self.devices))
         patch.setattr(
             "jaxdraft.pipeline.rotation._saved_position", lambda settings: _position(settings.save_path)
@@ -91,17 +90,17 @@ class Rig:
             self.lives = np.inf
             raise Killed
 
-    def _train(self, session):
-        settings, schedule, features = session.plan.settings, session.schedule, session.features
+    def _train(self, plan, _, head, features, skips):
+        settings = plan.settings
         folder, start = settings.save_path, _position(settings.save_path)
-        manifest = run_manifest(session.plan, session.ends, features)
+        manifest = run_manifest(plan, head, features)
         if (settings.max_steps or np.inf) < start.step:
             raise UserError("beyond this command's --max-steps")
-        data_schedule = schedule.from_position(settings, start)
-        count = features.steps_at_hand(data_schedule) if isinstance(features, RotationFeatures) else None
+        data_schedule = plan.schedule_from(start)
+        count = data_schedule.steps_at_hand(features)
         RUN.write(folder, manifest)
-        reader = RowReader(features, data_schedule.rows, 160, session.skips)
-        held = [(n, 0, features.index.lengths[n]) for n in schedule.split.validation.tolist()]
+        reader = RowReader(features, data_schedule.rows, 160, skips)
+        held = [(n, 0, features.index.lengths[n]) for n in plan.split.validation.tolist()]
         validation = [isinstance(each, Example) and _sum(vars(each).values()) for each in features.read(held)]
         (folder / "validation").write_text(json.dumps(validation))
         self.starts += bool(data_schedule.steps()[:count])

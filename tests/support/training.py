@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from jaxdraft.runs.history import History, read_trained
+from jaxdraft.runs.checkpoint import Checkpointer, read_trained
 from jaxdraft.runs.logs import read_metrics
 from tests.support import parity
 from tests.support.paths import PARITY
@@ -54,7 +54,7 @@ def finish(process, code=0):
 
 @contextmanager
 def dying_after_a_save(monkeypatch):
-    save = History.save
+    save = Checkpointer.save
 
     def save_and_die(self, *arguments):
         save(self, *arguments)
@@ -62,7 +62,7 @@ def dying_after_a_save(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(History, "save", save_and_die)
+        patch.setattr(Checkpointer, "save", save_and_die)
         yield
 
 
