@@ -40,4 +40,4 @@ def read_budget(run: Path) -> dict[str, Any]:
     try:
         return files.verified(files.read_json(path), path, required=version > 1)
     except DamagedFile as error:
-        raise UserError(f"{error} Run the command of {run} again to mend it.") from None
+        raise UserError(f"{error} Run the command of {run} again to repair it.") from None

@@ -58,7 +58,7 @@ def read_ahead(
     lengths: Int[np.ndarray, "microbatches"],
     budget: float,
 ) -> grain.DatasetIterator:
-    """The rows in order. Whatever the budget in bytes, a microbatch is ahead, and each device has a reader."""
+    """The rows in order. Whatever the byte budget, a microbatch is ahead and each device has a reader."""
     numbers, devices = microbatches.ravel().tolist(), microbatches.shape[1]
     fitting = budget // row_bytes(int(lengths.max()), collator.reader.features.info)
     ahead = int(max(min(fitting, _MOST_ROWS_AHEAD), devices))

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxdraft import console, files, hub
-from jaxdraft.backhead.base import source_info
-from jaxdraft.backhead.online import LiveFeatures
+from jaxdraft.backends.base import source_info
+from jaxdraft.backends.online import LiveFeatures
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS

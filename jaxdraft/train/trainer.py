@@ -95,7 +95,7 @@ def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None
         features, head = _features(plan), read_target_head(settings.target)
         parts = features.parts_to_check()
         for part, each in zip(parts, plan.data.inputs, strict=False):
-            check_features(part, target, head, greedy, each.name if len(parts) > 1 else "")
+            check_features(part, target, head, greedy, each.name if len(parts) > 1 else "the data")
         _run(plan, mesh, head, features, skips)
     return settings.save_path
 

@@ -101,7 +101,7 @@ def test_a_later_validation_set_loses_what_was_trained(tmp_path, capsys):
 def test_a_damaged_list_of_samples_is_refused(tmp_path):
     path = Finished(tmp_path / "first", range(40)).folder / SAMPLES
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(UserError, match=f"{SAMPLES}.*again to mend it"):
+    with pytest.raises(UserError, match=f"{SAMPLES}.*again to repair it"):
         Finished(tmp_path / "second", range(80), continue_from=path.parent)
 
 
