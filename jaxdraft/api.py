@@ -35,7 +35,7 @@ COMMANDS = {
     "extract": Command(commands.ExtractSettings, "jaxdraft.jobs.extract:extract"),
     "inspect": Command(commands.InspectSettings, "jaxdraft.jobs.inspect:show"),
     "plan": Command(commands.PlanSettings, "jaxdraft.pipeline.plan:plan", on_cpu=True),
-    "train": Command(training.TrainSettings, "jaxdraft.jobs.train:train"),
+    "train": Command(training.TrainSettings, "jaxdraft.train.trainer:train"),
     "bst": Command(training.BstSettings, "jaxdraft.train.bst:bst"),
     "export": Command(commands.ExportSettings, "jaxdraft.jobs.export:export", on_cpu=True),
     "eval": Command(commands.EvalSettings, "jaxdraft.jobs.evaluate:evaluate"),
@@ -105,7 +105,7 @@ def load_drafter(
 
 def open_rows(data_path: str | Path, total_seq_len: int = 8192, **settings: Any) -> "grain.MapDataset":
     """One epoch of packed rows from a feature store or a dump, each a dictionary of NumPy arrays."""
-    from jaxdraft.jobs.train import rows
+    from jaxdraft.train.loader import open_rows as rows
 
     given = settings | {"data_path": data_path, "total_seq_len": total_seq_len}
     return rows(from_keywords(training.RowsSettings, None, given))
