@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,7 +12,7 @@ from jaxdraft.backends.base import Backend, require_prepared_for, source_info, u
 from jaxdraft.data.dataset import Example, Spans
 from jaxdraft.data.views import Concat, FeatureView
 from jaxdraft.errors import BadSample
-from jaxdraft.storage.prepared import Prepared, open_prepared
+from jaxdraft.storage.prepared import Prepared
 
 _SHARE_OF_MEMORY = 1 / 8  # of the host's, for samples that are longer than a row
 
@@ -91,17 +90,3 @@ class LiveFeatures(FeatureView):
 
 def _size(example: Example) -> int:
     return example.aux_states.nbytes + example.last_state.nbytes
-
-
-def live_features(folders, config, boundaries, server, dtype, row_length, probe, attention):  # type: ignore
-    from jaxdraft.backends import BuiltinBackend, VllmBackend
-    from jaxdraft.config.commands import ExtractSettings
-
-    settings = ExtractSettings(
-        target=config.name, dtype=dtype, attention=attention, data_path="-", save_path=Path()
-    )
-    backend = (VllmBackend if server else BuiltinBackend)(settings, boundaries, False)
-    vars(backend)["server"] = server
-    features = LiveFeatures(list(map(open_prepared, folders)), backend, row_length, probe)
-    vars(features)["control"] = features.live_probe
-    return features

@@ -25,7 +25,7 @@ Manifest = dict[str, Any]
 
 DATA, HELD_OUT, IDLE_SEGMENTS, STATES = "the data set", "held out", "idle pieces", "states"
 INPUTS, LEFT_OUT = "inputs", "left out"
-CONTROL = "control"  # the states of a fixed prompt, if the target makes features as they are needed
+PROBE = "control"  # the states of the probe prompt, if the target makes features as they are needed
 
 _SKETCHED_SAMPLES, _DIRECTIONS = 16, 8
 _ROUNDING = "rounding of the states"

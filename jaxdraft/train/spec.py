@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from jaxdraft import console, files, hub
 from jaxdraft.backends.base import source_info
-from jaxdraft.backends.online import LiveFeatures
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
@@ -310,8 +309,8 @@ def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: Featu
         **manifest.record_states(sketch, features),
         **metrics.record(settings),
     }
-    if isinstance(features, LiveFeatures):
-        begun[manifest.CONTROL] = features.control
+    if features.live_probe:
+        begun[manifest.PROBE] = features.live_probe
     if resuming:
         recorded, names = RUN.read(folder), ", ".join(each.name for each in data.inputs)
         manifest.require_same_states(folder, recorded, sketch, features, names)

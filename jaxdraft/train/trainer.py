@@ -5,7 +5,7 @@ import importlib.metadata
 import math
 import platform
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from jaxdraft import console, files, timing
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.checks import check_features
-from jaxdraft.backends.client import Server
-from jaxdraft.backends.online import live_features
+from jaxdraft.backends.online import LiveFeatures
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import Row, RowReader, row_layout
 from jaxdraft.data.dataset import FeatureDataset, Skips
@@ -59,7 +59,7 @@ from jaxdraft.runs.folder import (
     training_folder,
 )
 from jaxdraft.runs.logs import Log, Record, open_log, read_metrics
-from jaxdraft.runs.manifest import CONTROL, Manifest, compare_recipes, last_step_to_keep
+from jaxdraft.runs.manifest import PROBE, Manifest, compare_recipes, last_step_to_keep
 from jaxdraft.runs.split import record_seen, validation_sets
 from jaxdraft.sharding import AXIS, barrier
 from jaxdraft.storage.inputs import OpenInputs, no_states
@@ -86,13 +86,13 @@ def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None
     """
     mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
     target = read_target_config(settings.target)
-    leads = jax.process_index() == 0
-    with files.locked(settings.save_path) if leads else nullcontext():
-        if leads:
+    with ExitStack() as stack:
+        if jax.process_index() == 0:
+            stack.enter_context(files.locked(settings.save_path))
             repair_manifest(settings.save_path)
         barrier("manifest repaired")
         plan = plan_run(settings, target, mesh.size, skips, data)
-        features, head = _features(plan), read_target_head(settings.target)
+        features, head = _features(plan, stack), read_target_head(settings.target)
         parts = features.parts_to_check()
         for part, each in zip(parts, plan.data.inputs, strict=False):
             check_features(part, target, head, greedy, each.name if len(parts) > 1 else "the data")
@@ -341,23 +341,18 @@ def _compile(spec: RunSpec[TrainSettings], step: Step, row_length: int, free: fl
     return memory.compile_or_refuse(step, row_length, spec.info, free, spec.settings.chunk_size is None)
 
 
-def _features(plan: RunPlan[TrainSettings]) -> FeatureDataset:
+def _features(plan: RunPlan[TrainSettings], stack: ExitStack) -> FeatureDataset:
     settings, folder, data = plan.settings, plan.settings.save_path, plan.data
     for each, part in zip(data.inputs, data.parts, strict=True):
         if part.features is None and not (settings.online or data.features):
             raise no_states(each.path)
         if settings.online and part.features is not None:
             raise UserError(f"{each.name} holds features, and --online makes them. Leave one of the two out.")
-    return data.features or live_features(
-        [each.path for each in data.inputs],
-        plan.target,
-        plan.config.boundaries,
-        Server.from_settings(settings, settings.target),
-        settings.dtype,
-        settings.total_seq_len,
-        RUN.read(folder).get(CONTROL) if RUN.holds(folder) else None,
-        settings.attention,
-    )
+    if data.features is not None:
+        return data.features
+    backend = stack.enter_context(backend_for(settings, plan.config.boundaries))
+    probe = RUN.read(folder).get(PROBE) if RUN.holds(folder) else None
+    return LiveFeatures(list(data.prepared.values()), backend, settings.total_seq_len, probe)
 
 
 def _resume(plan: RunPlan[TrainSettings], checkpoint: Checkpoint) -> DataSchedule:
