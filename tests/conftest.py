@@ -35,7 +35,7 @@ _ARRAY_CODE = [
     "models.layers",
     "drafters.eagle3",
     "drafters.blocks",
-    "decode.prefill",
+    "decode.cache",
 ]
 jaxtyping.install_import_hook([f"jaxdraft.{name}" for name in _ARRAY_CODE], "tests.support.shapes.check")
 
