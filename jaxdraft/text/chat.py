@@ -41,7 +41,7 @@ def load_tokenizer(target: str, trust_remote_code: bool) -> Any:
         raise UserError(f"{target} has no tokenizer: neither tokenizer_config.json nor tokenizer.json.")
     own_code = UserError(f"{target} has its own tokenizer code. If you trust it, add --trust-remote-code.")
     # transformers would silently build some other model's tokenizer from the same files.
-    if not trust_remote_code and has_tokenizer_code(target):
+    if not trust_remote_code and _has_tokenizer_code(target):
         raise own_code
     from transformers import AutoTokenizer
 
@@ -55,13 +55,6 @@ def load_tokenizer(target: str, trust_remote_code: bool) -> Any:
         ) from None
     tokenizer.clean_up_tokenization_spaces = False
     return tokenizer
-
-
-def has_tokenizer_code(target: str) -> bool:
-    config = hub.fetch(target, "tokenizer_config.json")
-    classes = config and files.read_json(config).get("auto_map")
-    # In older files, the map lists the tokenizer's classes directly.
-    return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
 
 def open_chat(target: str, settings: ConversationSettings) -> "Chat":
@@ -255,6 +248,13 @@ class Chat:
         if (topic or warning) not in self.said:
             self.said[topic or warning] = warning
             console.warn(warning)
+
+
+def _has_tokenizer_code(target: str) -> bool:
+    config = hub.fetch(target, "tokenizer_config.json")
+    classes = config and files.read_json(config).get("auto_map")
+    # In older files, the map lists the tokenizer's classes directly.
+    return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
 
 def _beyond(head: list[int], whole: list[int]) -> list[int] | None:

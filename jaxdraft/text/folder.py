@@ -31,7 +31,7 @@ from jaxdraft.storage.prepared import (
     write_shard,
 )
 from jaxdraft.storage.tensor_files import shard_path
-from jaxdraft.text.chat import Chat, has_tokenizer_code
+from jaxdraft.text.chat import Chat
 from jaxdraft.text.corpus import Corpus, parsed
 from jaxdraft.text.records import Conversation
 from jaxdraft.text.transcript import Transcript
@@ -75,18 +75,6 @@ def changes(recorded: dict[str, Any], origin: dict[str, Any]) -> list[str]:
     other = [] if is_same else [f"its target was {hub.other_model(*targets)}"]
     # A folder that records no truncations was made with none.
     return other + files.differences(vars(GREEDY) | recorded, known)
-
-
-def split_otherwise(chat: Chat, samples: Iterable[Sample]) -> bool:
-    """Whether another tokenizer made these samples: one has a first prompt in other tokens than `chat`'s."""
-    for sample in samples:
-        stored = sample.token_ids[: sample.loss_mask.argmax()].tolist()
-        if max(stored, default=0) >= len(chat.tokenizer):
-            return True
-        text = chat.tokenizer.decode(stored)
-        if (ids := chat.encode(text)) != stored and chat.tokenizer.decode(ids) == text:
-            return True
-    return False
 
 
 def _digest(text: str) -> str:
@@ -178,12 +166,10 @@ class Folder:
         if not earlier:
             return
         self._refuse_changes()
-        if has_text := "chat_template_digest" in earlier:
+        if "chat_template_digest" in earlier:
             self._origin |= chat_origin(chat())
             self._refuse_changes()
         self._sound = _sound_shards(self._path, earlier)
-        if has_text and earlier["version"] == 1 and has_tokenizer_code(settings.target):
-            self._doubt_the_tokenizer()
 
     def confirm(self) -> dict[str, int] | None:
         """The counts, if the folder is finished and needs no shard."""
@@ -248,19 +234,6 @@ class Folder:
         shards = {number: self._sound[path] for number, path in enumerate(paths) if path in self._sound}
         size = self.conversations_a_shard
         return not all_agree(shards, size, self._corpus, self._settings, self._chat)
-
-    def _doubt_the_tokenizer(self) -> None:
-        """Version 1 may have been written with a stand-in for the tokenizer's own code."""
-        first = next(iter(self._sound.values()), None)
-        if first is not None and split_otherwise(self._chat(), map(first.sample, range(len(first)))):
-            raise UserError(
-                f"{self._path} was made with another tokenizer than the target's own, as happened without "
-                "--trust-remote-code. Choose another --save-path, and make its features again too."
-            )
-        console.warn(
-            f"{self._path} has format version 1, which does not record the tokenizer. If it was made without "
-            "--trust-remote-code, its tokens are wrong: choose another --save-path."
-        )
 
     def _paths(self, total: int) -> list[Path]:
         return [shard_path(self._path, number) for number in range(-(-total // self.conversations_a_shard))]
