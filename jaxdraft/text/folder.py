@@ -1,15 +1,10 @@
-"""What prepared data is made from. A folder records this, and a rerun must bring the same.
-
-Whether today's rules make the samples that an earlier release stored, from the same records.
-
-The folder that `prepare` writes: what earlier runs left in it, whether that holds, and what it lacks.
-"""
+"""The folder that `prepare` writes: what it is made from, what earlier runs left, and what it lacks."""
 
 import hashlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,102 +29,7 @@ from jaxdraft.storage.tensor_files import shard_path
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.corpus import Corpus, parsed
 from jaxdraft.text.records import Conversation
-from jaxdraft.text.transcript import Transcript
-
-_SETTINGS = ("max_samples", "regenerate", "missing_replies", "max_new_tokens", "seed")
-_SINCE_VERSION_2 = {"subset", "split", "tokenizer_class", "tokenizer_vocabulary_digest"}
-# Tokenizers of one vocabulary can differ in how they split these.
-_PROBE = "It's 1234567.89, WE'LL see:\n\n\t  naïve  camelCase_name(x)=>{} 潮汐表 Прилив 🌊"
-
-
-def input_origin(settings: PrepareSettings, corpus: Corpus, input_digest: str) -> dict[str, Any]:
-    template = settings.read_chat_template()
-    return {
-        "target": hub.full_name(settings.target),
-        "subset": corpus.subset,
-        "split": corpus.split,
-        "input_digest": input_digest,
-        "chat_template": template and _digest(template),
-        "chat_template_kwargs": json.dumps(settings.template_options(), sort_keys=True),
-        **vars(settings.sampling),
-    } | {name: getattr(settings, name) for name in _SETTINGS}
-
-
-def chat_origin(chat: Chat) -> dict[str, Any]:
-    """Input that is already tokenized does not depend on this."""
-    tokenizer = chat.tokenizer
-    vocabulary = sorted((number, str(token)) for token, number in tokenizer.get_vocab().items())
-    ends = [tokenizer.bos_token_id, tokenizer.eos_token_id]
-    return {
-        "chat_template_digest": _digest(chat.source),
-        "tokenizer_class": type(tokenizer).__name__,
-        "tokenizer_vocabulary_digest": _digest(json.dumps([vocabulary, ends, chat.encode(_PROBE)])),
-    }
-
-
-def changes(recorded: dict[str, Any], origin: dict[str, Any]) -> list[str]:
-    """A target may have moved; its weights and the digests tell whether it is still the same."""
-    known = {key: value for key, value in origin.items() if key in recorded or key not in _SINCE_VERSION_2}
-    targets = recorded["target"], known.pop("target")
-    is_same = hub.same_model(*targets, recorded.get(hub.FINGERPRINT, ""))
-    other = [] if is_same else [f"its target was {hub.other_model(*targets)}"]
-    # A folder that records no truncations was made with none.
-    return other + files.differences(vars(GREEDY) | recorded, known)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def all_agree(
-    shards: dict[int, Shard], size: int, corpus: Corpus, settings: PrepareSettings, chat: Callable[[], Chat]
-) -> bool:
-    """`shards` go by their numbers, and each is made of `size` records."""
-    records = itertools.islice(corpus.records(), settings.max_samples)
-    for number in range(max(shards, default=-1) + 1):
-        entries = [parsed(record)[0] for _, record in itertools.islice(records, size)]
-        if (shard := shards.get(number)) is not None and not _is_made_of(shard, entries, settings, chat):
-            return False
-    return True
-
-
-def _is_made_of(
-    shard: Shard, entries: Iterable[object], settings: PrepareSettings, chat: Callable[[], Chat]
-) -> bool:
-    stored, made = list(map(shard.sample, range(len(shard)))), list[Sample]()
-    for entry in entries:
-        if isinstance(entry, Sample):
-            made.append(entry)
-        elif isinstance(entry, Conversation):
-            transcript = Transcript(chat(), entry, settings.regenerate, settings.missing_replies == "drop")
-            made += _replayed(transcript, stored[len(made) :], chat())
-    return list(map(_content, made)) == list(map(_content, stored))
-
-
-def _replayed(transcript: Transcript, stored: list[Sample], chat: Chat) -> list[Sample]:
-    """The stored replies stand in for the target. It refused a prompt that has none."""
-    ends = {*chat.end_token_ids, *chat.tokenizer.all_special_ids}
-    try:
-        while (prompt := transcript.advance()) is not None:
-            sample = next(iter(stored[len(transcript.samples) :]), None)
-            if sample is None or not (reply := _reply_to(prompt, sample)):
-                transcript.close()
-                break
-            transcript.answer(reply, finished=reply[-1] in ends)
-    except BadSample:
-        return []
-    return transcript.samples
-
-
-def _reply_to(prompt: list[int], sample: Sample) -> list[int]:
-    ids, length = sample.token_ids.tolist(), len(prompt)
-    written = sum(1 for _ in itertools.takewhile(bool, sample.loss_mask[length:]))
-    return ids[length : length + written] if ids[:length] == prompt else []
-
-
-def _content(sample: Sample) -> tuple[bytes, bytes]:
-    return sample.token_ids.tobytes(), sample.loss_mask.tobytes()
-
+from jaxdraft.text.transcript import Transcriber, Transcript
 
 SKIPPED = "skipped.jsonl"
 
@@ -137,22 +37,26 @@ _CONVERSATIONS_A_SHARD = 256
 _RULES = {"rules": 2}  # by which records become samples; the first release recorded none
 _SHARDS = "shard-*.safetensors"
 _OTHER_RULES = "Its input now gives other samples (see CHANGELOG.md): choose another --save-path."
+_SETTINGS = ("max_samples", "regenerate", "missing_replies", "max_new_tokens", "seed")
+_SINCE_VERSION_2 = {"subset", "split", "tokenizer_class", "tokenizer_vocabulary_digest"}
+# Tokenizers of one vocabulary can differ in how they split these.
+_PROBE = "It's 1234567.89, WE'LL see:\n\n\t  naïve  camelCase_name(x)=>{} 潮汐表 Прилив 🌊"
 
 
 @contextmanager
-def opened_folder(settings: PrepareSettings, corpus: Corpus, chat: Callable[[], Chat]) -> Iterator["Folder"]:
+def opened_folder(settings: PrepareSettings, corpus: Corpus, transcriber: Transcriber) -> Iterator["Folder"]:
     if not settings.save_path.is_dir():
         files.require_empty(settings.save_path)
     with files.locked(settings.save_path):
-        yield Folder(settings, corpus, chat)
+        yield Folder(settings, corpus, transcriber)
 
 
 class Folder:
     """Refuses to open if its shards were made from anything but these settings and this corpus."""
 
-    def __init__(self, settings: PrepareSettings, corpus: Corpus, chat: Callable[[], Chat]) -> None:
-        self._settings = settings
-        self._path, self._corpus, self._chat, self._stamp = settings.save_path, corpus, chat, corpus.stamp()
+    def __init__(self, settings: PrepareSettings, corpus: Corpus, transcriber: Transcriber) -> None:
+        self._path, self._max_samples = settings.save_path, settings.max_samples
+        self._corpus, self._transcriber, self._stamp = corpus, transcriber, corpus.stamp()
         self._earlier = earlier = earlier_manifest(self._path)
         digest = earlier.get("input_digest") if earlier.get("input_stamp") == self._stamp else None
         self.conversations_a_shard: int = earlier.get("conversations_a_shard", _CONVERSATIONS_A_SHARD)
@@ -167,7 +71,7 @@ class Folder:
             return
         self._refuse_changes()
         if "chat_template_digest" in earlier:
-            self._origin |= chat_origin(chat())
+            self._origin |= _chat_origin(transcriber.chat)
             self._refuse_changes()
         self._sound = _sound_shards(self._path, earlier)
 
@@ -193,7 +97,7 @@ class Folder:
         if self._by_other_rules(self._paths(total)):
             raise UserError(f"{self._path} was started by an earlier release. {_OTHER_RULES}")
         if has_text and "chat_template_digest" not in self._origin:
-            self._origin |= chat_origin(self._chat())
+            self._origin |= _chat_origin(self._transcriber.chat)
         self._write_manifest(complete=False)
         size = self.conversations_a_shard
         return {
@@ -231,9 +135,15 @@ class Folder:
         """Whether one of these shards holds other samples than would be made now."""
         if "rules" in self._origin:
             return False
-        shards = {number: self._sound[path] for number, path in enumerate(paths) if path in self._sound}
-        size = self.conversations_a_shard
-        return not all_agree(shards, size, self._corpus, self._settings, self._chat)
+        records = itertools.islice(self._corpus.records(), self._max_samples)
+        last = max((number for number, path in enumerate(paths) if path in self._sound), default=-1)
+        for path in paths[: last + 1]:
+            entries = [
+                parsed(record)[0] for _, record in itertools.islice(records, self.conversations_a_shard)
+            ]
+            if path in self._sound and not _is_made_of(self._sound[path], entries, self._transcriber):
+                return True
+        return False
 
     def _paths(self, total: int) -> list[Path]:
         return [shard_path(self._path, number) for number in range(-(-total // self.conversations_a_shard))]
@@ -269,6 +179,41 @@ def earlier_manifest(folder: Path) -> dict[str, Any]:
         files.require_empty(folder)
         return {}
     return recovered
+
+
+def input_origin(settings: PrepareSettings, corpus: Corpus, input_digest: str) -> dict[str, Any]:
+    template = settings.read_chat_template()
+    return {
+        "target": hub.full_name(settings.target),
+        "subset": corpus.subset,
+        "split": corpus.split,
+        "input_digest": input_digest,
+        "chat_template": template and _digest(template),
+        "chat_template_kwargs": json.dumps(settings.template_options(), sort_keys=True),
+        **vars(settings.sampling),
+    } | {name: getattr(settings, name) for name in _SETTINGS}
+
+
+def changes(recorded: dict[str, Any], origin: dict[str, Any]) -> list[str]:
+    """A target may have moved; its weights and the digests tell whether it is still the same."""
+    known = {key: value for key, value in origin.items() if key in recorded or key not in _SINCE_VERSION_2}
+    targets = recorded["target"], known.pop("target")
+    is_same = hub.same_model(*targets, recorded.get(hub.FINGERPRINT, ""))
+    other = [] if is_same else [f"its target was {hub.other_model(*targets)}"]
+    # A folder that records no truncations was made with none.
+    return other + files.differences(vars(GREEDY) | recorded, known)
+
+
+def _chat_origin(chat: Chat) -> dict[str, Any]:
+    """Input that is already tokenized does not depend on this."""
+    tokenizer = chat.tokenizer
+    vocabulary = sorted((number, str(token)) for token, number in tokenizer.get_vocab().items())
+    ends = [tokenizer.bos_token_id, tokenizer.eos_token_id]
+    return {
+        "chat_template_digest": _digest(chat.source),
+        "tokenizer_class": type(tokenizer).__name__,
+        "tokenizer_vocabulary_digest": _digest(json.dumps([vocabulary, ends, chat.encode(_PROBE)])),
+    }
 
 
 def _recorded_in(shards: list[Path]) -> dict[str, Any]:
@@ -311,3 +256,43 @@ def _add_up(paths: list[Path]) -> tuple[dict[str, int], list[tuple[str, str]]]:
         counts.update(notes["counts"])
         skipped += notes["skipped"]
     return {**counts, "skipped": len(skipped)}, skipped
+
+
+def _is_made_of(shard: Shard, entries: Iterable[object], transcriber: Transcriber) -> bool:
+    """Whether today's rules make the shard's samples from these entries."""
+    stored, made = list(map(shard.sample, range(len(shard)))), list[Sample]()
+    for entry in entries:
+        if isinstance(entry, Sample):
+            made.append(entry)
+        elif isinstance(entry, Conversation):
+            made += _replayed(transcriber.start(entry), stored[len(made) :], transcriber.chat)
+    return list(map(_content, made)) == list(map(_content, stored))
+
+
+def _replayed(transcript: Transcript, stored: list[Sample], chat: Chat) -> list[Sample]:
+    """The stored replies stand in for the target. It refused a prompt that has none."""
+    ends = {*chat.end_token_ids, *chat.tokenizer.all_special_ids}
+    try:
+        while (prompt := transcript.advance()) is not None:
+            sample = next(iter(stored[len(transcript.samples) :]), None)
+            if sample is None or not (reply := _reply_to(prompt, sample)):
+                transcript.close()
+                break
+            transcript.answer(reply, finished=reply[-1] in ends)
+    except BadSample:
+        return []
+    return transcript.samples
+
+
+def _reply_to(prompt: list[int], sample: Sample) -> list[int]:
+    ids, length = sample.token_ids.tolist(), len(prompt)
+    written = sum(1 for _ in itertools.takewhile(bool, sample.loss_mask[length:]))
+    return ids[length : length + written] if ids[:length] == prompt else []
+
+
+def _content(sample: Sample) -> tuple[bytes, bytes]:
+    return sample.token_ids.tobytes(), sample.loss_mask.tobytes()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,17 +1,20 @@
 """From a conversation to samples: each reply supervised once, in the context that the target saw."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import astuple, dataclass
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.data.dataset import Example, Sample, Skips
 from jaxdraft.errors import BadSample
-from jaxdraft.text.chat import Chat
+from jaxdraft.text.chat import Chat, load_tokenizer
 from jaxdraft.text.corpus import open_corpus
 from jaxdraft.text.messages import UNWRITTEN, Turn
 from jaxdraft.text.records import LOG_THE_IDS, Conversation
@@ -187,6 +190,41 @@ class Transcript:
         self._mask += [supervised] * len(ids)
 
 
+@dataclass(frozen=True)
+class Transcriber:
+    """Starts a job's transcripts. Each process opens the chat once, and only if it meets text."""
+
+    target: str
+    trust_remote_code: bool
+    template: str | None
+    template_options: str  # as JSON
+    regenerate: bool
+    drop_missing: bool
+
+    @classmethod
+    def of(cls, settings: PrepareSettings) -> "Transcriber":
+        template, options = settings.read_chat_template(), json.dumps(settings.template_options())
+        drop = settings.missing_replies == "drop"
+        return cls(
+            str(settings.target), settings.trust_remote_code, template, options, settings.regenerate, drop
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _transcriber_of_worker, astuple(self)
+
+    @cached_property
+    def chat(self) -> Chat:
+        tokenizer = load_tokenizer(self.target, self.trust_remote_code)
+        return Chat(tokenizer, self.template, json.loads(self.template_options))
+
+    def needs_target(self, conversation: Conversation) -> bool:
+        lacks_reply = any(turn is UNWRITTEN for turn in conversation.turns)
+        return self.regenerate or (lacks_reply and not self.drop_missing)
+
+    def start(self, conversation: Conversation) -> Transcript:
+        return Transcript(self.chat, conversation, self.regenerate, self.drop_missing)
+
+
 def read_prompts(
     path: str | Path, chat: Chat, skips: Skips, subset: str | None = None, split: str | None = None
 ) -> Iterator[Prompt]:
@@ -200,6 +238,11 @@ def read_prompts(
                 raise BadSample("it starts with a reply")
             else:
                 yield Prompt(entry.token_ids[: entry.loss_mask.argmax()], None, place)
+
+
+@cache
+def _transcriber_of_worker(*fields: Any) -> Transcriber:
+    return Transcriber(*fields)
 
 
 def _served_ids(chat: Chat, conversation: Conversation, regenerate: bool) -> Sample | None:
