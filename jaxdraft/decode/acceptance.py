@@ -1,7 +1,4 @@
-"""Acceptance, counted as vLLM counts it, from real decoding or from a replay over stored features.
-
-Two drafters on the same prompts. Prompts differ more than drafters do, so the interval pairs them.
-"""
+"""Acceptance, counted as vLLM counts it, from real decoding or from a replay over stored features."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,29 +46,6 @@ class Drafts:
         return Drafts(self.prompt[chosen], self.context_length[chosen], self.accepted[chosen])
 
 
-def walk(
-    hits: Bool[np.ndarray, "positions steps"],
-    loss_mask: Bool[np.ndarray, "positions"],
-    prompt: int = 0,
-) -> Drafts:
-    """Replays the engine over one shifted sample.
-
-    Position t holds the token x[t+1], and `loss_mask[t]` says whether the target wrote it. `hits[t, k]` says
-    that step k from position t gave the teacher's best token for the target at t+k.
-
-    A reply's first token comes from the prompt's pass, so its position is the first to draft. Its last token
-    ends the request, so that one never drafts. Features stop there too: steps beyond it count as misses.
-    """
-    runs = np.cumprod(hits, axis=1).sum(axis=1).tolist()
-    context_lengths, accepted = [], []
-    for position, stop in supervised_spans(loss_mask).tolist():
-        while position < stop - 1:
-            context_lengths.append(position + 2)
-            accepted.append(min(runs[position], stop - position))
-            position += accepted[-1] + 1
-    return Drafts.of(prompt, context_lengths, accepted)
-
-
 @dataclass(frozen=True)
 class Estimate:
     acceptance_length: float
@@ -105,6 +79,70 @@ class Acceptance(Estimate):
         return console.Lines(*lines, suggestion(self.suggested_num_draft_tokens, measured, cost))
 
 
+@dataclass(frozen=True)
+class Difference:
+    """Between two drafters. Prompts differ more than drafters do, so the interval pairs them by prompt."""
+
+    difference: float  # the drafter's acceptance length less the baseline's
+    difference_interval: tuple[float, float] | None  # 95%; None where one prompt is all there is
+
+    def text(self) -> str:
+        interval = self.difference_interval
+        return f"{self.difference:+.3f}" + (
+            " (95%: {:+.3f} to {:+.3f})".format(*interval) if interval else ""
+        )
+
+    def verdict(self) -> str:
+        if self.difference_interval is None:
+            return "One prompt cannot tell which drafter is accepted more."
+        low, high = self.difference_interval
+        if low <= 0 <= high:
+            return "These prompts do not tell the two drafters apart."
+        return f"The drafter is accepted {'more' if low > 0 else 'less'} than the baseline."
+
+
+def walk(
+    hits: Bool[np.ndarray, "positions steps"],
+    loss_mask: Bool[np.ndarray, "positions"],
+    prompt: int = 0,
+) -> Drafts:
+    """Replays the engine over one shifted sample.
+
+    Position t holds the token x[t+1], and `loss_mask[t]` says whether the target wrote it. `hits[t, k]` says
+    that step k from position t gave the teacher's best token for the target at t+k.
+
+    A reply's first token comes from the prompt's pass, so its position is the first to draft. Its last token
+    ends the request, so that one never drafts. Features stop there too: steps beyond it count as misses.
+    """
+    runs = np.cumprod(hits, axis=1).sum(axis=1).tolist()
+    context_lengths, accepted = [], []
+    for position, stop in supervised_spans(loss_mask).tolist():
+        while position < stop - 1:
+            context_lengths.append(position + 2)
+            accepted.append(min(runs[position], stop - position))
+            position += accepted[-1] + 1
+    return Drafts.of(prompt, context_lengths, accepted)
+
+
+def summarize(
+    drafts: Drafts, num_draft_tokens: int, categories: Categories = None, draft_cost: float = DRAFT_TOKEN_COST
+) -> Acceptance:
+    if not len(drafts):
+        raise UserError(
+            "No reply is longer than one token, so nothing was drafted. Use longer replies or other prompts."
+        )
+    counts = tuple(int((drafts.accepted > position).sum()) for position in range(num_draft_tokens))
+    kinds = _by_category(drafts, categories)
+    return Acceptance(
+        **vars(_estimate(drafts, num_draft_tokens)),
+        accepted_per_position=counts,
+        by_context_length={name: _estimate(part, num_draft_tokens) for name, part in _bands(drafts)},
+        by_category={name: _estimate(part, num_draft_tokens) for name, part in kinds.items()},
+        suggested_num_draft_tokens=int(speedups(counts, len(drafts), draft_cost).argmax()) + 1,
+        assumed_draft_token_cost=draft_cost,
+    )
+
+
 def suggestion(draft_tokens: int, measured: int, draft_cost: float) -> str:
     return (
         f"Suggested draft tokens: {draft_tokens}"
@@ -123,75 +161,6 @@ def speedups(accepted_per_position: Sequence[int], num_drafts: int, draft_cost: 
     """Over plain decoding, for drafts of 1, 2... tokens that each cost `draft_cost` passes of the target."""
     lengths = 1 + np.cumsum(accepted_per_position) / num_drafts
     return lengths / (1 + draft_cost * np.arange(1, len(lengths) + 1))
-
-
-def summarize(
-    drafts: Drafts, num_draft_tokens: int, categories: Categories = None, draft_cost: float = DRAFT_TOKEN_COST
-) -> Acceptance:
-    if not len(drafts):
-        raise UserError(
-            "No reply is longer than one token, so nothing was drafted. Use longer replies or other prompts."
-        )
-    counts = tuple(int((drafts.accepted > position).sum()) for position in range(num_draft_tokens))
-    kinds = by_category(drafts, categories)
-    return Acceptance(
-        **vars(_estimate(drafts, num_draft_tokens)),
-        accepted_per_position=counts,
-        by_context_length={name: _estimate(part, num_draft_tokens) for name, part in _bands(drafts)},
-        by_category={name: _estimate(part, num_draft_tokens) for name, part in kinds.items()},
-        suggested_num_draft_tokens=int(speedups(counts, len(drafts), draft_cost).argmax()) + 1,
-        assumed_draft_token_cost=draft_cost,
-    )
-
-
-def _bands(drafts: Drafts) -> Iterable[tuple[str, Drafts]]:
-    low, high = 0, _SHORTEST_CONTEXT_BAND
-    while low <= drafts.context_length.max():
-        if part := drafts.where((low <= drafts.context_length) & (drafts.context_length < high)):
-            yield f"{low}-{high - 1}", part
-        low, high = high, 2 * high
-
-
-def by_category(drafts: Drafts, categories: Categories) -> dict[str, Drafts]:
-    members: dict[str, list[int]] = {}
-    for prompt in np.unique(drafts.prompt).tolist():
-        if categories and (category := categories[prompt]):
-            members.setdefault(category, []).append(prompt)
-    return {name: drafts.where(np.isin(drafts.prompt, members[name])) for name in sorted(members)}
-
-
-def _estimate(drafts: Drafts, num_draft_tokens: int) -> Estimate:
-    """The drafts of one prompt are alike, so the error is that of a ratio of sums over prompts."""
-    mean = float(drafts.accepted.mean())
-    residuals = np.bincount(np.unique(drafts.prompt, return_inverse=True)[1], drafts.accepted - mean)
-    prompts, interval = len(residuals), None
-    if prompts > 1:
-        between_prompts = (residuals**2).sum() * prompts / (prompts - 1)
-        # Prompts may agree by chance. The error is at least that of independent drafts, and of one token.
-        error = np.sqrt(max(between_prompts, ((drafts.accepted - mean) ** 2).sum(), 1)) / len(drafts)
-        margin = float(scipy.special.stdtrit(prompts - 1, 0.975) * error)
-        interval = (1 + max(mean - margin, 0.0), 1 + min(mean + margin, float(num_draft_tokens)))
-    return Estimate(1 + mean, interval, len(drafts), prompts)
-
-
-@dataclass(frozen=True)
-class Difference:
-    difference: float  # the drafter's acceptance length less the baseline's
-    difference_interval: tuple[float, float] | None  # 95%; None where one prompt is all there is
-
-    def text(self) -> str:
-        interval = self.difference_interval
-        return f"{self.difference:+.3f}" + (
-            " (95%: {:+.3f} to {:+.3f})".format(*interval) if interval else ""
-        )
-
-    def verdict(self) -> str:
-        if self.difference_interval is None:
-            return "One prompt cannot tell which drafter is accepted more."
-        low, high = self.difference_interval
-        if low <= 0 <= high:
-            return "These prompts do not tell the two drafters apart."
-        return f"The drafter is accepted {'more' if low > 0 else 'less'} than the baseline."
 
 
 def on_common_prompts(drafts: Drafts, baseline: Drafts) -> tuple[Drafts, Drafts]:
@@ -222,8 +191,38 @@ def compare(drafts: Drafts, baseline: Drafts) -> Difference:
 
 
 def compare_by_category(drafts: Drafts, baseline: Drafts, categories: Categories) -> dict[str, Difference]:
-    theirs = by_category(baseline, categories)
-    return {name: compare(part, theirs[name]) for name, part in by_category(drafts, categories).items()}
+    theirs = _by_category(baseline, categories)
+    return {name: compare(part, theirs[name]) for name, part in _by_category(drafts, categories).items()}
+
+
+def _bands(drafts: Drafts) -> Iterable[tuple[str, Drafts]]:
+    low, high = 0, _SHORTEST_CONTEXT_BAND
+    while low <= drafts.context_length.max():
+        if part := drafts.where((low <= drafts.context_length) & (drafts.context_length < high)):
+            yield f"{low}-{high - 1}", part
+        low, high = high, 2 * high
+
+
+def _by_category(drafts: Drafts, categories: Categories) -> dict[str, Drafts]:
+    members: dict[str, list[int]] = {}
+    for prompt in np.unique(drafts.prompt).tolist():
+        if categories and (category := categories[prompt]):
+            members.setdefault(category, []).append(prompt)
+    return {name: drafts.where(np.isin(drafts.prompt, members[name])) for name in sorted(members)}
+
+
+def _estimate(drafts: Drafts, num_draft_tokens: int) -> Estimate:
+    """The drafts of one prompt are alike, so the error is that of a ratio of sums over prompts."""
+    mean = float(drafts.accepted.mean())
+    residuals = np.bincount(np.unique(drafts.prompt, return_inverse=True)[1], drafts.accepted - mean)
+    prompts, interval = len(residuals), None
+    if prompts > 1:
+        between_prompts = (residuals**2).sum() * prompts / (prompts - 1)
+        # Prompts may agree by chance. The error is at least that of independent drafts, and of one token.
+        error = np.sqrt(max(between_prompts, ((drafts.accepted - mean) ** 2).sum(), 1)) / len(drafts)
+        margin = float(scipy.special.stdtrit(prompts - 1, 0.975) * error)
+        interval = (1 + max(mean - margin, 0.0), 1 + min(mean + margin, float(num_draft_tokens)))
+    return Estimate(1 + mean, interval, len(drafts), prompts)
 
 
 def _mean_without_each(counts: np.ndarray, accepted: np.ndarray) -> np.ndarray:

@@ -1,17 +1,49 @@
 """The distribution that the target draws from: its logits, penalized and truncated as in vLLM."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.config.target import Sampling
+from jaxdraft.models.architecture import LayerConfig
+from jaxdraft.models.layers import Weights
+from jaxdraft.models.target import head_logits
 
 # A float32 from 0 to 1 is an integer of this many bits, and the two have the same order.
 _BITS = 30
 _BLOCK = 128
 
 
-def penalized(
+@functools.partial(jax.jit, static_argnames=("config", "sampling"))
+def next_tokens(
+    config: LayerConfig,
+    sampling: Sampling,
+    head: Weights,
+    last_state: Float[Array, "slots width hidden"],
+    seed: int,
+    positions: Int[Array, "slots width"],
+    streams: Int[Array, "slots"],
+    token_ids: Int[Array, "slots tokens"],
+    prompt_lengths: Int[Array, "slots"],
+) -> Int[Array, "slots width"]:
+    """The target's token after each position. `token_ids` is read only for penalties."""
+    logits = head_logits(config, head, last_state)
+    if sampling.greedy:
+        return logits.argmax(-1)
+
+    def pick(logits: Array, position: Array, stream: Array, token_ids: Array, prompt_length: Array) -> Array:
+        if sampling.penalties:
+            logits = _penalized(logits, token_ids, prompt_length, position, sampling)
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), stream), position)
+        return draw(key, logits, sampling)
+
+    of_slot = jax.vmap(pick, (0, 0, None, None, None))
+    return jax.vmap(of_slot)(logits, positions, streams, token_ids, prompt_lengths)
+
+
+def _penalized(
     logits: Float[Array, "vocab"],
     token_ids: Int[Array, "tokens"],
     prompt_length: Array,
@@ -19,10 +51,10 @@ def penalized(
     sampling: Sampling,
 ) -> Float[Array, "vocab"]:
     """For the token that follows the one at `position`. Only the repetition penalty counts the prompt."""
-    places = jnp.arange(len(token_ids))
+    positions = jnp.arange(len(token_ids))
 
     def counts_from(first: Array | int) -> Array:
-        return jnp.zeros_like(logits).at[token_ids].add((first <= places) & (places <= position))
+        return jnp.zeros_like(logits).at[token_ids].add((first <= positions) & (positions <= position))
 
     scale = jnp.where(counts_from(0) > 0, sampling.repetition_penalty, 1)
     replied = counts_from(prompt_length)

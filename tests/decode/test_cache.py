@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxdraft.decode.prefill import FREE, PAGE_TOKENS, Cache, attend_cached, write
+from jaxdraft.decode.cache import FREE, PAGE_TOKENS, Cache, attend_cached, write
 from jaxdraft.ops.attention import KeyValues
 
 

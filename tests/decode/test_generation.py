@@ -6,8 +6,7 @@ import pytest
 from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.data.dataset import Sample
-from jaxdraft.decode import slots
-from jaxdraft.decode.generation import generate
+from jaxdraft.decode.generation import Slots, generate
 from jaxdraft.decode.prefill import Packed
 from jaxdraft.models.target import head_logits
 from tests.support.plain import endless, random_prompts, short_of_memory, whole_pass
@@ -70,12 +69,14 @@ def test_the_cache_follows_the_sum_of_the_lengths_and_not_the_longest_or_the_lim
     target = endless(target)
     target = dataclasses.replace(target, config=dataclasses.replace(target.config, max_positions=10**5))
     prompts = [(0, [3] * 1500), *random_prompts(64)[1:]]
-    batch = slots.Slots(target, prompts, 64, 8192, GREEDY, 0, ())
+    batch = Slots(target, prompts, 64, 8192, GREEDY, 0, ())
     assert len(batch.refill()) == 64
-    assert len(batch.caches[0].keys) == 96  # 24 pages and 63, where slots of one length would have 1,536.
+    assert (
+        len(batch.caches.layers[0].keys) == 96
+    )  # 24 pages and 63, where slots of one length would have 1,536.
     list(batch.release(lambda request: request.key > 0))
     batch.refill()
-    assert len(batch.caches[0].keys) == 32 and len(batch.requests) == 8
+    assert len(batch.caches.layers[0].keys) == 32 and len(batch.requests) == 8
     for _ in range(40):  # Into a new page, with the others moved.
         batch.advance()
         batch.refill()

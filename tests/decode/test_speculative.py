@@ -11,7 +11,8 @@ from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.decode.acceptance import walk
 from jaxdraft.decode.generation import generate
 from jaxdraft.drafters.config import DRAFT_IDS, cast_weights
-from jaxdraft.drafters.eagle3.model import Eagle3Config, build_drafter, weight_shapes
+from jaxdraft.drafters.eagle3.family import EAGLE3
+from jaxdraft.drafters.eagle3.model import Eagle3Config
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LatentConfig
 from jaxdraft.models.layers import weights_of
@@ -36,15 +37,15 @@ def random_drafter(target, draft_ids=range(8), latent=None, **changes):
     random = np.random.default_rng(0)
     weights = {
         name: random.normal(len(shape) == 1, shape[0] ** -0.5, shape).astype(np.float32)
-        for name, shape in weight_shapes(config).items()
+        for name, shape in EAGLE3.weight_shapes(config).items()
     }
-    return build_drafter(config, jax.device_put(weights | {DRAFT_IDS: np.array(draft_ids)}))
+    return EAGLE3.module(config, jax.device_put(weights | {DRAFT_IDS: np.array(draft_ids)}))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def unroll(config, weights, states, token_ids):
     """The draft from every position of a shifted sample, as training sees it: no cache, own keys apart."""
-    drafter, start = build_drafter(config, weights), jnp.arange(len(token_ids))
+    drafter, start = EAGLE3.module(config, weights), jnp.arange(len(token_ids))
     hidden, seen, drafts = drafter.fuse(states), [[] for _ in config.windows], []
 
     def attend(step, layer, queries, own):

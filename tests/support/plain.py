@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.data.dataset import Sample
-from jaxdraft.decode import generation, slots
+from jaxdraft.decode import cache, generation
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.models.layers import weights_of
 from jaxdraft.models.target import head_logits
@@ -39,9 +39,11 @@ def endless(target):
 
 def short_of_memory(monkeypatch, pages):
     """Of the decoding tests' target. Returns the list that gains each preempted request."""
-    preempted, preempt = [], slots.Slots._preempt
-    monkeypatch.setattr(slots, "_cache_budget", lambda: pages * slots.PAGE_TOKENS * 3 * 2 * 2 * 16 * 4)
-    monkeypatch.setattr(slots.Slots, "_preempt", lambda *given: (preempted.append(given), preempt(*given)))
+    preempted, preempt = [], generation.Slots._preempt
+    monkeypatch.setattr(cache, "_memory_budget", lambda: pages * cache.PAGE_TOKENS * 3 * 2 * 2 * 16 * 4)
+    monkeypatch.setattr(
+        generation.Slots, "_preempt", lambda *given: (preempted.append(given), preempt(*given))
+    )
     return preempted
 
 

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
-from jaxdraft.decode.slots import Request, Slots
-from jaxdraft.drafters.blocks.model import (
-    BlockConfig,
-    BlockDrafter,
-)
+from jaxdraft.decode.cache import Cache, attend_cached, write
+from jaxdraft.decode.generation import Confirmed
+from jaxdraft.decode.prefill import Packed
+from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import KeyValues
 
@@ -23,33 +21,14 @@ class BlockProposer:
     config: BlockConfig
     weights: Weights
 
-    def start(self, batch: Slots, row: list[tuple[int, Request]]) -> None:
-        """Fills the drafter's caches from the target's states of the prompts."""
-        slots, requests = zip(*row, strict=True)
-        packed = Packed.of([request.tokens[:-1] for request in requests])
-        states = padded(np.concatenate([request.states[0] for request in requests]), len(packed.token_ids))
-        contexts = _contexts(self.config, self.weights, states, packed.positions)
-        destinations = packed.destinations(slots, len(batch.requests))
-        for number, context in enumerate(contexts, start=-self.config.num_layers):
-            batch.caches[number] = write(batch.caches[number], context, *destinations)
-        for request in requests:
-            request.states = [request.states[0][-1:]]
+    def prefill(self, packed: Packed, states: np.ndarray) -> tuple[KeyValues, ...]:
+        return _contexts(self.config, self.weights, states, packed.positions)
 
-    def propose(self, batch: Slots) -> Int[np.ndarray, "slots draft_tokens"]:
+    def draft(self, caches: list[Cache], confirmed: Confirmed) -> tuple[Array, list[Cache]]:
         """A slot's newest token is its anchor, and the target's last pass gave the states before it."""
-        config, count = self.config, len(batch.requests)
-        shape = (count, 1 + batch.num_draft_tokens, len(config.boundaries), config.target_hidden_size)
-        states = np.zeros(shape, batch.target.dtype)
-        starts, anchors, anchor_tokens = np.zeros((3, count), np.int32)
-        for slot, request in batch.running:
-            confirmed = request.states.pop()
-            states[slot, : len(confirmed)], starts[slot] = confirmed, request.fed - len(confirmed)
-            anchors[slot], anchor_tokens[slot] = request.fed, request.tokens[-1]
-        own = slice(-config.num_layers, None)
-        proposed, batch.caches[own] = _draft(
-            config, self.weights, batch.caches[own], states, starts, anchors, anchor_tokens
-        )
-        return np.asarray(proposed)
+        states, token_ids, starts, counts = confirmed
+        anchor_tokens = token_ids[np.arange(len(counts)), counts - 1]
+        return _draft(self.config, self.weights, caches, states, starts, starts + counts, anchor_tokens)
 
 
 @functools.partial(jax.jit, static_argnames="config")

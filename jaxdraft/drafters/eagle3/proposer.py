@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.decode.prefill import Cache, Packed, attend_cached, padded, write
-from jaxdraft.decode.slots import Request, Slots
+from jaxdraft.decode.cache import Cache, attend_cached
+from jaxdraft.decode.generation import Confirmed
+from jaxdraft.decode.prefill import Packed
 from jaxdraft.devices.kernels import present_kernel
 from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, StepOutput
 from jaxdraft.models.layers import Weights
@@ -23,38 +24,14 @@ class Eagle3Proposer:
     config: Eagle3Config
     weights: Weights
 
-    def start(self, batch: Slots, row: list[tuple[int, Request]]) -> None:
-        """Fills the drafter's caches. Position t pairs the target's states at t with the token at t+1."""
-        config, weights = self.config, self.weights
-        slots, requests = zip(*row, strict=True)
-        packed = Packed.of([request.tokens[1:] for request in requests])
-        states = padded(np.concatenate([request.states[0] for request in requests]), len(packed.token_ids))
+    def prefill(self, packed: Packed, states: np.ndarray) -> list[KeyValues]:
+        config = self.config
         ranges = [packed.ranges(window) for window in config.windows]
-        kernel = present_kernel("xla", head_shape(config.layer), batch.target.dtype)
-        contexts = _contexts(config, kernel, weights, states, packed.token_ids, packed.positions, ranges)
-        destinations = packed.destinations(slots, len(batch.requests))
-        for number, context in enumerate(contexts, start=-config.num_layers):
-            batch.caches[number] = write(batch.caches[number], context, *destinations)
-        for request in requests:
-            request.states = [request.states[0][-1:]]
+        kernel = present_kernel("xla", head_shape(config.layer), states.dtype)
+        return _contexts(config, kernel, self.weights, states, packed.token_ids, packed.positions, ranges)
 
-    def propose(self, batch: Slots) -> Int[np.ndarray, "slots draft_tokens"]:
-        """Hands the drafter the tokens that the target's last pass confirmed, with the target's states."""
-        config, weights = self.config, self.weights
-        shape = (len(batch.requests), 1 + batch.num_draft_tokens)
-        states = np.zeros((*shape, len(config.boundaries), config.target_hidden_size), batch.target.dtype)
-        token_ids = np.zeros(shape, np.int32)
-        starts, counts = np.zeros(shape[0], np.int32), np.ones(shape[0], np.int32)
-        for slot, request in batch.running:
-            confirmed = request.states.pop()
-            counts[slot] = count = len(confirmed)
-            starts[slot] = request.fed - count
-            states[slot, :count], token_ids[slot, :count] = confirmed, request.tokens[-count:]
-        own = slice(-config.num_layers, None)
-        proposed, batch.caches[own] = _draft(
-            config, weights, batch.caches[own], states, token_ids, starts, counts
-        )
-        return np.asarray(proposed)
+    def draft(self, caches: list[Cache], confirmed: Confirmed) -> tuple[Array, list[Cache]]:
+        return _draft(self.config, self.weights, caches, *confirmed)
 
 
 @functools.partial(jax.jit, static_argnames=("config", "kernel"))
