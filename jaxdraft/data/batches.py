@@ -124,7 +124,7 @@ class RowReader:
             marks.segment_ids[positions] = segment + 1
             yield positions, example
             used = positions.stop
-        self.skips.check(len(self.features.index.lengths))
+        self.skips.check(len(self.features))
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,9 @@ class Collator:
     )
 
     def pack(self, number: int, length: int) -> HostBatch[np.ndarray]:
-        features = self.reader.features
-        read = features.read_coded if features.info.coding else partial(FeatureDataset.read_coded, features)
         marks = Marks.empty(length)
         aux, last = kinds = list(map(_Filling, self._arrays(length, self._buffers(length).empty)))
-        for positions, example in self.reader.segments(number, marks, read):
+        for positions, example in self.reader.segments(number, marks, self.reader.features.read_coded):
             mask = marks.loss_mask[positions]
             count = int(mask.sum())
             aux.expect(0, len(mask))

@@ -19,9 +19,9 @@ from jaxdraft import files, hub
 from jaxdraft.data.dataset import Counts, Dataset, FeatureInfo, Sample, SampleIndex
 from jaxdraft.data.views import Concat
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.storage.tensor_files import open_tensors, shard_path
+from jaxdraft.storage.tensor_files import StoredArray, shard_path
 
-_ID_BYTES = 4
+_ID_TYPE = np.dtype(np.int32)
 _CHANGED = "it is damaged"
 
 PREPARED = files.Format("prepared-data", 2)
@@ -40,6 +40,8 @@ class Outcome:
 class Prepared(Concat):
     """A finished folder. Only the index is kept in memory."""
 
+    parts: tuple["Shard", ...]
+
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
         if not manifest["complete"]:
@@ -48,10 +50,7 @@ class Prepared(Concat):
         self.target_fingerprint: str = manifest.get(hub.FINGERPRINT, "")
         self.target: str = hub.locate(manifest["target"], folder, self.target_fingerprint)
         self.tokenizer_digest: str | None = manifest.get("tokenizer_vocabulary_digest")  # if made from text
-        self._shards = [
-            own_shard(shard_path(folder, number), manifest) for number in range(manifest["shards"])
-        ]
-        super().__init__(self._shards)
+        super().__init__([own_shard(shard_path(folder, n), manifest) for n in range(manifest["shards"])])
         if self.index.lengths.sum() != manifest["counts"]["tokens"]:
             raise _damaged(folder / files.MANIFEST, "it does not fit the shards")
 
@@ -59,11 +58,10 @@ class Prepared(Concat):
     def fingerprint(self) -> str:
         """Tells this data from any other, without reading its samples one by one."""
         content = hashlib.sha256()
-        for shard in self._shards:
-            tensors = open_tensors(shard.path)
-            # Version 1 has no checksums of its samples.
-            for name in ("lengths", "spans", "checksums" if "checksums" in tensors else "token_ids"):
-                content.update(tensors[name][:].tobytes())
+        for shard in self.parts:
+            ids = shard.token_ids[:] if shard.checksums is None else shard.checksums
+            for table in (shard.index.lengths, shard.index.spans, ids):
+                content.update(table.tobytes())
         return content.hexdigest()
 
     def feature_info(self, new: FeatureInfo) -> FeatureInfo:
@@ -96,7 +94,7 @@ class Shard(Dataset):
     path: Path
     index: SampleIndex
     starts: Int[np.ndarray, "samples+1"]  # of the samples among the shard's tokens
-    offset: int  # of the token ids in the file
+    token_ids: StoredArray
     checksums: Int[np.ndarray, "samples"] | None  # Version 1 has none.
 
     def sample(self, number: int) -> Sample:
@@ -127,15 +125,10 @@ class Shard(Dataset):
     def _token_ids(self, first: int, stop: int) -> Int[np.ndarray, "tokens"]:
         """Those of the samples in these slots, end to end."""
         edges = (self.starts[first : stop + 1] - self.starts[first]).tolist()
-        ids = np.empty(edges[-1], np.int32)
         try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + _ID_BYTES * int(self.starts[first]))
-                count = file.readinto(ids.data)
-        except OSError as error:
-            raise _damaged(self.path, str(error.strerror)) from None
-        if count < ids.nbytes:
-            raise _damaged(self.path, "it is cut short")
+            ids = self.token_ids[self.starts[first] : self.starts[stop]].copy()
+        except DamagedFile as error:
+            raise _damaged(self.path, error.reason) from None
         if self.checksums is None:
             sound = ids.min(initial=0) >= 0
         else:
@@ -197,9 +190,9 @@ def open_shard(path: Path) -> tuple[Shard, dict[str, Any]]:
     if not sound:
         raise _damaged(path, _CHANGED)
     # safetensors stores the narrowest type last.
-    offset = path.stat().st_size - _ID_BYTES * tokens
+    token_ids = StoredArray(path, path.stat().st_size - _ID_TYPE.itemsize * tokens, _ID_TYPE, (tokens,))
     starts = np.cumulative_sum(index.lengths, include_initial=True)
-    return Shard(path, index, starts, offset, checksums), notes
+    return Shard(path, index, starts, token_ids, checksums), notes
 
 
 def own_shard(path: Path, manifest: dict[str, Any]) -> Shard:

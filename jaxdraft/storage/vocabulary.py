@@ -116,7 +116,7 @@ def _count_from_total(
     samples: Dataset, total: np.ndarray, chosen: np.ndarray, vocab_size: int
 ) -> Int[np.ndarray, "vocab"]:
     """Reads only the samples that are left out, if they are fewer. `_count` names a stray id."""
-    times = np.bincount(chosen, minlength=len(samples.index.lengths))
+    times = np.bincount(chosen, minlength=len(samples))
     others = np.flatnonzero(times == 0)
     if 0 < len(total) <= vocab_size and len(others) < len(chosen) and times.max() == 1:
         counts, read = _count(samples, others, vocab_size)

@@ -108,12 +108,12 @@ class WithBad(InMemory):
         return [BadSample("it is NaN") if number == 1 else example for (number, *_), example in examples]
 
 
-def test_bad_samples_are_left_out_of_their_row_and_listed():
+def test_bad_samples_are_left_out_of_their_row_and_listed(capsys):
     features = WithBad(random_examples([10, 11, 12, 13]))
     plan, skips = plan_rows(features.index, 64), Skips(0.25)
     row = RowReader(features, plan, 160, skips).read(0, 64)
     assert (row.segment_ids > 0).tolist() == [True] * 32 + [False] * 32
-    assert skips.reasons == {"sample 1": "it is NaN"}
+    assert skips.reasons == {1: "it is NaN"} and "skipped sample 1: it is NaN" in capsys.readouterr().err
     with pytest.raises(UserError, match="1 of 4 samples are unusable"):
         RowReader(features, plan, 160, Skips(0.2)).read(0, 64)
 

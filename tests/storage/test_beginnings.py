@@ -288,5 +288,5 @@ def test_a_plan_for_prepared_data_counts_a_shared_beginning_once(tmp_path):
     settings = PlanSettings(target=str(parity.TARGET), train_data_ratio=1)
     data = write_prepared(tmp_path, parity.TARGET, samples)
     run = resolve(settings, read_target_config(settings.target), (data,), None, 1, Skips(0))
-    *_, disk = plan._data(run)
+    *_, disk = plan._data(run, plan.sizes_of(run))
     assert disk.figures == {"disk_bytes": store_bytes(run.info, 330, 10, "bfloat16", 9 * 32, 10)}
