@@ -1,4 +1,4 @@
-"""JAX's CUDA plugin on a machine with no NVIDIA card, where it serves only to compile. Imports no JAX."""
+"""JAX's CUDA plugin on a machine with no NVIDIA GPU, where it serves only to compile. Imports no JAX."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _PLUGIN = "jax_plugins.xla_cuda12"
-# JAX imports these when it loads, if it can. They run on a card, and compiling needs none of them.
+# JAX imports these when it loads, if it can. They run on a GPU, and compiling needs none of them.
 _RUNTIME_MODULES = [f"jax_cuda12_plugin.{name}" for name in ("_linalg", "_prng", "_solver", "_sparse")]
 # JAX itself passes over CUDA when none of these exists.
 _DEVICE_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")
@@ -21,7 +21,7 @@ class _Deferred(types.ModuleType):
 
 
 def defer_cuda_plugin() -> None:
-    """Call before JAX loads. Without a card, the plugin would delay every command and log a traceback."""
+    """Call before JAX loads. Without a GPU, the plugin would delay every command and log a traceback."""
     if any(Path(file).exists() for file in _DEVICE_FILES):
         return
     os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")

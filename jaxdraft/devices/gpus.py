@@ -1,4 +1,4 @@
-"""The cards that jaxdraft knows, and compiling for one that is not there."""
+"""The GPUs that jaxdraft knows, and compiling for one that is not there."""
 
 import re
 from collections.abc import Iterator
@@ -17,18 +17,41 @@ from jaxdraft.errors import UserError
 
 @dataclass(frozen=True)
 class Rates:
-    """What a card sustains, in FLOPs or bytes a second. docs/performance.md says where each comes from."""
+    """What a GPU sustains, in FLOPs or bytes a second. docs/performance.md says where each comes from."""
 
     bfloat16: float
     fp8: float
     float32: float
     attention: float
     memory: float
-    link: float  # what a card sends in a collective
-    host_copy: float  # to each card
+    link: float  # what a GPU sends in a collective
+    host_copy: float  # to each GPU
 
     def products(self, hlo_type: str) -> float:
         return self.fp8 if hlo_type.startswith("f8") else self.bfloat16 if "16" in hlo_type else self.float32
+
+
+@dataclass(frozen=True)
+class _Chip:
+    """What XLA's description of a GPU needs beside `Gpu`'s fields, under XLA's names."""
+
+    core_count: int
+    fpus_per_core: int
+    threads_per_core_limit: int
+    clock_rate_ghz: float
+    memory_bandwidth: int
+    l2_cache_size: int
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    device_kind: str  # A pattern for the name that the driver gives it.
+    peak_flops: float  # Dense bfloat16 products summed in float32, by the maker's figures.
+    shared_memory: int  # Bytes that one block may ask for.
+    compute_capability: str
+    memory: int | None = None  # Bytes, as CUDA reports them. Known for the GPUs that can be compiled for.
+    rates: Rates | None = None  # Known for the same.
 
 
 _RTX_PRO_6000_RATES = Rates(400e12, 608e12, 80e12, 250e12, 1.4e12, 35e9, 10e9)
@@ -40,39 +63,16 @@ _L40S_RATES = Rates(220e12, 400e12, 60e12, 130e12, 0.67e12, 15e9, 10e9)
 _RTX_5090_RATES = Rates(190e12, 380e12, 70e12, 130e12, 1.4e12, 20e9, 10e9)
 
 
-@dataclass(frozen=True)
-class Chip:
-    """What XLA's description of a card needs beside `Gpu`'s fields, under XLA's names."""
-
-    core_count: int
-    fpus_per_core: int
-    threads_per_core_limit: int
-    clock_rate_ghz: float
-    memory_bandwidth: int
-    l2_cache_size: int
-
-
-# By their data sheets, for the cards that have no description in gpu_specs/.
+# By their data sheets, for the GPUs that have no description in gpu_specs/.
 _CHIPS = {
-    "h200": Chip(132, 128, 2048, 1.98, 4800 * 10**9, 50 * 2**20),
-    "b200": Chip(148, 128, 2048, 1.965, 7672 * 10**9, 126 * 2**20),
-    "a100": Chip(108, 64, 2048, 1.41, 2039 * 10**9, 40 * 2**20),
-    "l40s": Chip(142, 128, 1536, 2.52, 864 * 10**9, 96 * 2**20),
-    "rtx-5090": Chip(170, 128, 1536, 2.41, 1792 * 10**9, 96 * 2**20),
+    "h200": _Chip(132, 128, 2048, 1.98, 4800 * 10**9, 50 * 2**20),
+    "b200": _Chip(148, 128, 2048, 1.965, 7672 * 10**9, 126 * 2**20),
+    "a100": _Chip(108, 64, 2048, 1.41, 2039 * 10**9, 40 * 2**20),
+    "l40s": _Chip(142, 128, 1536, 2.52, 864 * 10**9, 96 * 2**20),
+    "rtx-5090": _Chip(170, 128, 1536, 2.41, 1792 * 10**9, 96 * 2**20),
 }
-# Pallas tells an absent card's capability from its name. Its list lacks these, but has cards like them.
+# Pallas tells an absent GPU's capability from its name. Its list lacks these, but has GPUs like them.
 _ALIKE = {"l40s": ", as NVIDIA L40", "rtx-5090": ", as NVIDIA RTX PRO 5000"}
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    device_kind: str  # A pattern for the name that the driver gives it.
-    peak_flops: float  # Dense bfloat16 products summed in float32, by the maker's figures.
-    shared_memory: int  # Bytes that one block may ask for.
-    compute_capability: str
-    memory: int | None = None  # Bytes, as CUDA reports them. Known for the cards that can be compiled for.
-    rates: Rates | None = None  # Known for the same.
 
 
 # The first match wins, so a variant comes before its family.
@@ -90,15 +90,15 @@ _GPUS = (
     Gpu("rtx-5090", "RTX 5090", 210e12, 101_376, "12.0", 32_112 * 2**20, _RTX_5090_RATES),
     Gpu("rtx-4090", "RTX 4090", 165e12, 101_376, "8.9"),
 )
-# The cards that can be compiled for.
+# The GPUs that can be compiled for.
 GPUS = {gpu.name: gpu for gpu in _GPUS if gpu.memory}
 
-# No card with bfloat16 products has less.
+# No GPU with bfloat16 products has less.
 _LEAST_SHARED_MEMORY = 101_376
 
 
 def recognise(device: jax.Device) -> Gpu | None:
-    """The card of a device, present or absent. None for a CPU, or a card that is not listed."""
+    """The GPU of a device, present or absent. None for a CPU, or a GPU that is not listed."""
     return next((gpu for gpu in _GPUS if re.search(rf"\b{gpu.device_kind}\b", device.device_kind)), None)
 
 
@@ -111,8 +111,36 @@ def shared_memory(device: jax.Device) -> int | None:
     return getattr(device, "shared_memory_per_block_optin", listed)
 
 
+def absent_devices(gpu: str, count: int) -> list[jax.Device]:
+    """Devices to compile for, under `compiling_for`. Nothing can run on them."""
+    if gpu not in GPUS:
+        raise UserError(f"--gpu: cannot compile for {gpu!r}. Choose from {', '.join(GPUS)}.")
+    jax.devices()  # JAX looks for its plugins now.
+    try:
+        load_deferred_plugin()
+        topology = topologies.get_topology_desc(
+            gpu, "cuda", target_config=description(GPUS[gpu]), topology=f"1x1x{count}"
+        )
+    except (ImportError, RuntimeError) as error:
+        if isinstance(error, jax.errors.JaxRuntimeError):  # The plugin is there, and has its own complaint.
+            raise
+        raise UserError(
+            f"compiling for --gpu {gpu} needs JAX's CUDA plugin. Install the `plan` extra "
+            "(pip install 'jaxdraft[plan]': 1.1 GB, Linux only); it needs no GPU and no driver. "
+            "If it is installed, set JAX_PLATFORMS=cpu."
+        ) from error
+    return topology.devices
+
+
+@contextmanager
+def compiling_for(mesh: Mesh) -> Iterator[None]:
+    """Trace and lower inside this: a Pallas kernel learns its GPU from the abstract mesh."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), uncached():
+        yield
+
+
 def description(gpu: Gpu) -> str:
-    """XLA's own description of the card, or else that of the RTX PRO 6000 with this card's figures."""
+    """XLA's own description of the GPU, or else that of the RTX PRO 6000 with this GPU's figures."""
     chip = _CHIPS.get(gpu.name)
     name = "rtx-pro-6000" if chip else gpu.name
     text = (resources.files("jaxdraft.devices") / "gpu_specs" / f"{name}.txtpb").read_text()
@@ -131,31 +159,3 @@ def description(gpu: Gpu) -> str:
     return re.sub(
         r"(?m)^( *)(\w+): (.+)$", lambda line: f"{line[1]}{line[2]}: {fields.get(line[2], line[3])}", text
     )
-
-
-def absent_devices(gpu: str, count: int) -> list[jax.Device]:
-    """Devices to compile for, under `compiling_for`. Nothing can run on them."""
-    if gpu not in GPUS:
-        raise UserError(f"--gpu: cannot compile for {gpu!r}. Choose from {', '.join(GPUS)}.")
-    jax.devices()  # JAX looks for its plugins now.
-    try:
-        load_deferred_plugin()
-        topology = topologies.get_topology_desc(
-            gpu, "cuda", target_config=description(GPUS[gpu]), topology=f"1x1x{count}"
-        )
-    except (ImportError, RuntimeError) as error:
-        if isinstance(error, jax.errors.JaxRuntimeError):  # The plugin is there, and has its own complaint.
-            raise
-        raise UserError(
-            f"compiling for --gpu {gpu} needs JAX's CUDA plugin. Install the `plan` extra "
-            "(pip install 'jaxdraft[plan]': 1.1 GB, Linux only); it needs no card and no driver. "
-            "If it is installed, set JAX_PLATFORMS=cpu."
-        ) from error
-    return topology.devices
-
-
-@contextmanager
-def compiling_for(mesh: Mesh) -> Iterator[None]:
-    """Trace and lower inside this: a Pallas kernel learns its card from the abstract mesh."""
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), uncached():
-        yield

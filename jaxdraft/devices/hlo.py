@@ -1,7 +1,4 @@
-"""Optimized HLO as records: what each instruction multiplies, moves and sends.
-
-A compiled program's time on a card, if each kernel takes the longer of its products and its traffic.
-"""
+"""What each instruction of optimized HLO multiplies, moves and sends, and how long that takes on a GPU."""
 
 import math
 import re
@@ -20,6 +17,11 @@ _NO_WORK = re.compile(r"parameter|constant|tuple|get-tuple-element|bitcast|opt-b
 _READ_A_PART = ("slice", "dynamic-slice", "gather")
 # The operand that holds the new values.
 _WRITE_A_PART = {"dynamic-update-slice": 1, "scatter": 2}
+# How often each collective sends all but a GPU's own share of its whole array.
+_COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "all-reduce": 2}
+
+# From the scope of a loop whose length is data to its trips.
+Trips = Callable[[str], float]
 
 
 class Tensor(NamedTuple):
@@ -82,19 +84,6 @@ class Instruction:
         return self.operands[_WRITE_A_PART[self.code]].nbytes
 
 
-def _bytes_read(source: Instruction, among: list[Instruction]) -> float:
-    def by(user: Instruction) -> float:
-        if user.code == "bitcast":
-            return _bytes_read(user, among)
-        if user.operands[0] is not source:
-            return source.nbytes
-        if user.code in _WRITE_A_PART:
-            return user._update_bytes if user.code == "scatter" else 0
-        return user.nbytes if user.code in _READ_A_PART else source.nbytes
-
-    return min(sum(by(user) for user in among if source in user.operands), source.nbytes)
-
-
 def read_program(text: str) -> list[Instruction]:
     """The entry's instructions. XLA prints a computation before its callers, and a value before its users."""
     computations: dict[str, list[Instruction]] = {}
@@ -119,24 +108,14 @@ def read_program(text: str) -> list[Instruction]:
 
 
 def fp8_share(text: str) -> float:
-    """Of a program's FLOPs, with one trip of each loop. XLA widens FP8 silently where a card lacks it."""
+    """Of a program's FLOPs, with one trip of each loop. XLA widens FP8 silently where a GPU lacks it."""
     products = [product for instruction in read_program(text) for product in instruction.products()]
     return sum(flops for dtype, flops in products if dtype.startswith("f8")) / sum(f for _, f in products)
 
 
-def _names(text: str) -> list[str]:
-    return re.findall(r"%([\w.\-]+)", text)
-
-
-# How often each one sends all but a card's own share of its whole array.
-_COLLECTIVES = {"all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "all-reduce": 2}
-
-# From the scope of a loop whose length is data to its trips.
-Trips = Callable[[str], float]
-
-
 def seconds_by_kind(program: list[Instruction], rates: Rates, devices: int, trips: Trips) -> dict[str, float]:
-    """For products, memory and collectives. Pallas kernels are left out, as their work is data too."""
+    """For products, memory and collectives, if each kernel takes the longer of its products and its traffic.
+    Pallas kernels are left out, as their work is data too."""
     total: dict[str, float] = defaultdict(float)
     for instruction in program:
         for kind, seconds in _costs(instruction, rates, devices, trips):
@@ -150,7 +129,7 @@ def _costs(op: Instruction, rates: Rates, devices: int, trips: Trips) -> Iterato
     if op.called and op.code != "fusion":
         known = op.attribute(r'"known_trip_count":\{"n":"(\d+)')
         times = 1 if op.code != "while" else int(known) if known else trips(op.scope)
-        # Cards wait for the one that takes the slowest branch.
+        # GPUs wait for the one that takes the slowest branch.
         branches = (seconds_by_kind(body, rates, devices, trips) for body in op.called)
         slowest = max(branches, key=lambda seconds: sum(seconds.values()))
         yield from ((kind, times * seconds) for kind, seconds in slowest.items())
@@ -160,3 +139,20 @@ def _costs(op: Instruction, rates: Rates, devices: int, trips: Trips) -> Iterato
     else:
         multiplying = sum(flops / rates.products(dtype) for dtype, flops in op.products())
         yield "products" if multiplying else "memory", max(multiplying, op.traffic() / rates.memory)
+
+
+def _bytes_read(source: Instruction, among: list[Instruction]) -> float:
+    def by(user: Instruction) -> float:
+        if user.code == "bitcast":
+            return _bytes_read(user, among)
+        if user.operands[0] is not source:
+            return source.nbytes
+        if user.code in _WRITE_A_PART:
+            return user._update_bytes if user.code == "scatter" else 0
+        return user.nbytes if user.code in _READ_A_PART else source.nbytes
+
+    return min(sum(by(user) for user in among if source in user.operands), source.nbytes)
+
+
+def _names(text: str) -> list[str]:
+    return re.findall(r"%([\w.\-]+)", text)

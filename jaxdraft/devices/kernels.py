@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from jaxdraft.ops.fused import Fused
 
 Choice = Literal["auto", "xla", "pallas"]
+_Trial = tuple[Array, KeyValues, Ranges, Attended]
 
-# On a GPU the host waits for the card after each block of keys, so a block has at least this many scores.
+# On a GPU the host waits for the GPU after each block of keys, so a block has at least this many scores.
 _FEWEST_SCORES = 2**25
 _INTERPRETED_SHARED_MEMORY = 101_376
 # The two kernels' bfloat16 rounding differs by a fifth of this. A float32 product on a GPU is finer still.
@@ -51,7 +52,7 @@ def suited_to_length(kernel: Kernel, sample_length: float) -> Kernel:
 
 
 def choose_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memory: int | None) -> Kernel:
-    """`shared_memory` is the card's, in bytes a block, or None off a GPU. On a GPU this runs both kernels."""
+    """`shared_memory` is the GPU's, in bytes a block, or None off a GPU. On a GPU this runs both kernels."""
     kernel = plan_kernel(choice, shape, dtype, shared_memory)
     if isinstance(kernel, Blockwise):
         return kernel
@@ -59,20 +60,15 @@ def choose_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_mem
         console.warn("there is no GPU, so --attention pallas is interpreted, which is very slow")
         return kernel
     plain = _blockwise_on_gpu(shape)
-    # With few programs, each takes several turns in the short trial, as they do in a long row.
-    taking_turns = dataclasses.replace(cast("Fused", kernel), most_context_programs=3 * shape.kv_heads)
-    won = autotune(kernel, plain, shape, dtype, taking_turns, forced=choice == "pallas") is kernel
+    # With few programs, each visits several blocks in the short trial, as they do in a long row.
+    few_programs = dataclasses.replace(cast("Fused", kernel), most_context_programs=3 * shape.kv_heads)
+    won = autotune(kernel, plain, shape, dtype, few_programs, forced=choice == "pallas") is kernel
     # Every host must compile the same step, whatever its own timings were.
     if multihost_utils.process_allgather(np.array(won)).all():
         return kernel
     if won:
         console.note("attention: using xla after all, as another host does")
     return plain
-
-
-def _blockwise_on_gpu(shape: HeadShape) -> Blockwise:
-    keys = 1024 if shape.heads >= 32 else 2048
-    return Blockwise(max(1 << (_FEWEST_SCORES // (shape.heads * keys) - 1).bit_length(), 512), keys)
 
 
 def plan_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memory: int | None) -> Kernel:
@@ -127,18 +123,6 @@ def autotune(
     return chosen
 
 
-def _reject(fault: str, forced: bool) -> None:
-    if forced:
-        raise UserError(f"--attention pallas: the fused kernel {fault}. Use --attention xla.")
-    console.warn(
-        f"the fused attention kernel {fault}; using the XLA kernel. It gives the same results, but a step "
-        "takes an estimated 1.4 times as long on samples of 2,000 tokens, and 2.5 times on those of 32,768"
-    )
-
-
-_Trial = tuple[Array, KeyValues, Ranges, Attended]
-
-
 def make_trial(shape: HeadShape, dtype: DTypeLike, count: int, tokens: int) -> _Trial:
     """Like a chunk of training: the replies of a long sample and a short one, then unused slots."""
     boundary = tokens - count + 5
@@ -149,7 +133,7 @@ def make_trial(shape: HeadShape, dtype: DTypeLike, count: int, tokens: int) -> _
     random = np.random.default_rng(0)
 
     def draw(*sizes: int, scale: float = 1.0, dtype: DTypeLike = dtype) -> Array:
-        # A long row repeats a stretch whose length is no multiple of a block's.
+        # A long row repeats a span whose length is no multiple of a block's.
         values = random.standard_normal((min(sizes[0], 1021), *sizes[1:]), np.float32) * scale
         return jnp.asarray(values.astype(dtype))[np.arange(sizes[0]) % len(values)]
 
@@ -188,6 +172,20 @@ def relative_errors(found: dict[str, Array], expected: dict[str, Array]) -> dict
         return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
 
     return {name: float(worst(found[name], expected[name])) for name in expected}
+
+
+def _blockwise_on_gpu(shape: HeadShape) -> Blockwise:
+    keys = 1024 if shape.heads >= 32 else 2048
+    return Blockwise(max(1 << (_FEWEST_SCORES // (shape.heads * keys) - 1).bit_length(), 512), keys)
+
+
+def _reject(fault: str, forced: bool) -> None:
+    if forced:
+        raise UserError(f"--attention pallas: the fused kernel {fault}. Use --attention xla.")
+    console.warn(
+        f"the fused attention kernel {fault}; using the XLA kernel. It gives the same results, but a step "
+        "takes an estimated 1.4 times as long on samples of 2,000 tokens, and 2.5 times on those of 32,768"
+    )
 
 
 def _seconds(kernel: Kernel, trial: _Trial) -> float:

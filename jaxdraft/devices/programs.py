@@ -10,7 +10,7 @@ from jax.stages import Compiled, Lowered
 
 from jaxdraft import files
 
-# Only cuBLAS adds a product to a sum in place, and multiplies FP8 on every card that has it.
+# Only cuBLAS adds a product to a sum in place, and multiplies FP8 on every GPU that has it.
 _OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
 
 
@@ -26,7 +26,7 @@ def keep_compiled_programs() -> None:
 
 @contextmanager
 def uncached() -> Iterator[None]:
-    """A program for an absent card can be stored, but not read back."""
+    """A program for an absent GPU can be stored, but not read back."""
     before = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
     _set_caching(False)
     try:

@@ -8,7 +8,6 @@ import pytest
 from jaxdraft import console
 from jaxdraft.config.training import HostSettings
 from jaxdraft.devices import hosts
-from jaxdraft.devices import hosts as pools
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import device_mesh
 
@@ -45,7 +44,7 @@ def test_the_first_exchange_is_large_is_checked_and_says_its_rate(monkeypatch, c
 def test_under_srun_slurm_supplies_the_hosts(monkeypatch):
     calls = []
     monkeypatch.setattr("jax.distributed.initialize", lambda **options: calls.append(options))
-    monkeypatch.setattr(hosts.slurm, "local_device_ids", lambda: [2, 3])
+    monkeypatch.setattr(hosts, "local_device_ids", lambda: [2, 3])
     for tasks in ("1", "2"):
         monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
         assert hosts.start_devices(HostSettings()).size == 4
@@ -65,15 +64,15 @@ def test_free_memory_leaves_out_what_a_server_holds(monkeypatch):
             return {"bytes_limit": 88, "pool_bytes": 10, "bytes_in_use": 1}
 
     monkeypatch.setattr("jax.local_devices", lambda: [Card(), Card()])
-    monkeypatch.setattr(pools.multihost_utils, "process_allgather", np.array)
+    monkeypatch.setattr(hosts.multihost_utils, "process_allgather", np.array)
     for unclaimed, wanted in (([], 87), ([85, 85], 87), ([85, 5], 14)):
-        monkeypatch.setattr(pools.nvml, "free_bytes", lambda unclaimed=unclaimed: unclaimed)
-        assert pools.free_device_bytes() == wanted
+        monkeypatch.setattr(hosts, "_unclaimed_bytes", lambda unclaimed=unclaimed: unclaimed)
+        assert hosts.free_device_bytes() == wanted
 
 
 def test_every_host_plans_for_the_tightest_ones_memory(monkeypatch):
-    monkeypatch.setattr(pools.multihost_utils, "process_allgather", lambda own: np.array([own, 70, 90]))
-    assert pools.free_device_bytes() == 70
+    monkeypatch.setattr(hosts.multihost_utils, "process_allgather", lambda own: np.array([own, 70, 90]))
+    assert hosts.free_device_bytes() == 70
 
 
 def test_a_card_that_a_server_holds_is_named_before_the_exchange(monkeypatch):
@@ -82,10 +81,10 @@ def test_a_card_that_a_server_holds_is_named_before_the_exchange(monkeypatch):
         return SimpleNamespace(local_hardware_id=number, memory_stats=lambda: stats)
 
     monkeypatch.setattr(hosts, "exchange_rate", lambda mesh: pytest.fail("it allocated first"))
-    monkeypatch.setattr(pools.nvml, "free_bytes", lambda: [94 * 10**9, 8 * 10**9])
+    monkeypatch.setattr(hosts, "_unclaimed_bytes", lambda: [94 * 10**9, 8 * 10**9])
     monkeypatch.setattr("jax.local_devices", lambda: [card(0, 88), card(1, 88)])
-    with pytest.raises(UserError, match=r"holds card 1.*server"):
+    with pytest.raises(UserError, match=r"holds GPU 1.*server"):
         hosts.start_devices(HostSettings())
     for second in card(1, 88, pool=88), card(1, 7):  # Our own pool, and a share that the user chose.
         monkeypatch.setattr("jax.local_devices", lambda second=second: [card(0, 88), second])
-        pools.require_free_gpus()
+        hosts.require_free_gpus()

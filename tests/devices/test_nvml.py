@@ -19,5 +19,5 @@ def test_cards_are_found_by_their_address_and_not_by_cudas_order(monkeypatch):
     monkeypatch.setattr("ctypes.CDLL", lambda name: cuda)
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr("jax.local_devices", lambda: [SimpleNamespace(local_hardware_id=n) for n in (0, 1)])
-    monkeypatch.setattr(hosts, "_cards", hosts._cards.__wrapped__)
-    assert hosts.free_bytes() == [90, 10]
+    monkeypatch.setattr(hosts, "_nvml", hosts._nvml.__wrapped__)
+    assert hosts._unclaimed_bytes() == [90, 10]
