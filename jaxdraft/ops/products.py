@@ -58,14 +58,8 @@ class Accumulating:
     operand: Operand
     accumulator: Float[Array, "inputs outputs"]
 
-    @property
-    def tally(self) -> Array:
-        return self.accumulator
-
 
 Weight = Operand | Accumulating
-Kernel = Weight
-Tallied = Accumulating
 
 
 def product(

@@ -1,3 +1,0 @@
-from jaxdraft.ops.fused import Tile, Tiles
-
-__all__ = ["Tile", "Tiles"]
