@@ -109,7 +109,7 @@ class Ready:
         return folders.extracts(self.folder)
 
 
-def find_places(
+def find_folders(
     run: Path, inputs: Sequence[Text | Ready], base: Path | None, store: dict[str, Any], alone: bool
 ) -> list[InputFolders]:
     """What the pipeline `base` has made of an input is linked to, if its `store` has these entries.
@@ -182,7 +182,7 @@ def continue_run(settings: TrainSettings, data: OpenInputs) -> TrainSettings:
     )
 
 
-def check_fixed_settings(settings: RecipeSettings, training: Path, but: tuple[str, ...] = ()) -> None:
+def check_fixed_settings(settings: RecipeSettings, training: Path) -> None:
     """Refuses those that the run in this folder cannot change, whether it resumes or takes a new input."""
     if not RUN.holds(training):
         return
@@ -190,7 +190,7 @@ def check_fixed_settings(settings: RecipeSettings, training: Path, but: tuple[st
     recorded, config = manifest["settings"], config_in_manifest(manifest)
     # A run records its settings as its family resolves them.
     plain = family_of(config).resolve_defaults(settings, config).plain()
-    names = [name for name in FIXED_SETTINGS if name in recorded and name not in but]
+    names = [name for name in FIXED_SETTINGS if name in recorded]
     before, now = ({flag(name): each[name] for name in names} for each in (recorded, plain))
     if changes := files.differences(before, now):
         raise UserError(

@@ -10,15 +10,15 @@ from jaxdraft.devices.hosts import claim_most_of_each_gpu
 from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
-from jaxdraft.jobs.train import train
 from jaxdraft.models.generation_config import with_generation_config
 from jaxdraft.pipeline.check import check_run
 from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
-from jaxdraft.pipeline.rotation import as_begun, rotate, rotated_data
+from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data
 from jaxdraft.pipeline.stages import extract_inputs, prepare_inputs, stage_inputs
 from jaxdraft.report.card import Measured
 from jaxdraft.report.page import write_report
 from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, TRAINING
+from jaxdraft.train.trainer import train
 
 
 @timing.job()
@@ -33,12 +33,14 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
         stop_leftover(folder)
         staging = stage_inputs(settings)
         stored = not settings.online and settings.stop_after != "prepare"
-        staging = as_begun(staging) if stored else staging
-        check_run(staging)
-        prepare_inputs(staging, stored)
         greedy = settings.regenerate and settings.sampling.greedy
-        if stored and (rotated := rotated_data(staging)):
-            if not (training := rotate(staging, rotated, greedy, show)):
+        if stored:
+            check_rotation(staging)
+        check_run(staging)
+
+        prepare_inputs(staging, stored)
+        if stored and (data := rotated_data(staging)):
+            if not rotate(staging, data, greedy, show):
                 return folder / ROTATIONS
         else:
             if stored:
@@ -46,21 +48,21 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
             if settings.stop_after in ("prepare", "extract"):
                 return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
             data = staging.numbered(stored) if stored else staging.opened(stored)
-            training = continue_run(staging.training(stored), data)
-            train(training, greedy, data)
+            train(continue_run(staging.training(stored), data), greedy, data)
         if settings.stop_after == "train":
-            return training.save_path
+            return folder / TRAINING
+
         exporting = settings.as_settings(
-            ExportSettings, checkpoint=training.save_path, save_path=folder / DRAFTER
+            ExportSettings, checkpoint=folder / TRAINING, save_path=folder / DRAFTER
         )
         (folder / EVALUATION).unlink(missing_ok=True)
         with timing.stage("exporting", announce=True):
             export(exporting)
-        write_report(training.save_path, folder)
+        write_report(folder / TRAINING, folder)
         if settings.prompts:
             export(exporting, _measure(settings, show))
-            write_report(training.save_path, folder)
-        return exporting.save_path
+            write_report(folder / TRAINING, folder)
+        return folder / DRAFTER
 
 
 def _claim(folder: Path) -> None:
@@ -77,17 +79,9 @@ def _claim(folder: Path) -> None:
 def _measure(settings: RunSettings, show: Callable[[str], None]) -> Measured:
     drafter = settings.save_path / DRAFTER
     console.note(f"Decoding {settings.prompts} with {drafter}.")
-    figures, text = evaluate(
-        settings.as_settings(
-            EvalSettings,
-            drafter=drafter,
-            data_path=None,
-            max_samples=None,
-            vllm_endpoint=None,
-            subset=None,
-            split=None,
-        )
-    )
+    # These are of the training data and its server. The prompts are decoded with the built-in target.
+    unset = dict.fromkeys(("data_path", "max_samples", "subset", "split", "vllm_endpoint"))
+    figures, text = evaluate(settings.as_settings(EvalSettings, drafter=drafter, **unset))
     show(text)
     files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})
     method = (

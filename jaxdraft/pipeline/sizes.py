@@ -1,7 +1,4 @@
-"""What a job's features take, and how a budget cuts its steps into rotations, for `plan` and for `run`.
-
-What a job needs of its disk, and in how many rotations it fits.
-"""
+"""What a job's features take, how a budget cuts its steps into rotations, and what it needs of its disk."""
 
 import itertools
 import math
@@ -16,18 +13,21 @@ from jaxtyping import Int
 
 from jaxdraft import console
 from jaxdraft.config.commands import PlanSettings, Storage
-from jaxdraft.data.dataset import SampleSet
+from jaxdraft.data.dataset import Dataset
 from jaxdraft.data.schedule import DataSchedule
-from jaxdraft.data.views import AssumedSamples, Select
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.storage.inputs import OpenInputs
-from jaxdraft.storage.prepared import Prepared
 from jaxdraft.storage.store import Size, running_sizes, store_bytes
 from jaxdraft.train.memory import GIB
 from jaxdraft.train.spec import RunPlan
 
 Numbers = Int[np.ndarray, "samples"]
+
+_MARGIN = 1.1  # A rotation's store may pass its limit by a tenth.
+_PREPARED_TOKEN_BYTES = 5
+# Beside the latest checkpoints: the best, the one being written, and the export, which is smaller than one.
+_FURTHER_CHECKPOINTS = 3
 
 
 class OverBudget(UserError):
@@ -42,6 +42,8 @@ class Rotation(NamedTuple):
 
 @dataclass(frozen=True)
 class Sizes:
+    """Of stores of the `data`'s features, in which a shared prefix is counted once."""
+
     data: OpenInputs
     target: TargetConfig
     storage: Storage
@@ -49,28 +51,30 @@ class Sizes:
     @cached_property
     def whole(self) -> Size:
         """Of the inputs that have no features yet, with a store each."""
-        sizes = [
-            self._last(part, range(len(part.index.lengths))) for part in filter(is_unmade, self.data.parts)
-        ]
+        sizes = [self._last(part, range(len(part))) for part in self.data.parts if part.features is None]
         return Size(*map(sum, zip(Size(0, 0, 0, 0), *sizes, strict=True)))
 
     def of(self, numbers: Numbers) -> Size:
         return self._last(self.data.samples, numbers.tolist())
 
     def unshared(self, numbers: Numbers) -> int:
-        """The bytes if no two begin alike, for which no sample is read."""
+        """The bytes if no two share a prefix, for which no sample is read."""
         return self._bytes(len(numbers), *self._tokens[numbers].sum(axis=0))
 
     def largest_step(self, data_schedule: DataSchedule) -> int:
         return max(map(self.unshared, samples_by_step(data_schedule)))
 
-    def held_out(self, validation: Numbers, data_schedule: DataSchedule, budget: float) -> Numbers:
+    def held_out(self, plan: RunPlan, budget: float) -> Numbers:
         """As many as fit half the budget. The rest are not trained on, so the drafter stays the same."""
-        room = min(budget / 2, budget - self.largest_step(data_schedule))
+        validation = plan.split.validation
+        if plan.settings.max_validation_tokens is not None or self.data.named_for_validation.any():
+            return validation  # What the user has asked to validate on stays whole.
+        room = min(budget / 2, budget - self.largest_step(plan.data_schedule))
         # The golden ratio spreads any number of them evenly, and so over all inputs.
         spread = validation[np.argsort(np.arange(len(validation)) * 0.618034 % 1)]
         sizes = self._running(self.data.samples, spread.tolist())
-        return np.sort(spread[: max(sum(size.bytes <= room for size in sizes) - 1, 1)])
+        fitting = sum(1 for _ in itertools.takewhile(lambda size: size.bytes <= room, sizes)) - 1
+        return np.sort(spread[: max(fitting, 1)])
 
     def rotations(self, data_schedule: DataSchedule, held_out: Numbers, budget: float) -> Iterator[Rotation]:
         """Each takes as many of the next steps as fit beside the held-out samples."""
@@ -106,12 +110,12 @@ class Sizes:
         taken = [number for number, step in first_steps.items() if step < count]
         return Rotation(count, np.sort(taken), sizes[len(taken)])
 
-    def _last(self, samples: SampleSet, numbers: Iterable[int]) -> Size:
+    def _last(self, samples: Dataset, numbers: Iterable[int]) -> Size:
         return deque(self._running(samples, numbers), 1)[0]
 
-    def _running(self, samples: SampleSet, numbers: Iterable[int]) -> Iterator[Size]:
+    def _running(self, samples: Dataset, numbers: Iterable[int]) -> Iterator[Size]:
         """Of no sample, and then after each."""
-        if not isinstance(samples, AssumedSamples):
+        if samples.has_tokens:
             return running_sizes(self.data.info, samples, self.storage, self._own_last, numbers)
         sums = itertools.accumulate((self._tokens[n] for n in numbers), initial=np.zeros(2, int))
         return (Size(n, int(each[0]), 0, self._bytes(n, *each)) for n, each in enumerate(sums))
@@ -130,75 +134,53 @@ class Sizes:
         return np.stack([lengths, np.bincount(owners, stops - starts, len(lengths)).astype(int)], axis=1)
 
 
-def is_unmade(part: SampleSet) -> bool:
-    return isinstance(part, Prepared | Select | AssumedSamples)
-
-
-def samples_by_step(data_schedule: DataSchedule) -> list[Numbers]:
-    """Of the steps that are left."""
-    rows = data_schedule.rows
-    used, bounds = (
-        rows.pieces.sample[rows.order],
-        rows.bounds[[data_schedule.start.row, *data_schedule.step_ends]],
-    )
-    return [np.unique(used[first:end]) for first, end in itertools.pairwise(bounds)]
-
-
-def may_cut_validation(max_validation_tokens: int | None, data: OpenInputs) -> bool:
-    """What the user has asked to validate on stays whole."""
-    return max_validation_tokens is None and not data.named_for_validation.any()
-
-
-_MARGIN = 1.1  # A rotation's store may pass its limit by a tenth.
-_PREPARED_TOKEN_BYTES = 5
-# Beside the latest checkpoints: the best, the one being written, and the export, which is smaller than one.
-_FURTHER_CHECKPOINTS = 3
-
-
 @dataclass(frozen=True)
 class Footprint:
+    """What a planned job needs of its disk."""
+
     store: int  # bytes of all the features that are to be stored
     prepared: int
     checkpoints: int
     limit_gib: float | None  # what --max-store-gib should be; None for a whole store
-    turns: int | None  # None if the job cannot be done
+    rotations: int | None  # None if the job cannot be done
     extracted_tokens: int
     least: int  # bytes of the disk on which the job can just be done
 
     @classmethod
     def of(cls, run: RunPlan[PlanSettings], sizes: Sizes, checkpoint_bytes: int) -> "Footprint":
-        assert run.index and run.schedule
-        settings, lengths, data_schedule = run.settings, run.index.lengths, run.schedule.data_schedule
-        held_out, store, tokens = run.schedule.split.validation, sizes.whole.bytes, sizes.whole.tokens
+        settings, lengths, data_schedule = run.settings, run.data.samples.index.lengths, run.data_schedule
+        store, tokens = sizes.whole.bytes, sizes.whole.tokens
         if settings.online:
-            store, tokens = 0, trained_tokens(run) + int(lengths[held_out].sum())
+            store, tokens = 0, trained_tokens(data_schedule) + int(lengths[run.split.validation].sum())
         prepared = _PREPARED_TOKEN_BYTES * int(lengths.sum()) if settings.samples else 0
         checkpoints = (settings.keep_checkpoints + _FURTHER_CHECKPOINTS) * checkpoint_bytes
         others, disk = prepared + checkpoints, (settings.disk_gib or math.inf) * GIB
         asked = settings.max_store_gib or math.inf
         whole = store <= asked * GIB and others + store <= disk
         # `run` does not rotate beside an input that is features already.
-        if whole or not store or not all(map(is_unmade, sizes.data.parts)):
+        if whole or not store or any(part.features is not None for part in run.data.parts):
             return cls(store, prepared, checkpoints, None, 1 if whole else None, tokens, others + store)
         limit_gib = min(asked, _rounded_down((disk - others) / _MARGIN / GIB))
-        largest, kept = sizes.largest_step(data_schedule), sizes.of(held_out).bytes
-        if may_cut_validation(settings.max_validation_tokens, sizes.data):
-            kept = sizes.of(held_out[:1]).bytes
-            held_out = sizes.held_out(held_out, data_schedule, limit_gib * GIB)
-        least = math.ceil(others + min(store, _MARGIN * (largest + kept) * 1.01))  # A limit has three digits.
+        smallest = sizes.largest_step(data_schedule) + sizes.of(sizes.held_out(run, 0)).bytes
+        least = math.ceil(others + min(store, _MARGIN * smallest * 1.01))  # A limit has three digits.
+        held_out = sizes.held_out(run, limit_gib * GIB)
         try:
-            rotations = [
-                each.size.tokens for each in sizes.rotations(data_schedule, held_out, limit_gib * GIB)
-            ]
+            rotations = list(sizes.rotations(data_schedule, held_out, limit_gib * GIB))
         except OverBudget:
             return cls(store, prepared, checkpoints, limit_gib, None, tokens, least)
-        tokens = sum(rotations) + sizes.of(held_out).tokens
+        tokens = sum(rotation.size.tokens for rotation in rotations) + sizes.of(held_out).tokens
         return cls(store, prepared, checkpoints, limit_gib, len(rotations), tokens, least)
 
 
-def trained_tokens(run: RunPlan[PlanSettings]) -> int:
-    assert run.schedule
-    data_schedule = run.schedule.data_schedule
+def samples_by_step(data_schedule: DataSchedule) -> list[Numbers]:
+    """Of the steps that are left."""
+    rows = data_schedule.rows
+    used = rows.pieces.sample[rows.order]
+    bounds = rows.bounds[[data_schedule.start.row, *data_schedule.step_ends]]
+    return [np.unique(used[first:end]) for first, end in itertools.pairwise(bounds)]
+
+
+def trained_tokens(data_schedule: DataSchedule) -> int:
     return int(data_schedule.rows.tokens[: data_schedule.step_ends[-1]].sum())
 
 

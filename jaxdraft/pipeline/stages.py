@@ -21,7 +21,7 @@ from jaxdraft.jobs.extract import ReplyStore, extract, is_whole, remove_store, s
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_config
-from jaxdraft.pipeline.folders import Ready, Text, find_places
+from jaxdraft.pipeline.folders import Ready, Text, find_folders
 from jaxdraft.pipeline.sizes import Sizes
 from jaxdraft.runs import manifest as identity
 from jaxdraft.runs.folder import PIPELINE, ROTATIONS, RUN, TRAINING
@@ -122,7 +122,7 @@ def stage_inputs(settings: RunSettings) -> Staging:
         settings.continue_from if settings.continue_from and PIPELINE.holds(settings.continue_from) else None
     )
     store = {"boundaries": list(boundaries), "storage": settings.hidden_states_dtype}
-    places = find_places(settings.save_path, list(lacking.values()), base, store, alone=len(inputs) == 1)
+    places = find_folders(settings.save_path, list(lacking.values()), base, store, alone=len(inputs) == 1)
     staged = {each: Staged(each, None, None, each.path) for each in inputs}
     for each, place in zip(lacking, places, strict=True):
         preparing = replace(texts[each].settings, save_path=place.prepared) if each in texts else None

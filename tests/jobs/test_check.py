@@ -44,7 +44,7 @@ def job(tmp_path, monkeypatch):
         (["--prompts", "mistyped.jsonl"], "There is no file or folder mistyped.jsonl"),
         (["--prompts", "replies.jsonl"], "it starts with a reply"),
         (["--target", "latent", "--prompts", "prompts.txt"], "--prompts needs the built-in target"),
-        (["--target", "latent", "--draft-arch", "mla", "--format", "speculators"], "no MLA head"),
+        (["--target", "latent", "--draft-arch", "mla", "--format", "speculators"], "has no MLA"),
         (["--from-pretrained", "./mistyped", "--target-layer-ids", 2, 4, 5], "mistyped"),
         (["--from-pretrained", PARITY / "eagle3", "--target-layer-ids", 2, 4, 5], "40"),
         (["--loss-fn", "mistyped"], "--loss-fn must be"),
@@ -104,7 +104,7 @@ def test_the_trial_passes_a_sound_step_and_names_a_fault_of_the_devices(tmp_path
     check.try_step(settings)
     assert not settings.save_path.exists()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="The step needs"):
-        patch.setattr(check, "free_device_bytes", lambda: 1000)
+        patch.setattr("jaxdraft.train.trainer.free_device_bytes", lambda: 1000)
         check.try_step(settings)
 
     def exhausted(*_):

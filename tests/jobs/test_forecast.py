@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 from jaxdraft.backends import measure
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.data.codecs import CODECS
 from jaxdraft.data.dataset import Sample
 from jaxdraft.data.views import AssumedSamples
 from jaxdraft.errors import UserError
-from jaxdraft.pipeline.forecast import Decoding, TargetRates, forecast
-from jaxdraft.pipeline.plan import planned_run, sizes_of
+from jaxdraft.pipeline.plan import Decoding, Forecast, TargetRates, planned_run, sizes_of
 from jaxdraft.pipeline.sizes import Footprint
 from tests.support import parity, training
 from tests.support.prepared import write_prepared
@@ -34,7 +33,7 @@ JOB = [
 RATES = ["--regenerate", "--generation-rate", 5, "--extraction-rate", 10, "--server-start-minutes", 28]
 GIB, CHECKPOINT = 2**30, 1_000_000
 # Three states of 40 values for every token and a fourth for half of them, then an id and a mask.
-# A sample has about 100 bytes of tables, or 200 if it shares a beginning.
+# A sample has about 100 bytes of tables, or 200 if it shares a prefix.
 STORE, OTHERS = 100_000 * (3.5 * 40 * 2 + 5) + 1000 * 100, 100_000 * 5 + 6 * CHECKPOINT
 
 
@@ -44,7 +43,7 @@ def run_of(*flags):
 
 def figures_of(*flags, fits=True):
     run = run_of(*flags)
-    return forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, fits).figures
+    return Forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, fits).result().figures
 
 
 @pytest.mark.parametrize(
@@ -74,14 +73,14 @@ def test_a_whole_store_is_extracted_once():
     assert found["total_hours"] == pytest.approx(sum(found["hours"].values()))
 
 
-def test_in_turns_every_epoch_extracts_and_every_turn_starts():
+def test_in_rotation_every_epoch_extracts_and_every_rotation_starts():
     found = figures_of(*RATES, "--disk-gib", (1.1 * STORE / 2 + OTHERS) / GIB)
     assert found["max_store_gib"] == pytest.approx(STORE / 2 / GIB, rel=0.01)
-    # Of 50,000 tokens, 10,000 are held out. Two epochs of 90,000 pass through the rest, but the turn
+    # Of 50,000 tokens, 10,000 are held out. Two epochs of 90,000 pass through the rest, but the rotation
     # in which the first ends has a ninth of the second's samples already.
     assert found["turns"] == 5 and found["hours"]["starting"] == pytest.approx(2.5 + 28 / 60)
     assert found["hours"]["extracting"] * 3600 == pytest.approx(19_000 - 3750 / 10, rel=0.02)
-    assert f"--max-store-gib {found['max_store_gib']}, in 5 turns" in found["verdict"]
+    assert f"--max-store-gib {found['max_store_gib']}, in 5 rotations" in found["verdict"]
     assert "with extracting the longest" in found["verdict"]
 
 
@@ -97,15 +96,15 @@ def test_the_least_disk_that_a_refusal_names_is_enough(ratio):
         return Footprint.of(run, sizes_of(run), CHECKPOINT)
 
     least = footprint("--disk-gib", 1e-6).least
-    assert footprint("--disk-gib", least / GIB).turns
-    assert footprint("--disk-gib", (OTHERS + 0.95 * (least - OTHERS)) / GIB).turns is None
+    assert footprint("--disk-gib", least / GIB).rotations
+    assert footprint("--disk-gib", (OTHERS + 0.95 * (least - OTHERS)) / GIB).rotations is None
 
 
 @pytest.mark.parametrize(
     ("flags", "fits", "feasible", "verdict"),
     [
-        ([], True, True, "Without turns it needs .* More than .* hours: the target's rates are not known"),
-        (["--disk-gib", 0.001], True, False, "too small, even for turns: the job needs at least 0.01 GiB"),
+        ([], True, True, "Without rotation it needs .* More than .* hours: the target's rates are not known"),
+        (["--disk-gib", 0.001], True, False, "too small, even in rotation: the job needs at least 0.01 GiB"),
         (["--max-store-gib", 1e-5], True, False, "does not hold one step's features"),
         (
             ["--max-store-gib", 1, "--disk-gib", 0.03],
@@ -113,7 +112,7 @@ def test_the_least_disk_that_a_refusal_names_is_enough(ratio):
             True,
             "too small for --max-store-gib 1. .* need none",
         ),
-        (["--disk-gib", 1], False, False, "The step does not fit the cards"),
+        (["--disk-gib", 1], False, False, "The step does not fit the GPUs"),
     ],
 )
 def test_verdicts(flags, fits, feasible, verdict):
@@ -122,11 +121,11 @@ def test_verdicts(flags, fits, feasible, verdict):
     assert found["total_hours"] is None and found["hours"]["extracting"] is None
 
 
-def test_prepared_data_counts_a_shared_beginning_once_and_features_take_no_turns(tmp_path):
+def test_prepared_data_counts_a_shared_prefix_once_and_features_are_not_rotated(tmp_path):
     def figures(*flags):
         words = ["plan", "--target", parity.TARGET, "--total-seq-len", 256, "--data-path", prepared, *flags]
         run = planned_run(parse_command(list(map(str, words)))[1])
-        return forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, True).figures
+        return Forecast(run, sizes_of(run), TargetRates.of(run), 100.0, CHECKPOINT, True).result().figures
 
     samples = [Sample(np.array([*range(90), *[100 + n] * 10]), np.arange(100) >= 90) for n in range(50)]
     prepared = write_prepared(tmp_path / "prepared", parity.TARGET, samples)
@@ -134,7 +133,7 @@ def test_prepared_data_counts_a_shared_beginning_once_and_features_take_no_turns
     assert alone["job_bytes"]["features"] < 0.2 * 5000 * 3 * 40 * 2 + 50 * 200
     assert "generating" not in alone["hours"]
     mixed = figures(training.uneven_store(tmp_path / "store"), "--max-store-gib", 1e-5)
-    assert mixed["job_bytes"] == alone["job_bytes"] and "turns cannot be mixed" in mixed["verdict"]
+    assert mixed["job_bytes"] == alone["job_bytes"] and "rotation cannot be mixed" in mixed["verdict"]
 
 
 def test_online_needs_no_store_and_extracts_while_it_trains():
@@ -181,7 +180,7 @@ QWEN = ["--config", "qwen3-8b", "--generation-rate", 3400, "--extraction-rate", 
 def test_one_pass_wins_where_the_states_leave_room_for_the_requests(flags, tokens, requests, order):
     job = ["--regenerate", "--samples", 1000, "--mean-tokens", tokens, "--server-start-minutes", 0]
     run = planned_run(parse_command(["plan", *map(str, [*flags, *job])])[1])
-    found = forecast(run, sizes_of(run), TargetRates.of(run), 3e5, CHECKPOINT, True).figures
+    found = Forecast(run, sizes_of(run), TargetRates.of(run), 3e5, CHECKPOINT, True).result().figures
     assert tuple(map(Decoding(run).requests, (False, True))) == pytest.approx(requests, abs=1)
     assert sorted(found["routes"], key=found["routes"].get) == order
     assert found["faster_route"] == next(name for name in order if name != "one_pass_without_draft")

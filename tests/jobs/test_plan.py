@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.devices.hlo import fp8_share
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.models.describe import bundled_target
@@ -137,7 +137,7 @@ def test_a_plan_without_features_is_for_the_step_that_their_store_gives(monkeypa
         monkeypatch.setattr(plan, "_compile", mock.Mock(side_effect=InterruptedError))
         with pytest.raises(InterruptedError):
             plan.plan(parse_command(["plan", "--target", str(parity.TARGET), *map(str, flags)])[1])
-        (run,) = plan._compile.call_args.args
+        run, _ = plan._compile.call_args.args
         return run.info.dtype, run.info.coding
 
     parity.write_store(tmp_path, parity.random_examples([20, 30]), storage)

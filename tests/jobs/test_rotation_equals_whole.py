@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxdraft import files, timing
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.errors import UserError
 from jaxdraft.pipeline.plan import planned_run, sizes_of
 from jaxdraft.pipeline.sizes import Footprint
@@ -209,7 +209,7 @@ def test_plan_gives_the_bytes_and_rotations_of_conversations_with_many_replies(r
     flags = ["--data-path", write_prepared(tmp_path / "data", parity.TARGET, samples), *flags]
     rig.run(tmp_path / "rotated", *flags, *budget(tokens))
     planned = footprint(*flags, *budget(tokens))
-    assert planned.turns == rig.starts > 2
+    assert planned.rotations == rig.starts > 2
     assert planned.extracted_tokens == sum(len(each.token_ids) for each in rig.asked)
     rig.run(tmp_path / "whole", *flags, "--stop-after", "extract")
     stored = sum(path.stat().st_size for path in (tmp_path / "whole" / "features").iterdir())

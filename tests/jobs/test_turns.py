@@ -54,7 +54,7 @@ def validations(run):
     return [line["validation_loss"] for line in read_metrics(run) if "validation_loss" in line]
 
 
-def test_turns_keep_the_limit_and_train_as_a_whole_store(jaxdraft, prepared, whole, tmp_path, monkeypatch):
+def test_rotation_keeps_the_limit_and_trains_as_a_store(jaxdraft, prepared, whole, tmp_path, monkeypatch):
     finish, sizes, maps = StoreWriter.finish, [], []
 
     def watched(writer, samples):
@@ -66,7 +66,7 @@ def test_turns_keep_the_limit_and_train_as_a_whole_store(jaxdraft, prepared, who
 
     monkeypatch.setattr(StoreWriter, "finish", watched)
     printed = jaxdraft(*command(prepared, tmp_path, *LIMIT))
-    assert printed.err.count("The next turn has the steps") >= 5 and "Drafter:" in printed.out
+    assert printed.err.count("The next rotation has the steps") >= 5 and "Drafter:" in printed.out
     assert maps[-1] - maps[2] < 500, "a rotation that compiles anew adds over 600 memory maps"
     assert 0.8 * BUDGET < max(sizes) < 1.1 * BUDGET
     assert_same_run(tmp_path / "training", whole / "training", 1e-4)
@@ -146,7 +146,7 @@ def test_a_run_starts_and_stops_its_server_and_leaves_none_when_killed(jaxdraft,
     assert bytes_in(out / "turns") < BUDGET / 3
 
 
-def test_without_a_command_a_run_stops_at_each_turn_and_says_what_to_do(jaxdraft, prepared, tmp_path):
+def test_without_a_command_a_run_stops_at_each_rotation_and_says_what_to_do(jaxdraft, prepared, tmp_path):
     with StandIn() as standin:
         standin.models, standin.folder = None, tmp_path / "states"
         standin.states = lambda token_ids: made_up_states(token_ids, 4, 40)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdraft import hub
 from jaxdraft.backends import BuiltinBackend, VllmBackend
 from jaxdraft.backends.base import probe_record, probe_sample
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.data.batches import RowReader
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.data.schedule import Position
@@ -72,7 +72,7 @@ class Rig:
         patch.setattr("jaxdraft.train.trainer.start_devices", lambda _: SimpleNamespace(size=self.devices))
         patch.setattr("jaxdraft.pipeline.rotation.jax", SimpleNamespace(device_count=lambda: self.devices))
         patch.setattr(
-            "jaxdraft.pipeline.rotation._saved_position", lambda settings: _position(settings.save_path)
+            "jaxdraft.pipeline.rotation.resume_position", lambda settings: _position(settings.save_path)
         )
         patch.setattr(hub, "fingerprint", functools.cache(hub.fingerprint))
         patch.setattr("os.fsync", lambda _: None)
