@@ -14,7 +14,6 @@ from jaxdraft.data.batches import Collator, RowReader
 from jaxdraft.data.dataset import Example, Sample, Skips
 from jaxdraft.data.packing import cut_segments, pack
 from jaxdraft.errors import UserError
-from jaxdraft.models.target import read_target_config
 from jaxdraft.pipeline import plan
 from jaxdraft.storage import store as features
 from jaxdraft.storage import tensor_files
@@ -24,7 +23,6 @@ from jaxdraft.storage.shards import Shard, digest
 from jaxdraft.storage.store import size_in_store, store_bytes
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.train.loader import unpack
-from jaxdraft.train.spec import resolve
 from tests.support import parity
 from tests.support.features_kit import (
     assert_holds,
@@ -285,8 +283,7 @@ def test_a_store_that_grows_shares_unless_it_is_of_version_1(tmp_path, version, 
 
 def test_a_plan_for_prepared_data_counts_a_shared_beginning_once(tmp_path):
     samples = [Sample(np.array([*range(32), end], np.int32), np.arange(33) == 32) for end in range(40, 50)]
-    settings = PlanSettings(target=str(parity.TARGET), train_data_ratio=1)
     data = write_prepared(tmp_path, parity.TARGET, samples)
-    run = resolve(settings, read_target_config(settings.target), (data,), None, 1, Skips(0))
-    *_, disk = plan._data(run, plan.sizes_of(run))
-    assert disk.figures == {"disk_bytes": store_bytes(run.info, 330, 10, "bfloat16", 9 * 32, 10)}
+    run = plan.planned_run(PlanSettings(target=str(parity.TARGET), data_path=(data,), train_data_ratio=1))
+    disk = plan._data(run, plan.sizes_of(run)).figures["disk_bytes"]
+    assert disk == store_bytes(run.info, 330, 10, "bfloat16", 9 * 32, 10)
