@@ -114,7 +114,7 @@ def test_json_settings_take_dictionaries():
         "rope_scaling": {"factor": 2.0},
         "chat_template_kwargs": {"a": [1]},
     }
-    settings = from_keywords(RunSettings, None, given)
+    settings = from_keywords(RunSettings, "smollm2-135m", given)
     assert {name: json.loads(getattr(settings, name)) for name in given} == given
 
 
