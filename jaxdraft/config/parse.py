@@ -16,7 +16,7 @@ from jaxdraft import console, files
 from jaxdraft.config.drafter import BlockLossSettings
 from jaxdraft.config.fields import Custom, S, Settings, Unconfirmed, checked, flag, without_none
 from jaxdraft.config.target import GREEDY
-from jaxdraft.config.training import ApproximationSettings, OptimizerSettings
+from jaxdraft.config.training import WARMUP_RATIO, ApproximationSettings, OptimizerSettings
 from jaxdraft.errors import DamagedFile, UserError
 
 Values = dict[str, Any]
@@ -111,7 +111,8 @@ def recorded_settings(run: Path) -> Values:
 
 def recipe_changes(before: Values, now: Values) -> list[str]:
     names = [name for name in RECIPE if name in before]
-    return files.differences(*({flag(name): recipe[name] for name in names} for recipe in (before, now)))
+    recipes = map(_with_default_warmup, (before, now))
+    return files.differences(*({flag(name): recipe[name] for name in names} for recipe in recipes))
 
 
 def by_spelling(kinds: Kinds) -> dict[str, dataclasses.Field]:
@@ -149,6 +150,7 @@ def _kept_by_run(folder: Path, bundled: Values) -> Values:
 
 def _inherited(record: Values, chosen: Values) -> Values:
     """What --continue-from takes from its run, in place of the defaults."""
+    record = _with_default_warmup(record)
     inherited = {n: value for n, value in record.items() if n not in _NOT_INHERITED and value != "custom"}
     if record.get("lr") == 0:
         inherited["lr"] = 0
@@ -156,6 +158,12 @@ def _inherited(record: Values, chosen: Values) -> Values:
         kept = ("lr",) if chosen.keys() & set(_BATCH) else ("lr", *_BATCH)
         inherited |= {name: record[name] for name in kept if name in record}
     return inherited
+
+
+def _with_default_warmup(record: Values) -> Values:
+    """Earlier releases recorded the default as its number, which they ignored with --scheduler-type none."""
+    is_default = record.get("scheduler_warmup_ratio") == WARMUP_RATIO
+    return record | {"scheduler_warmup_ratio": None} if is_default else record
 
 
 def _data_record(folder: Path | None) -> Values:

@@ -52,9 +52,9 @@ class OptimizerSettings(Settings, title="Optimizer and learning rate"):
         help="Steps over which the learning rate rises. Default: by --scheduler-warmup-ratio.",
         minimum=0,
     )
-    scheduler_warmup_ratio: float = setting(
-        WARMUP_RATIO,
-        help="The warm-up's share of the run. With --scheduler-type none, the default gives none.",
+    scheduler_warmup_ratio: float | None = setting(
+        None,
+        help=f"The warm-up's share of the run. Default: {WARMUP_RATIO}, or 0 with --scheduler-type none.",
         minimum=0,
         maximum=1,
     )
@@ -74,8 +74,8 @@ class OptimizerSettings(Settings, title="Optimizer and learning rate"):
 
     @property
     def warmup_ratio(self) -> float:
-        constant = self.scheduler_type == "none" and self.scheduler_warmup_ratio == WARMUP_RATIO
-        return 0 if constant else self.scheduler_warmup_ratio
+        default = 0 if self.scheduler_type == "none" else WARMUP_RATIO
+        return default if self.scheduler_warmup_ratio is None else self.scheduler_warmup_ratio
 
     @property
     def peak_lr(self) -> float | None:

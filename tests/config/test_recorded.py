@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from jaxdraft.api import ALL_SETTINGS
-from jaxdraft.config.parse import resolve
-from jaxdraft.config.training import TrainSettings
+from jaxdraft.config.parse import recipe_changes, recorded_settings, resolve
+from jaxdraft.config.training import OptimizerSettings, TrainSettings
 from tests.support.paths import DATA
 
 
@@ -47,3 +47,19 @@ def test_a_damaged_record_is_left_for_the_run_to_repair(run):
     for name in ("manifest.json", "config.yaml"):
         (run / name).write_text("[")
     assert resolved(save_path=run) == {"save_path": run}
+
+
+def test_a_constant_rate_keeps_any_warmup_that_is_given():
+    assert OptimizerSettings(scheduler_type="none", scheduler_warmup_ratio=0.01).warmup_ratio == 0.01
+    assert (OptimizerSettings(scheduler_type="none").warmup_ratio, OptimizerSettings().warmup_ratio) == (
+        0,
+        0.01,
+    )
+
+
+def test_the_warmup_that_earlier_releases_recorded_is_the_default(run):
+    before = recorded_settings(run)
+    assert before["scheduler_warmup_ratio"] == 0.01
+    for ratio, changes in [(None, 0), (0.01, 0), (0.2, 1)]:
+        assert len(recipe_changes(before, before | {"scheduler_warmup_ratio": ratio})) == changes
+    assert resolved(continue_from=run)["scheduler_warmup_ratio"] is None
