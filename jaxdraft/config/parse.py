@@ -281,8 +281,3 @@ def _entries(path: Path) -> list[tuple[int, str, Any]]:
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def read_values(kind: type[Settings], words: Sequence[str], program: str, others: Kinds) -> Values:
-    """Only for tests/backends/test_pool.py, until it calls `parse_command`."""
-    return {"vllm_endpoint": words[1:]}
