@@ -159,7 +159,7 @@ def main() -> None:
     if kimi and options.peer_python:
         parser.error("the peer is timed at the small size only")
 
-    # In a child, so that this process never holds a card's memory.
+    # In a child, so that this process never holds a GPU's memory.
     with ProcessPoolExecutor(1, get_context("spawn")) as child:
         rate, device, devices = child.submit(matrix_rate).result()
     # The first --ttt-keep's figures are a workload's own, and the others' lie within them.

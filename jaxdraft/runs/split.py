@@ -1,4 +1,4 @@
-"""Which samples a run trains on and which it validates on, and what a run that goes on from it must know."""
+"""Which samples a run trains on and which it validates on, and what a run that continues it must know."""
 
 from collections.abc import Sequence
 from contextlib import suppress

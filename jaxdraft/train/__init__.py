@@ -1,1 +1,1 @@
-"""The training step, the loop around it, and what a run leaves on disk."""
+"""A run's plan, its step, and the loop around that. Start at `trainer`."""

@@ -67,7 +67,7 @@ def _open_run(
         if hub.same_weights("", target_config.name, trained.fingerprint) is False:
             raise UserError(
                 f"{folder} was trained for {hub.other_model(trained.target.name, target_config.name)}. "
-                "Give its own target's place as --target."
+                "Give the path of its own target as --target."
             )
         note_new_place(folder, trained.target.name, target_config.name)
     elif hub.full_name(target) != target_config.name:

@@ -42,13 +42,6 @@ def choose_chunk_size(anchors: Int[np.ndarray, "rows"], platform: str, width: in
     return int(sizes[(-(-counts // sizes) * (sizes * width + overhead)).sum(0).argmin()])
 
 
-@functools.lru_cache(32)
-def _programs(step: Step, row_length: int, info: FeatureInfo) -> Programs:
-    """Tracing takes seconds even where JAX has the compiled program, so a process does it once."""
-    platform = step.mesh.devices.flat[0].platform
-    return Programs(*(compile_for(platform, lowered) for lowered in step.lower(row_length, info)))
-
-
 def compile_step(step: Step, row_length: int, info: FeatureInfo) -> Compiled:
     # The programs take the learning rate as an argument, and know the features only by their layout.
     optimizer = (
@@ -69,11 +62,6 @@ def compile_step(step: Step, row_length: int, info: FeatureInfo) -> Compiled:
         _own(apply) + frozen + 2 * row,
     )
     return Compiled(step, programs, row_length, peak, state)
-
-
-def _own(analysis: Any) -> int:
-    held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    return held + analysis.temp_size_in_bytes
 
 
 def require_room_to_validate(program: Any, compiled: Compiled, info: FeatureInfo, free: float) -> None:
@@ -97,6 +85,42 @@ def compile_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float
     return dataclasses.replace(pruned, peak_bytes=peak) if peak <= budget else exact
 
 
+def require_room(compiled: Compiled, info: FeatureInfo, free: float) -> Compiled:
+    needed = f"{compiled.peak_bytes / GIB:.3g} GiB a device"
+    if compiled.peak_bytes > free:
+        raise UserError(
+            f"The step needs {needed}, and {free / GIB:.1f} GiB is free. If a server still holds the GPUs, "
+            f"stop it. {advice(compiled, info, free)}"
+        )
+    console.note(
+        f"With rows of {compiled.row_length:,} tokens the step needs {needed}, in chunks of "
+        f"{compiled.step.objective.chunk_size:,} anchors."
+    )
+    return compiled
+
+
+def advice(compiled: Compiled, info: FeatureInfo, budget: float) -> str:
+    """Which flags would make a step fit that does not."""
+    return "Try " + ", or ".join(_remedies(compiled, info, compiled.peak_bytes - budget)) + "."
+
+
+def checkpoint_bytes(step: Step, info: FeatureInfo) -> int:
+    leaves = jax.tree.leaves((step.abstract_state(), step.abstract_frozen(info).weights))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
+
+
+@functools.lru_cache(32)
+def _programs(step: Step, row_length: int, info: FeatureInfo) -> Programs:
+    """Tracing takes seconds even where JAX has the compiled program, so a process does it once."""
+    platform = step.mesh.devices.flat[0].platform
+    return Programs(*(compile_for(platform, lowered) for lowered in step.lower(row_length, info)))
+
+
+def _own(analysis: Any) -> int:
+    held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return held + analysis.temp_size_in_bytes
+
+
 def _halve_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float, shrink: bool) -> Compiled:
     """Halves the chunk until the step fits, for as long as that can still help."""
     compiled = compile_step(step, row_length, info)
@@ -113,26 +137,6 @@ def _halve_to_fit(step: Step, row_length: int, info: FeatureInfo, budget: float,
     return compiled
 
 
-def compile_or_refuse(step: Step, row_length: int, info: FeatureInfo, free: float, shrink: bool) -> Compiled:
-    compiled = compile_to_fit(step, row_length, info, free, shrink)
-    needed = f"{compiled.peak_bytes / GIB:.3g} GiB a device"
-    if compiled.peak_bytes > free:
-        raise UserError(
-            f"The step needs {needed}, and {free / GIB:.1f} GiB is free. If a server still holds the GPUs, "
-            f"stop it. {advice(compiled, info, free)}"
-        )
-    console.note(
-        f"With rows of {row_length:,} tokens the step needs {needed}, in chunks of "
-        f"{compiled.step.objective.chunk_size:,} anchors."
-    )
-    return compiled
-
-
-def advice(compiled: Compiled, info: FeatureInfo, budget: float) -> str:
-    """Which flags would make a step fit that does not."""
-    return "Try " + ", or ".join(_remedies(compiled, info, compiled.peak_bytes - budget)) + "."
-
-
 def _remedies(compiled: Compiled, info: FeatureInfo, excess: float) -> Iterator[str]:
     step = compiled.step
     layer, layers = step.objective.config.layer, step.objective.config.num_layers
@@ -146,11 +150,6 @@ def _remedies(compiled: Compiled, info: FeatureInfo, excess: float) -> Iterator[
     if step.objective.chunk_size * step.objective.width >= 2 * _SMALLEST_CHUNK:
         yield "a smaller --chunk-size"
     yield ("--no-train-lm-head, or " if step.train_lm_head else "") + "a smaller --draft-vocab-size"
-
-
-def checkpoint_bytes(step: Step, info: FeatureInfo) -> int:
-    leaves = jax.tree.leaves((step.abstract_state(), step.abstract_frozen(info).weights))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
 def _bytes(tree: Any) -> int:

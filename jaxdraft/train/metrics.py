@@ -1,7 +1,6 @@
 """Reads each step's result while the next one runs: logs its metrics, widens the pruned unroll when live
 drafts no longer fit, and stops a run whose gradients or losses stay bad."""
 
-import dataclasses
 import math
 import resource
 import sys
@@ -9,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,6 @@ from jaxtyping import Array
 
 from jaxdraft import console
 from jaxdraft.config.fields import Custom
-from jaxdraft.config.training import DEFAULT_TTT_KEEP, ApproximationSettings
 from jaxdraft.data.batches import Row, RowReader
 from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position
 from jaxdraft.devices import gpus, hosts
@@ -111,6 +109,8 @@ class _LossWatch:
 
 
 class Monitor:
+    """Logs each step, and watches its gradient and its loss."""
+
     def __init__(
         self, step: Step, reader: RowReader, schedule: DataSchedule, log: Log, log_freq: int, pruning: Pruning
     ) -> None:
@@ -186,9 +186,9 @@ class Monitor:
         self._advance(status=f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s")
 
     def _record(self, step: PlannedStep, outcome: Outcome, seconds: float, waited: float) -> Record:
-        rows, taken = self.schedule.rows.select(step.rows), self._step
-        tokens, figures = int(rows.tokens.sum()), taken.objective.figures(outcome.totals)
-        flops = taken.objective.useful_flops(taken.train_lm_head, tokens, outcome.totals) / seconds
+        rows, objective = self.schedule.rows.select(step.rows), self._step.objective
+        tokens, figures = int(rows.tokens.sum()), objective.figures(outcome.totals)
+        flops = objective.useful_flops(self._step.train_lm_head, tokens, outcome.totals) / seconds
         record = {
             "step": step.number,
             "epoch": int(np.searchsorted(self.schedule.epoch_ends, step.rows[0], side="right")) + 1,
@@ -196,7 +196,7 @@ class Monitor:
             "loss": figures["loss"] if figures["supervised_tokens"] else math.nan,
             **self.pruning.figures(step.number, outcome.totals),
             "gradient_norm": float(outcome.gradient_norm),
-            "lr": None if isinstance(taken.optimizer.optimizer, Custom) else step.learning_rate,
+            "lr": None if isinstance(self._step.optimizer.optimizer, Custom) else step.learning_rate,
             "rows": len(step.rows),
             "tokens": tokens,
             "fill": rows.fill,
@@ -228,26 +228,6 @@ def _peak_bytes() -> int:
     peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in jax.local_devices()]
     unit = 1 if sys.platform == "darwin" else 1024
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-Shortcuts = TypeVar("Shortcuts", bound=ApproximationSettings)
-
-KEY = "began with"
-_DEFAULTS: dict[str, Any] = {"ttt_keep": DEFAULT_TTT_KEEP, "matmul_dtype": "auto", "reduce_dtype": "auto"}
-# What a run did if its manifest says nothing.
-_EXACT: dict[str, Any] = {"ttt_keep": 1.0, "matmul_dtype": "auto", "reduce_dtype": "float32"}
-
-
-def resolve_defaults(settings: Shortcuts, manifest: dict[str, Any] | None = None) -> Shortcuts:
-    """Fills in what was not given: from the manifest of a run that is resumed, or else the defaults."""
-    fallback = _DEFAULTS if manifest is None else manifest.get(KEY, _EXACT)
-    return dataclasses.replace(
-        settings, **{n: fallback[n] for n in _DEFAULTS if getattr(settings, n) is None}
-    )
-
-
-def record(settings: ApproximationSettings) -> dict[str, Any]:
-    return {KEY: {name: getattr(settings, name) for name in _DEFAULTS}}
 
 
 def describe(objective: Objective) -> str:

@@ -15,7 +15,13 @@ from jaxdraft.backends.base import source_info
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
-from jaxdraft.config.training import OptimizerSettings, RecipeSettings, StepSettings, TrainSettings
+from jaxdraft.config.training import (
+    DEFAULT_TTT_KEEP,
+    OptimizerSettings,
+    RecipeSettings,
+    StepSettings,
+    TrainSettings,
+)
 from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Skips
 from jaxdraft.data.packing import Segments
 from jaxdraft.data.schedule import (
@@ -44,12 +50,16 @@ from jaxdraft.runs.split import choose_split
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.storage import vocabulary
 from jaxdraft.storage.inputs import OpenInputs, inputs_of, open_inputs
-from jaxdraft.train import memory, metrics
+from jaxdraft.train import memory
 from jaxdraft.train.bst import apply_rule, is_warm_start
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 from jaxdraft.train.step import Step
 
-_MIX = "the mix"
+_MIX, _BEGAN_WITH = "the mix", "began with"
+# The approximations trade exactness for speed. A run keeps those that it began with, unless told otherwise.
+_APPROXIMATIONS = {"ttt_keep": DEFAULT_TTT_KEEP, "matmul_dtype": "auto", "reduce_dtype": "auto"}
+# What a run did if its manifest says nothing.
+_EXACT = {"ttt_keep": 1.0, "matmul_dtype": "auto", "reduce_dtype": "float32"}
 
 Recipe = TypeVar("Recipe", bound=TrainSettings | PlanSettings)
 
@@ -217,7 +227,9 @@ def _specify(
     draft_ids = _given_draft_ids(settings, target, pretrained, paths[0] if len(paths) == 1 else None)
     size = (settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE) if draft_ids is None else len(draft_ids)
     config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, recorded)
-    settings = metrics.resolve_defaults(family_of(config).resolve_defaults(settings, config), recorded)
+    defaults: dict[str, Any] = _APPROXIMATIONS if recorded is None else recorded.get(_BEGAN_WITH, _EXACT)
+    unset = {name: defaults[name] for name in _APPROXIMATIONS if getattr(settings, name) is None}
+    settings = dataclasses.replace(family_of(config).resolve_defaults(settings, config), **unset)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:
@@ -307,7 +319,7 @@ def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: Featu
         manifest.IDLE_SEGMENTS: resuming,
         **manifest.record_split(split, features.index),
         **manifest.record_states(sketch, features),
-        **metrics.record(settings),
+        _BEGAN_WITH: {name: getattr(settings, name) for name in _APPROXIMATIONS},
     }
     if features.live_probe:
         begun[manifest.PROBE] = features.live_probe

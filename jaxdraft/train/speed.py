@@ -1,4 +1,4 @@
-"""An estimate of a run's speed on cards that need not be there, and of what limits it."""
+"""An estimate of a run's speed on GPUs that need not be there, and of what limits it."""
 
 import math
 from collections import defaultdict
@@ -19,11 +19,11 @@ _ATTENTION_WORK, _SPARE_KEYS = 9 / 6, 64
 
 @dataclass(frozen=True)
 class Workload:
-    """One optimizer step. A round lasts as long as its slowest row, so these describe that row."""
+    """One optimizer step. A microbatch lasts as long as its slowest row, so these describe that row."""
 
     tokens: float  # of the whole step
     microbatches: int
-    chunks: float  # of anchors, in a round
+    chunks: float  # of anchors, in a microbatch
     targets: float
     context: float  # the mean number of tokens before a target, in its sample
 
@@ -44,10 +44,10 @@ class Workload:
         steps = [rows for rows in data_schedule.step_rows() if plan.lengths[rows[0]] == compiled.row_length]
         rows = sorted(steps, key=lambda rows: tokens[rows].sum())[len(steps) // 2]
         slowest = plan.select(rows[:: compiled.step.mesh.size])
-        pieces = slowest.pieces[slowest.order]
-        targets = pieces.targets[:, 0]
-        # A length index does not say more, so a piece's targets are taken to be its last tokens.
-        context = np.average(pieces.stop - pieces.start - targets / 2, weights=targets)
+        segments = slowest.pieces[slowest.order]
+        targets = segments.targets[:, 0]
+        # A length index does not say more, so a segment's targets are taken to be its last tokens.
+        context = np.average(segments.stop - segments.start - targets / 2, weights=targets)
         objective = compiled.step.objective
         chunks = np.ceil(
             objective.anchors_in(slowest.anchors, slowest.targets[:, 0]) / objective.chunk_size
@@ -57,7 +57,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Pace:
-    card_seconds: dict[str, float]  # what a card does in a step, one after the other
+    card_seconds: dict[str, float]  # what a GPU does in a step, one after the other
     input_seconds: dict[str, float]  # what goes on meanwhile
     tokens: float
 
@@ -79,16 +79,16 @@ class Pace:
                     seconds[kind] += times * value
             return seconds
 
-        card = seconds_with(0)
-        if isinstance(objective.kernel, Blockwise):  # Its scores pass through the card's memory.
+        gpu = seconds_with(0)
+        if isinstance(objective.kernel, Blockwise):  # Its scores pass through the GPU's memory.
             blocks = _key_blocks(objective, objective.kernel, work, length)
-            card["attention"] = sum(seconds_with(blocks).values()) - sum(card.values())
+            gpu["attention"] = sum(seconds_with(blocks).values()) - sum(gpu.values())
         else:
             flops = objective.attention_flops(length, work.targets, work.context + _SPARE_KEYS)
-            card["attention"] = work.microbatches * _ATTENTION_WORK * flops / rates.attention
+            gpu["attention"] = work.microbatches * _ATTENTION_WORK * flops / rates.attention
         step_bytes = work.tokens * token_bytes
         inputs = {"disk": step_bytes / disk_rate, "host copies": step_bytes / devices / rates.host_copy}
-        return cls({kind: float(value) for kind, value in card.items()}, inputs, float(work.tokens))
+        return cls({kind: float(value) for kind, value in gpu.items()}, inputs, float(work.tokens))
 
     @property
     def fed_seconds(self) -> float:
@@ -100,7 +100,7 @@ class Pace:
 
     @property
     def limit(self) -> str:
-        """The input that the cards wait for, or else what they spend most time on."""
+        """The input that the GPUs wait for, or else what they spend most time on."""
         among = self.card_seconds if self.step_seconds == self.fed_seconds else self.input_seconds
         return max(among, key=lambda kind: among[kind])
 

@@ -24,12 +24,7 @@ from jaxdraft.backends.online import LiveFeatures
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import Row, RowReader, row_layout
 from jaxdraft.data.dataset import FeatureDataset, Skips
-from jaxdraft.data.schedule import (
-    DataSchedule,
-    PlannedStep,
-    Position,
-    microbatches,
-)
+from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position, microbatches
 from jaxdraft.devices.hosts import free_device_bytes, start_devices
 from jaxdraft.devices.profiler import Profiler
 from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
@@ -137,7 +132,7 @@ def _run(
             f"{mesh.devices.flat[0].device_kind}, in {step.dtype.name}{metrics.describe(step.objective)}."
         )
         lengths = np.unique(schedule.rows.lengths[schedule.step_ends - 1]).tolist()
-        compiled = [_compile(plan, step, length, free) for length in lengths]
+        compiled = [memory.require_room(plan.compile(step, n, free), plan.info, free) for n in lengths]
         step = compiled[-1].step if compiled else step
         frozen = freeze(weights, set(step.roles), head, plan.info.last_state_normed, step.dtype, mesh)
         validator = None
@@ -156,9 +151,8 @@ def _run(
         trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest)
         if restored and unscored:
             with interruptible() as interruption, checkpointer.rescuing():
-                checkpointer.conclude(
-                    restored.checkpoint, trainer.validate(state, schedule.start.step, interruption)
-                )
+                figures = trainer.validate(state, schedule.start.step, interruption)
+                checkpointer.conclude(restored.checkpoint, figures)
         if count:
             trainer.run(state, count)
         skips.report(len(features))
@@ -213,10 +207,9 @@ class Trainer:
                         sums = self.sums(state.weights, step.rows, monitor.timed(fed), monitor.queued)
                         if checkpointer:
                             checkpointer.check()
-                    state, outcome = self._programs(step.rows).apply(
-                        state, sums, np.float32(step.learning_rate)
-                    )
-                    del sums  # The next step's need the room.
+                    apply = self._programs(step.rows).apply
+                    state, outcome = apply(state, sums, np.float32(step.learning_rate))
+                    del sums  # The next step, and validation, need that memory.
                 monitor.dispatched(step, outcome)
 
                 stopping = interruption.requested()
@@ -262,9 +255,8 @@ class Trainer:
             console.warn(f"step {step.number:,} is not saved, because {snapshot.diverged}")
         elif self.checkpointer:
             checkpoint = self.checkpointer.save(snapshot)
-            self.checkpointer.conclude(
-                checkpoint, self.validate(state, step.number, interruption) if due else None
-            )
+            figures = self.validate(state, step.number, interruption) if due else None
+            self.checkpointer.conclude(checkpoint, figures)
 
     def _snapshot(self, state: State, position: Position) -> Snapshot:
         notes = {"manifest": self.manifest} | self.monitor.pruning.notes()
@@ -315,7 +307,8 @@ def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
     """The gradient norm of one step on made-up rows, which tries the devices, the kernel and the memory."""
     config, length = spec.config, spec.settings.all_stages[-1].total_seq_len
     step = spec.step(mesh, drafter_kernel(spec.settings, config, length))
-    programs = _compile(spec, step, length, free_device_bytes()).programs
+    free = free_device_bytes()
+    programs = memory.require_room(spec.compile(step, length, free), spec.info, free).programs
     head = read_target_head(spec.settings.target)
     weights = spec.first_weights(head)
     frozen = freeze(weights, set(step.roles), head, spec.info.last_state_normed, step.dtype, mesh)
@@ -335,10 +328,6 @@ def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
     )
     sums = programs.sums(state.weights, frozen, numbers, iter([rows()]), by_step)
     return float(programs.apply(state, sums, np.float32(0))[1].gradient_norm)
-
-
-def _compile(spec: RunSpec[TrainSettings], step: Step, row_length: int, free: float) -> memory.Compiled:
-    return memory.compile_or_refuse(step, row_length, spec.info, free, spec.settings.chunk_size is None)
 
 
 def _features(plan: RunPlan[TrainSettings], stack: ExitStack) -> FeatureDataset:
