@@ -32,6 +32,13 @@ _OTHERS = {
     "httpx2": "httpx2",
     "httpcore2": "httpcore2",
     "truststore": "truststore",
+    "cachetools": "cachetools>=6",
+    "platformdirs": "platformdirs>=4,<5",
+    "annotated_types": "annotated_types",
+    "typing_inspection": "typing_inspection",
+    # Each release of pydantic needs exactly one of its core.
+    "pydantic": "pydantic==2.14.4",
+    "pydantic_core": "pydantic_core==2.50.5",
 }
 _PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
 # A run with default settings rests on these, so each has all the time that it can need short of hanging.
