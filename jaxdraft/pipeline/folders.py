@@ -26,8 +26,8 @@ from jaxdraft.drafters.families import config_in_manifest, family_of
 from jaxdraft.errors import UserError
 from jaxdraft.jobs.extract import extracted_from
 from jaxdraft.runs import manifest as identity
+from jaxdraft.runs.checkpoint import checkpoints_of, repair_manifest
 from jaxdraft.runs.folder import BUDGET, DRAFTER, EVALUATION, REPORT, RUN, TRAINING
-from jaxdraft.runs.history import checkpoints_of, repair_manifest
 from jaxdraft.storage.inputs import OpenInputs
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.store import STORE

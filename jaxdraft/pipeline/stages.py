@@ -24,8 +24,8 @@ from jaxdraft.models.target import read_target_config
 from jaxdraft.pipeline.folders import Ready, Text, find_folders
 from jaxdraft.pipeline.sizes import Sizes
 from jaxdraft.runs import manifest as identity
+from jaxdraft.runs.checkpoint import repair_manifest
 from jaxdraft.runs.folder import PIPELINE, ROTATIONS, RUN, TRAINING
-from jaxdraft.runs.history import repair_manifest
 from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, kind_of, open_inputs, require_mixable
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.store import STORE

@@ -149,33 +149,6 @@ class RunPlan(RunSpec[Recipe]):
         weights = data.weights[data.owners]
         return vocabulary.count_draft_ids(data.samples, self.split.training, whole, size, weights)
 
-    # SHIM
-    @property
-    def schedule(self) -> "RunPlan[Recipe]":
-        return self
-
-    @property
-    def features(self) -> FeatureDataset | None:
-        return self.data.features
-
-    @property
-    def index(self) -> Any:
-        return self.data.samples.index
-
-    def from_position(self, _: Any, start: Position) -> DataSchedule:
-        return self.schedule_from(start)
-
-
-def resolve(
-    settings: Any, target: Any, paths: Any, run: Any, devices: int, skips: Skips, opened: Any = None
-) -> Any:
-    if paths or opened:
-        return plan_run(settings, target, devices, skips, opened)
-    spec = specify_run(settings, target)
-    vars(spec).update(data=None, schedule=None, features=None, index=None)
-    return spec
-    # END SHIM
-
 
 def specify_run(settings: Recipe, target: TargetConfig) -> RunSpec[Recipe]:
     """Reads no data. If --save-path holds a run, this is what resumes it."""

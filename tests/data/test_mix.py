@@ -20,7 +20,7 @@ from jaxdraft.storage.store import Store
 from jaxdraft.storage.vocabulary import count_draft_ids
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.train.loader import feed
-from jaxdraft.train.spec import resolve
+from jaxdraft.train.spec import plan_run
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.prepared import random_samples, write_prepared
@@ -188,8 +188,8 @@ def test_the_summary_gives_each_input_its_share(tmp_path, capsys):
     ]
     rows = {"total_seq_len": 40, "train_data_ratio": 1, "data_weights": [3, 1.25]}
     settings = TrainSettings(target=parity.TARGET, save_path="unused", data_path=paths, **rows)
-    plan = resolve(settings, read_target_config(settings.target), paths, None, 1, Skips(0))
-    summary = plan.schedule.summary
+    plan = plan_run(settings, read_target_config(settings.target), 1, Skips(0))
+    summary = plan.summary
     assert [(each.supervised_tokens, each.share) for each in summary.inputs] == [(900, 0.375), (1500, 0.625)]
     assert (summary.samples, summary.dropped_tokens, summary.unsupervised_samples) == (50, 0, 0)
     summary.warn(settings)

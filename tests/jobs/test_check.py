@@ -110,6 +110,6 @@ def test_the_trial_passes_a_sound_step_and_names_a_fault_of_the_devices(tmp_path
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
-    monkeypatch.setattr(memory, "compile_or_refuse", exhausted)
+    monkeypatch.setattr(memory, "compile_to_fit", exhausted)
     with pytest.raises(UserError, match="out of memory"):
         check.try_step(settings)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.export.load import load_drafter
-from jaxdraft.runs.history import read_trained
+from jaxdraft.runs.checkpoint import read_trained
 from tests.support import parity
 from tests.support.heads import read_files
 from tests.support.paths import DATA, PARITY

@@ -8,8 +8,8 @@ import pytest
 
 from jaxdraft.cli.main import main
 from jaxdraft.jobs import extract
+from jaxdraft.runs.checkpoint import find_checkpoint
 from jaxdraft.runs.folder import RUN
-from jaxdraft.runs.history import find_checkpoint
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.storage.prepared import open_prepared
 from tests.support import parity, training

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxdraft.export.load import load_drafter
-from jaxdraft.runs.history import read_trained
+from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.storage.store import Store
 from jaxdraft.train import memory

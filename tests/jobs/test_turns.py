@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.cli.main import main
-from jaxdraft.runs.history import checkpoints_of
+from jaxdraft.runs.checkpoint import checkpoints_of
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.storage.writer import StoreWriter
 from tests.support import parity, training

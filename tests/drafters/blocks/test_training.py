@@ -9,8 +9,8 @@ import pytest
 from jaxdraft import load_drafter
 from jaxdraft.cli.main import main
 from jaxdraft.report.page import write_report
+from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.runs.folder import RUN
-from jaxdraft.runs.history import read_trained
 from tests.support import blocks, parity, tiny, training
 from tests.support.paths import PARITY
 from tests.support.training import assert_same_run, steps
