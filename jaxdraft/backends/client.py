@@ -1,45 +1,53 @@
-"""Requests to an OpenAI-compatible server: many at once, each with a time-out and bounded retries.
+"""Requests to OpenAI-compatible servers: many at once, each with a time-out and bounded retries."""
 
-Servers that share the work. Each request goes to the least busy, and to another if that one is lost.
-"""
-
+import asyncio
+import concurrent.futures
 import email.utils
+import functools
+import ipaddress
 import os
 import queue
 import random
+import re
+import resource
 import threading
 import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import httpx
 
 from jaxdraft import console, hub
-from jaxdraft.backends.connection import KEY_VARIABLE, Connection, distinct_endpoints, root_url
 from jaxdraft.config.target import ServerSettings
 from jaxdraft.credentials import redact, secrets_in
 from jaxdraft.errors import BadSample, UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Worker = TypeVar("Worker")
 
-TRIVIAL_PROMPT = [0, 1, 2]
-
+_KEY_VARIABLE = "VLLM_API_KEY"
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 _SECONDS_BETWEEN_EQUAL_WARNINGS = 30.0
 _SECONDS_TO_PROBE = 5.0
 _UNREACHED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_SECONDS_BETWEEN_RETURNS = 60.0
+# One of these moves with each step of vLLM's engine.
+_COUNTERS = re.compile(r"^vllm:(?:generation_tokens|prompt_tokens|kv_cache_usage).*", re.MULTILINE)
+_READINGS_A_TIMEOUT = 4
+# A server without those shows nothing until a reply ends. It gets one time-out for so many tokens.
+_TOKENS_A_TIMEOUT = 1024
 
 
 class ServerError(UserError):
     """The server cannot serve any sample."""
 
 
-class Unavailable(ServerError):
+class _Unavailable(ServerError):
     """The server failed every try, and may yet come back."""
 
 
@@ -73,8 +81,8 @@ class Server:
         self._shown: dict[tuple[str, int], float] = {}
         self._showing = threading.Lock()
         self._secrets = secrets_in(endpoint)
-        self._places = threading.Semaphore(concurrency)
-        self.connection = Connection(root, request_timeout)
+        self._slots = threading.Semaphore(concurrency)
+        self.connection = _Connection(root, request_timeout)
 
     @classmethod
     def from_settings(cls, settings: ServerSettings, target: str) -> "Server":
@@ -90,28 +98,28 @@ class Server:
     def with_peers(self) -> tuple["Server", ...]:
         return (self, *self.peers)
 
-    @cached_property
+    @functools.cached_property
     def model(self) -> dict[str, Any]:
         """The target's entry in the server's list of models."""
         try:
-            cards = self.retry(lambda: self._json(self._get("v1/models"))).get("data")
+            models = self.retry(lambda: self._json(self._get("v1/models"))).get("data")
         except (_NotFound, BadSample):
-            cards = None
-        cards = [c for c in cards if isinstance(c, dict) and "id" in c] if isinstance(cards, list) else []
-        card = self._choose(cards) if cards else {"id": self.target}
-        loaded = str(card.get("root") or card["id"])
-        require_target(self.target, loaded, str(card["id"]), f"The server at {self.address}")
-        return card
+            models = None
+        models = [m for m in models if isinstance(m, dict) and "id" in m] if isinstance(models, list) else []
+        model = self._choose(models) if models else {"id": self.target}
+        loaded = str(model.get("root") or model["id"])
+        require_target(self.target, loaded, str(model["id"]), f"The server at {self.address}")
+        return model
 
-    def _choose(self, cards: list[dict[str, Any]]) -> dict[str, Any]:
+    def _choose(self, models: list[dict[str, Any]]) -> dict[str, Any]:
         for alike in (str.__eq__, hub.same_model):
             for field in ("id", "root"):
-                if found := [card for card in cards if alike(str(card.get(field)), self.target)]:
+                if found := [model for model in models if alike(str(model.get(field)), self.target)]:
                     return found[0]
-        if len(cards) > 1:
-            names = ", ".join(str(card["id"]) for card in cards)
+        if len(models) > 1:
+            names = ", ".join(str(model["id"]) for model in models)
             raise ServerError(f"The server at {self.address} serves {names}, and none is {self.target}.")
-        return cards[0]
+        return models[0]
 
     @property
     def context(self) -> int | None:
@@ -161,7 +169,7 @@ class Server:
     def complete(self, prompt: list[int], request_id: str, **fields: Any) -> dict[str, Any]:
         """One attempt at a completion. The answer has a first choice."""
         body = {"model": self.model["id"], "prompt": prompt, **fields}
-        with self._places:
+        with self._slots:
             answer = self._json(self._send(lambda: self.connection.complete(body, request_id)))
         match answer.get("choices"):
             case [dict(), *_]:
@@ -194,7 +202,7 @@ class Server:
         # The last failure is often a mere consequence of the first.
         causes = "; then it ".join(list(dict.fromkeys(map(str, failures)))[:4])
         tries = f"{self.max_retries + 1} tries" if self.max_retries else "1 try"
-        raise Unavailable(f"The server at {self.address} {causes}. Gave up after {tries}.")
+        raise _Unavailable(f"The server at {self.address} {causes}. Gave up after {tries}.")
 
     def map(
         self,
@@ -283,9 +291,9 @@ class Server:
             raise BadSample(f"the server {cause}")
         if status in (408, 409, 425, 429) or status >= 500:
             raise Failure(cause, pause=_retry_after(response), sample_suspected=status == 500)
-        mend = f"Set {KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
+        advice = f"Set {_KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
         kind = _NotFound if status == 404 else ServerError
-        raise kind(f"The server at {self.address} {cause} to {response.url.path}. {mend}.")
+        raise kind(f"The server at {self.address} {cause} to {response.url.path}. {advice}.")
 
     def _json(self, response: httpx.Response) -> dict[str, Any]:
         try:
@@ -312,46 +320,10 @@ class Server:
         return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
-def require_target(target: str, loaded: str, served_as: str, server: str) -> None:
-    """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
-    message, same = f"{server} serves {loaded}, which is not {target}.", hub.same_weights(loaded, target)
-    if same is False:
-        raise ServerError(f"{message} Serve the target, or give that model as --target.")
-    names_a_model = hub.is_hub_name(loaded) or hub.is_at_hand(loaded)
-    if not same and names_a_model and not any(hub.same_model(name, target) for name in (loaded, served_as)):
-        raise ServerError(f"{message} If it is a copy, start it with --served-model-name {target}.")
-
-
-def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
-    """A server that returns the prompt's token ids must return those that it was sent."""
-    if choice.get("prompt_token_ids") not in (prompt, None):
-        raise Failure("read other token ids than were sent", sample_suspected=True)
-
-
-def _first_cause(error: BaseException) -> str:
-    """The event loop's libraries wrap a refused connection in errors that do not name it."""
-    if cause := error.__cause__ or error.__context__:
-        return _first_cause(cause)
-    return os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
-
-
-def _retry_after(response: httpx.Response) -> float:
-    value = response.headers.get("Retry-After", "0")
-    try:
-        return float(value)
-    except ValueError:
-        date = email.utils.parsedate_tz(value)
-        return email.utils.mktime_tz(date) - time.time() if date else 0.0
-
-
-Worker = TypeVar("Worker")
-
-_SECONDS_BETWEEN_RETURNS = 60.0
-
-
 class Pool(Generic[Worker]):
     """A worker for `server` and for each of its peers. `admit` makes one, or says why the server is unfit.
 
+    Each request goes to the least busy server, and to another if that one is lost.
     At the start an unfit server is an error, and an unavailable one is left out. Later, any that fails is
     left out, unless it is the last. One that was left out is tried again now and then.
     """
@@ -366,7 +338,7 @@ class Pool(Generic[Worker]):
         for member in server.with_peers:
             try:
                 self._workers[member] = admit(member)
-            except Unavailable as error:
+            except _Unavailable as error:
                 errors[member] = error
         if not self._workers:
             raise errors[server]
@@ -431,3 +403,150 @@ class Pool(Generic[Worker]):
                 return
         with self._guard:
             self._lost[member] = time.monotonic()
+
+
+class _Connection:
+    """HTTP to one server, which threads can share. A completion waits for as long as the server works.
+
+    Requests run on an event loop, since only there can one be cancelled, which makes the server drop it too.
+    """
+
+    def __init__(self, root: httpx.URL, timeout: float) -> None:
+        self._timeout, self._loop = timeout, _event_loop()
+        self._client = httpx.AsyncClient(
+            base_url=root,
+            headers=_authorization(),
+            # vLLM drops a connection that has idled for five seconds.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2.0),
+            trust_env=not is_loopback(root.host),
+        )
+        self._pending: dict[str, concurrent.futures.Future[httpx.Response]] = {}
+        self._progressed = self._read = 0.0
+        self._counters: list[str] = []
+        self._reading = threading.Lock()
+        weakref.finalize(self, _close, self._client).atexit = False
+
+    def request(self, method: str, path: str, timeout: float, body: Any = None) -> httpx.Response:
+        request = self._client.request(method, path, json=body, timeout=timeout)
+        return asyncio.run_coroutine_threadsafe(request, self._loop).result()
+
+    def complete(self, body: dict[str, Any], request_id: str) -> httpx.Response:
+        """Times out once the server has neither completed any request nor moved its counters for a time."""
+        request = self._client.post(
+            "v1/completions",
+            json=body,
+            headers={"X-Request-Id": request_id},
+            timeout=httpx.Timeout(None, connect=self._timeout),
+        )
+        self._pending[request_id] = answer = asyncio.run_coroutine_threadsafe(request, self._loop)
+        sent = time.monotonic()
+        try:
+            while (response := self._wait_briefly(answer)) is None:
+                timeouts = 1 if self._counters else max(body["max_tokens"] / _TOKENS_A_TIMEOUT, 1)
+                if time.monotonic() - max(sent, self._progressed) > timeouts * self._timeout:
+                    raise httpx.ReadTimeout("no progress")
+        finally:
+            self._pending.pop(request_id).cancel()
+        if response.is_success:
+            self._progressed = time.monotonic()
+        return response
+
+    def cancel(self, request_ids: Iterable[str]) -> None:
+        for answer in filter(None, map(self._pending.get, request_ids)):
+            answer.cancel()
+
+    def _wait_briefly(self, answer: concurrent.futures.Future[httpx.Response]) -> httpx.Response | None:
+        pause = self._timeout / _READINGS_A_TIMEOUT
+        with suppress(TimeoutError):
+            return answer.result(pause)
+        with self._reading:
+            if time.monotonic() - max(self._progressed, self._read) >= pause:
+                self._read_counters(pause)
+        return answer.result() if answer.done() else None
+
+    def _read_counters(self, timeout: float) -> None:
+        with suppress(httpx.RequestError):
+            counters = _COUNTERS.findall(self.request("GET", "metrics", timeout).text)
+            if counters and counters != self._counters:
+                self._counters, self._progressed = counters, time.monotonic()
+        self._read = time.monotonic()
+
+
+def require_target(target: str, loaded: str, served_as: str, server: str) -> None:
+    """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
+    message, same = f"{server} serves {loaded}, which is not {target}.", hub.same_weights(loaded, target)
+    if same is False:
+        raise ServerError(f"{message} Serve the target, or give that model as --target.")
+    names_a_model = hub.is_hub_name(loaded) or hub.is_at_hand(loaded)
+    if not same and names_a_model and not any(hub.same_model(name, target) for name in (loaded, served_as)):
+        raise ServerError(f"{message} If it is a copy, start it with --served-model-name {target}.")
+
+
+def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
+    """A server that returns the prompt's token ids must return those that it was sent."""
+    if choice.get("prompt_token_ids") not in (prompt, None):
+        raise Failure("read other token ids than were sent", sample_suspected=True)
+
+
+def distinct_endpoints(given: Sequence[str]) -> list[str]:
+    """One text may list several, with spaces or commas. A comma before an `@` is part of a password."""
+    listed = [part for text in given for part in re.split(r"\s|,(?![^/]*@)", text) if part]
+    return list({root_url(endpoint): endpoint for endpoint in listed or given}.values())
+
+
+def root_url(endpoint: str) -> httpx.URL:
+    try:
+        url = httpx.URL(endpoint.strip() if "://" in endpoint else f"http://{endpoint.strip()}")
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.query or (url.port or 0) > 65535:
+        # It is not quoted, since nothing tells which part of a malformed address is a password.
+        raise UserError("--vllm-endpoint must be an address like http://127.0.0.1:8000, with no query.")
+    path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return url.copy_with(path=path + "/", fragment=None)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified  # vLLM logs its address as 0.0.0.0.
+
+
+def _authorization() -> dict[str, str]:
+    key = os.environ.get(_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{_KEY_VARIABLE} holds characters that a key cannot have.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _first_cause(error: BaseException) -> str:
+    """The event loop's libraries wrap a refused connection in errors that do not name it."""
+    if cause := error.__cause__ or error.__context__:
+        return _first_cause(cause)
+    return os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
+
+
+def _retry_after(response: httpx.Response) -> float:
+    value = response.headers.get("Retry-After", "0")
+    try:
+        return float(value)
+    except ValueError:
+        date = email.utils.parsedate_tz(value)
+        return email.utils.mktime_tz(date) - time.time() if date else 0.0
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    # Each request holds a socket, and then a file or two. The usual soft limit is 1,024 in all.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def _close(client: httpx.AsyncClient) -> None:
+    asyncio.run_coroutine_threadsafe(client.aclose(), _event_loop())

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends.base import Backend, OnRefusal
-from jaxdraft.backends.client import TRIVIAL_PROMPT, Failure, Pool, Server, ServerError, require_echo
+from jaxdraft.backends.client import Failure, Pool, Server, ServerError, require_echo
 from jaxdraft.backends.command import with_replies_command
 from jaxdraft.backends.connector import HiddenStatesConnector
 from jaxdraft.config.fields import flag
@@ -34,6 +34,7 @@ _EXTENSIONS: dict[str, Any] = {
     "min_p": 0.0,
     **PENALTIES,
 }
+_TRIVIAL_PROMPT = [0, 1, 2]
 _PROBE_TEXT = "the quick brown fox jumps over the lazy dog"
 
 Choice = dict[str, Any]  # an entry of an answer's `choices`
@@ -109,7 +110,7 @@ class Completer:
         for extensions in (self._extensions, {}):
             self._extensions = extensions
             try:
-                self._server.retry(lambda: self._attempt(TRIVIAL_PROMPT, 1, 0))
+                self._server.retry(lambda: self._attempt(_TRIVIAL_PROMPT, 1, 0))
             except BadSample as refusal:
                 cause = f"{self._server.address} must complete a prompt of token ids, but {refusal}."
                 if not extensions:
@@ -126,7 +127,7 @@ class Completer:
         if self._sampling.greedy:
             return
         with suppress(BadSample):
-            self._server.retry(lambda: self._attempt(TRIVIAL_PROMPT, 1, 0, GREEDY))
+            self._server.retry(lambda: self._attempt(_TRIVIAL_PROMPT, 1, 0, GREEDY))
             raise ServerError(
                 f"{self._server.address} cannot sample with {self._sampling.text()}: {refusal}."
             )
@@ -149,7 +150,7 @@ class Completer:
         def ask(max_tokens: int) -> Choice:
             return self._server.retry(
                 lambda: check(self._attempt(token_ids.tolist(), max_tokens, seed)),
-                trivial=lambda: self._attempt(TRIVIAL_PROMPT, 1, 0),
+                trivial=lambda: self._attempt(_TRIVIAL_PROMPT, 1, 0),
             )
 
         try:

@@ -18,9 +18,8 @@ from typing import BinaryIO
 from jaxdraft import console, timing
 from jaxdraft.backends import supervisor
 from jaxdraft.backends.base import BackendSettings
-from jaxdraft.backends.client import Server, ServerError, require_target
+from jaxdraft.backends.client import Server, ServerError, is_loopback, require_target, root_url
 from jaxdraft.backends.command import SHARED_FOLDER, SKIP_DRAFT, Command, split_assignments, tapped_boundaries
-from jaxdraft.backends.connection import is_loopback, root_url
 from jaxdraft.backends.connector import owner, remove_orphans
 from jaxdraft.backends.vllm import VllmBackend, require_no_min_p
 from jaxdraft.config.commands import PlanSettings, RunSettings

@@ -14,9 +14,8 @@ import psutil
 
 from jaxdraft import console
 from jaxdraft.backends.base import Backend, BackendSettings, probe_difference, probe_record, probe_sample
-from jaxdraft.backends.client import Failure, Pool, Server, ServerError, require_echo
+from jaxdraft.backends.client import Failure, Pool, Server, ServerError, distinct_endpoints, require_echo
 from jaxdraft.backends.command import tapped_boundaries, warn_of_boundaries
-from jaxdraft.backends.connection import distinct_endpoints
 from jaxdraft.backends.connector import HiddenStatesConnector
 from jaxdraft.backends.openai import Choice, Completer, OpenAIBackend
 from jaxdraft.config.commands import PlanSettings, RunSettings
