@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 
@@ -35,8 +34,8 @@ OnRefusal = Callable[[int, BadSample], None]
 _PROBE_TOKENS, _USED_PROBE_TOKENS = 24, 16
 
 
-class Backend(ABC):
-    """Runs the target for one stage. It starts at its first work, and stops when its `with` block ends.
+class Backend(ExitStack, ABC):
+    """Runs the target for one stage. It starts at its first work, and stops when it is closed.
 
     Its states are those at `boundaries`, and the last. With `reply_states`, its replies have them too.
     """
@@ -48,14 +47,8 @@ class Backend(ABC):
     has_own_drafter = False  # It speculates by itself, so `eval` reads its counters.
 
     def __init__(self, settings: BackendSettings, boundaries: tuple[int, ...], reply_states: bool) -> None:
+        super().__init__()
         self.settings, self.boundaries, self.reply_states = settings, boundaries, reply_states
-        self._started = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self._started.__exit__(*error)
 
     @staticmethod
     @abstractmethod
@@ -84,7 +77,7 @@ class Backend(ABC):
             raise UserError(f"{self.config.name} gives no states for a few token ids: {example}.")
         return probe_record(example)
 
-    def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:  # noqa: B027
+    def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
         """Raises for whatever would stop the job, as far as that shows without starting."""
 
     def flags(self) -> list[str]:

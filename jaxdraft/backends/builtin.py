@@ -66,7 +66,7 @@ class BuiltinBackend(Backend):
                 "The built-in target writes the replies, on one device. For a long job vLLM is several times "
                 "faster: see `run --server-command`."
             )
-        self._started.callback(delattr, self, "_target")  # Training needs the device's memory.
+        self.callback(delattr, self, "_target")  # Training needs the device's memory.
         return target
 
 

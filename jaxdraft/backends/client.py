@@ -482,12 +482,6 @@ def require_target(target: str, loaded: str, served_as: str, server: str) -> Non
         raise ServerError(f"{message} If it is a copy, start it with --served-model-name {target}.")
 
 
-def require_echo(choice: dict[str, Any], prompt: list[int]) -> None:
-    """A server that returns the prompt's token ids must return those that it was sent."""
-    if choice.get("prompt_token_ids") not in (prompt, None):
-        raise Failure("read other token ids than were sent", sample_suspected=True)
-
-
 def distinct_endpoints(given: Sequence[str]) -> list[str]:
     """One text may list several, with spaces or commas. A comma before an `@` is part of a password."""
     listed = [part for text in given for part in re.split(r"\s|,(?![^/]*@)", text) if part]

@@ -1,9 +1,4 @@
-"""The user's command for a server, as words. No shell runs it, so what would need one is refused.
-
-What `--server-command` says, and what is added to it for each stage.
-
-The commands that start a server of hidden states or of replies.
-"""
+"""Commands that start a server: `--server-command` with each stage's flags, and those that are printed."""
 
 import itertools
 import json
@@ -27,38 +22,6 @@ from jaxdraft.models.describe import describe_target
 
 _QUOTED = re.compile(r"""\\\r?\n|\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-
-
-def command_words(command: str) -> list[str]:
-    """Lines may be continued, words quoted, and paths begun with `~/`. `NAME=value` words may come first."""
-    joined = _QUOTED.sub(lambda found: "" if found[0] in ("\\\n", "\\\r\n") else found[0], command)
-    try:
-        words = shlex.split(joined)
-    except ValueError as error:
-        raise UserError(f"--server-command cannot be split into words: {str(error).lower()}.") from None
-    if special := re.search(r"[$`|&;<>()]|(?<!\S)#", _QUOTED.sub(_still_special, joined)):
-        raise UserError(
-            f"--server-command holds {special[0]}, which needs a shell, and none runs it. Write the value "
-            'out, or name a script that passes its arguments ("$@") to the server.'
-        )
-    if all(_ASSIGNMENT.match(word) for word in words):
-        raise UserError("--server-command names no program. It is a command such as 'vllm serve TARGET'.")
-    home = os.environ.get("HOME", "~")
-    return [re.sub(r"^([A-Za-z_]\w*=)?~(?=/|$)", lambda found: (found[1] or "") + home, w) for w in words]
-
-
-def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
-    """The variables that a command sets, and its program with the arguments."""
-    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
-    return dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
-
-
-def _still_special(quoted: re.Match[str]) -> str:
-    """A shell expands variables and commands within double quotes too."""
-    inside = re.sub(r"\\.", "", quoted[0]) if quoted[0].startswith('"') else ""
-    return "_" + "".join(re.findall(r"[$`]", inside))
-
-
 _SPECULATION, _TRANSFER = "--speculative-config", "--kv-transfer-config"
 _CONNECTOR: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
 SHARED_FOLDER = Path("/dev/shm/hidden-states")
@@ -71,10 +34,14 @@ SKIP_DRAFT = "prefill_skip_draft_verification"  # since vLLM 0.36
 _CONTEXT_PARALLELISM = "--decode-context-parallel-size"
 _SHORT_FLAGS = {"-sc": _SPECULATION, "-dcp": _CONTEXT_PARALLELISM}
 _SPECULATING = (_SPECULATION, "--spec-method", "--spec-model", "--spec-tokens")
+# vLLM listens on every interface otherwise, with no key.
+_LOOPBACK = "--host 127.0.0.1"
 
 
 @dataclass(frozen=True)
 class Command:
+    """As words. No shell runs it, so what would need one is refused."""
+
     words: tuple[str, ...]
 
     @classmethod
@@ -131,7 +98,7 @@ class Command:
         """
         if self.options.get(_CONTEXT_PARALLELISM, "1") != "1":
             raise UserError(f"--server-command has {_CONTEXT_PARALLELISM}. {NO_CONTEXT_PARALLELISM}")
-        flags = extraction_flags(taps, SHARED_FOLDER / f"{owner()}states")
+        flags = _extraction_flags(taps, SHARED_FOLDER / f"{owner()}states")
         wanted, own = json.loads(flags[_SPECULATION]), {} if self.has_drafter else self._json(_SPECULATION)
         if own and not wanted.items() <= own.items():
             raise _conflict(_SPECULATION)
@@ -147,16 +114,16 @@ class Command:
         )
 
     def _flags(self) -> Iterator[tuple[str, str, range]]:
-        """Each word as a flag, with its value and the places of both. vLLM takes `_` for `-`."""
-        for place, (word, following) in enumerate(itertools.pairwise([*self.words, ""])):
+        """Each word as a flag, with its value and the positions of both. vLLM takes `_` for `-`."""
+        for position, (word, following) in enumerate(itertools.pairwise([*self.words, ""])):
             name, equals, value = word.partition("=")
             name, dot, key = name.partition(".")
             name = _SHORT_FLAGS.get(name, name.replace("_", "-")) + dot + key
-            yield name, value if equals else following, range(place, place + (1 if equals else 2))
+            yield name, value if equals else following, range(position, position + (1 if equals else 2))
 
     def _without(self, names: tuple[str, ...]) -> list[str]:
-        dropped = {n for name, _, places in self._flags() if name.partition(".")[0] in names for n in places}
-        return [word for place, word in enumerate(self.words) if place not in dropped]
+        dropped = {n for name, _, span in self._flags() if name.partition(".")[0] in names for n in span}
+        return [word for position, word in enumerate(self.words) if position not in dropped]
 
     def _json(self, flag: str) -> dict[str, Any]:
         with suppress(KeyError, ValueError, TypeError):
@@ -164,30 +131,28 @@ class Command:
         return {}
 
 
-def extraction_flags(taps: list[int], folder: Path) -> dict[str, str]:
-    """For a server that writes the states at these boundaries to `folder`."""
-    speculation = {
-        "method": "extract_hidden_states",
-        "num_speculative_tokens": 1,
-        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": taps}},
-    }
-    transfer = _CONNECTOR | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}
-    return {_SPECULATION: _compact(speculation), _TRANSFER: _compact(transfer)}
+def command_words(command: str) -> list[str]:
+    """Lines may be continued, words quoted, and paths begun with `~/`. `NAME=value` words may come first."""
+    joined = _QUOTED.sub(lambda found: "" if found[0] in ("\\\n", "\\\r\n") else found[0], command)
+    try:
+        words = shlex.split(joined)
+    except ValueError as error:
+        raise UserError(f"--server-command cannot be split into words: {str(error).lower()}.") from None
+    if special := re.search(r"[$`|&;<>()]|(?<!\S)#", _QUOTED.sub(_still_special, joined)):
+        raise UserError(
+            f"--server-command holds {special[0]}, which needs a shell, and none runs it. Write the value "
+            'out, or name a script that passes its arguments ("$@") to the server.'
+        )
+    if all(_ASSIGNMENT.match(word) for word in words):
+        raise UserError("--server-command names no program. It is a command such as 'vllm serve TARGET'.")
+    home = os.environ.get("HOME", "~")
+    return [re.sub(r"^([A-Za-z_]\w*=)?~(?=/|$)", lambda found: (found[1] or "") + home, w) for w in words]
 
 
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=str)
-
-
-def _conflict(flag: str) -> UserError:
-    return UserError(
-        f"--server-command has {flag}, which conflicts with extracting hidden states. Leave it out: "
-        "jaxdraft adds the flags for that."
-    )
-
-
-# vLLM listens on every interface otherwise, with no key.
-_LOOPBACK = "--host 127.0.0.1"
+def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+    """The variables that a command sets, and its program with the arguments."""
+    assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
+    return dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
 
 
 def with_states_command(message: str, config: TargetConfig, boundaries: tuple[int, ...]) -> console.Lines:
@@ -211,7 +176,7 @@ def warn_of_boundaries(config: TargetConfig, boundaries: tuple[int, ...]) -> Non
 
 def server_command(config: TargetConfig, boundaries: tuple[int, ...]) -> str:
     """The command that starts a server which gives these boundaries' states and the last state."""
-    flags = extraction_flags(tapped_boundaries(config, boundaries), SHARED_FOLDER)
+    flags = _extraction_flags(tapped_boundaries(config, boundaries), SHARED_FOLDER)
     lines = [f"{flag} {quoted(value)}" for flag, value in flags.items()]
     return _host(config, boundaries).command(VLLM, _LOOPBACK, *lines)
 
@@ -223,3 +188,31 @@ def tapped_boundaries(config: TargetConfig, boundaries: tuple[int, ...]) -> list
 
 def _host(config: TargetConfig, boundaries: tuple[int, ...]) -> Host:
     return Host(config, states=len(tapped_boundaries(config, boundaries)))
+
+
+def _extraction_flags(taps: list[int], folder: Path) -> dict[str, str]:
+    """For a server that writes the states at these boundaries to `folder`."""
+    speculation = {
+        "method": "extract_hidden_states",
+        "num_speculative_tokens": 1,
+        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": taps}},
+    }
+    transfer = _CONNECTOR | {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}
+    return {_SPECULATION: _compact(speculation), _TRANSFER: _compact(transfer)}
+
+
+def _still_special(quoted: re.Match[str]) -> str:
+    """A shell expands variables and commands within double quotes too."""
+    inside = re.sub(r"\\.", "", quoted[0]) if quoted[0].startswith('"') else ""
+    return "_" + "".join(re.findall(r"[$`]", inside))
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), default=str)
+
+
+def _conflict(flag: str) -> UserError:
+    return UserError(
+        f"--server-command has {flag}, which conflicts with extracting hidden states. Leave it out: "
+        "jaxdraft adds the flags for that."
+    )

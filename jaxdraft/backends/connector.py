@@ -29,6 +29,8 @@ import safetensors
 from jaxdraft.backends.client import Failure, Server, ServerError
 from jaxdraft.backends.supervisor import remove
 
+Choice = dict[str, Any]  # an entry of an answer's `choices`
+
 _SUFFIX = ".safetensors"
 _TENSORS = ("token_ids", "hidden_states")
 _SECONDS_TO_APPEAR = 10.0  # A network file system shows another host's files late.
@@ -49,16 +51,47 @@ def remove_orphans(folder: Path) -> None:
 
 class HiddenStatesConnector:
     def __init__(self, server: Server) -> None:
-        self._connection, self._timeout = server.connection, server.request_timeout
+        self._server, self._timeout = server, server.request_timeout
         self._mark = f"{owner()}{uuid.uuid4().hex[:8]}-"
-        self.requests = 0
+        self.requests = 0  # that it has sent, retries included
+        self.extracts = False  # whether the server wrote hidden states that were not wanted
         self._under_way: set[str] = set()
         self._any_failed = self._closed = False
         self.folder: Path | None = None  # that of the server's first file
         self._guard = threading.Lock()
 
+    def complete(
+        self, prompt: list[int], fields: dict[str, Any], keep: bool
+    ) -> tuple[Choice, list[np.ndarray]]:
+        """One attempt. With `keep`, it also returns the token ids and states in the server's file, if any."""
+        tensors = []
+        with self._request() as request_id:
+            answer = self._server.complete(prompt, request_id, **fields)
+            match answer.get("kv_transfer_params"):
+                case {"hidden_states_path": path} if keep:
+                    tensors = self._take(path, _TENSORS)
+                case {"hidden_states_path": path}:
+                    self.extracts = True
+                    with contextlib.suppress(
+                        Failure
+                    ):  # The reply is still good, and the sweep takes the file.
+                        self._take(path, ())
+        if (choice := answer["choices"][0]).get("prompt_token_ids") not in (prompt, None):
+            raise Failure("read other token ids than were sent", sample_suspected=True)
+        return choice, tensors
+
+    def close(self) -> None:
+        """Cancels the requests under way. vLLM still writes their files, so it waits to delete those."""
+        atexit.unregister(self.close)
+        with self._guard:
+            self._closed = True
+        self._server.connection.cancel(list(self._under_way))
+        _wait(lambda: not self._under_way and self._sweep(), min(self._timeout, _SECONDS_TO_APPEAR))
+        for path in self._own_files():
+            remove(path)
+
     @contextlib.contextmanager
-    def request(self) -> Iterator[str]:
+    def _request(self) -> Iterator[str]:
         """Yields an id. vLLM names a file after its request's id, which tells this run's files.
 
         A request that timed out may get its file at any later time, so each later request ends with a sweep.
@@ -77,29 +110,6 @@ class HiddenStatesConnector:
             self._under_way.discard(request_id)
             if self._any_failed:
                 self._sweep()
-
-    def take(self, named: object) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the token ids and the states in the file that the server named."""
-        with self._opened(named) as file:
-            try:
-                token_ids, states = (file.get_tensor(name) for name in _TENSORS)
-            except (TypeError, AttributeError, safetensors.SafetensorError) as error:
-                raise ServerError(f"The server's hidden states cannot be read: {error}.") from None
-        return token_ids, states
-
-    def discard(self, named: object) -> None:
-        with self._opened(named):
-            pass
-
-    def close(self) -> None:
-        """Cancels the requests under way. vLLM still writes their files, so it waits to delete those."""
-        atexit.unregister(self.close)
-        with self._guard:
-            self._closed = True
-        self._connection.cancel(list(self._under_way))
-        _wait(lambda: not self._under_way and self._sweep(), min(self._timeout, _SECONDS_TO_APPEAR))
-        for path in self._own_files():
-            remove(path)
 
     def _own_files(self) -> list[Path]:
         return list(self.folder.glob(f"*{self._mark}*{_SUFFIX}*")) if self.folder else []
@@ -123,8 +133,8 @@ class HiddenStatesConnector:
                 atexit.register(self.close)
                 remove_orphans(folder)
 
-    @contextlib.contextmanager
-    def _opened(self, named: object) -> Iterator[Any]:
+    def _take(self, named: object, names: tuple[str, ...]) -> list[np.ndarray]:
+        """Returns these tensors of the file that the server named, and deletes it."""
         path = self._checked(named)
         lock = _lock_of(path)
         patience = min(self._timeout, _SECONDS_TO_APPEAR)
@@ -141,7 +151,10 @@ class HiddenStatesConnector:
             with file:
                 if set(file.keys()) != set(_TENSORS):
                     raise ServerError(f"The server named {path}, which is not a file of hidden states.")
-                yield file
+                try:
+                    tensors = [file.get_tensor(name) for name in names]
+                except (TypeError, AttributeError, safetensors.SafetensorError) as error:
+                    raise ServerError(f"The server's hidden states cannot be read: {error}.") from None
             path.unlink()
             lock.unlink(missing_ok=True)
         except OSError as error:
@@ -149,6 +162,7 @@ class HiddenStatesConnector:
                 f"The server's files in {path.parent} cannot be read and deleted: {error}. "
                 "Run the server and jaxdraft as the same user."
             ) from None
+        return tensors
 
     def _checked(self, named: object) -> Path:
         if not (isinstance(named, str) and named.isprintable() and named.endswith(_SUFFIX)):

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends.base import Backend, OnRefusal
-from jaxdraft.backends.client import Failure, Pool, Server, ServerError, require_echo
+from jaxdraft.backends.client import Failure, Pool, Server, ServerError
 from jaxdraft.backends.command import with_replies_command
-from jaxdraft.backends.connector import HiddenStatesConnector
+from jaxdraft.backends.connector import Choice, HiddenStatesConnector
 from jaxdraft.config.fields import flag
 from jaxdraft.config.target import GREEDY, PENALTIES, GenerationSettings, Sampling
 from jaxdraft.decode.generation import Reply
@@ -36,8 +36,6 @@ _EXTENSIONS: dict[str, Any] = {
 }
 _TRIVIAL_PROMPT = [0, 1, 2]
 _PROBE_TEXT = "the quick brown fox jumps over the lazy dog"
-
-Choice = dict[str, Any]  # an entry of an answer's `choices`
 
 
 class OpenAIBackend(Backend):
@@ -102,8 +100,7 @@ class Completer:
         self._server, self._max_new_tokens, self._seed = server, max_new_tokens, seed
         self._sampling = sampling
         self._extensions = _EXTENSIONS | ({"cache_salt": uuid.uuid4().hex} if own_cache else {})
-        self._connector = HiddenStatesConnector(server)
-        self.extracts = False  # whether the server writes hidden states for every request
+        self.connector = HiddenStatesConnector(server)
 
     def __enter__(self) -> Self:
         kind = ServerError
@@ -132,13 +129,8 @@ class Completer:
                 f"{self._server.address} cannot sample with {self._sampling.text()}: {refusal}."
             )
 
-    @property
-    def requests(self) -> int:
-        """How many it has sent, retries included."""
-        return self._connector.requests
-
     def __exit__(self, *error: object) -> None:
-        self._connector.close()
+        self.connector.close()
 
     def __call__(
         self, number: int, prompt: Sequence[int], check: Callable[[Choice], Choice] = lambda choice: choice
@@ -182,15 +174,7 @@ class Completer:
         return choice
 
     def _complete(self, prompt: list[int], fields: dict[str, Any]) -> Choice:
-        with self._connector.request() as request_id:
-            answer = self._server.complete(prompt, request_id, **fields)
-            match answer.get("kv_transfer_params"):
-                case {"hidden_states_path": path}:
-                    self.extracts = True
-                    with suppress(Failure):  # The reply is good all the same, and the sweep takes the file.
-                        self._connector.discard(path)
-        require_echo(choice := answer["choices"][0], prompt)
-        return choice
+        return self.connector.complete(prompt, fields, keep=False)[0]
 
 
 def _require_same_tokens(server: Server, tokenizer: Any) -> None:

@@ -103,7 +103,7 @@ class ManagedVllmBackend(VllmBackend):
         if is_loopback(host := root_url(self.server.address).host):
             command = command.with_default("--host", "::1" if host == "::1" else "127.0.0.1")
         folder, timeout = self.settings.save_path, self.settings.server_timeout
-        self._started.enter_context(running_server(command, self.server, folder, timeout))
+        self.enter_context(running_server(command, self.server, folder, timeout))
 
 
 @contextmanager

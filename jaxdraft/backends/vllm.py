@@ -14,10 +14,10 @@ import psutil
 
 from jaxdraft import console
 from jaxdraft.backends.base import Backend, BackendSettings, probe_difference, probe_record, probe_sample
-from jaxdraft.backends.client import Failure, Pool, Server, ServerError, distinct_endpoints, require_echo
+from jaxdraft.backends.client import Failure, Pool, Server, ServerError, distinct_endpoints
 from jaxdraft.backends.command import tapped_boundaries, warn_of_boundaries
-from jaxdraft.backends.connector import HiddenStatesConnector
-from jaxdraft.backends.openai import Choice, Completer, OpenAIBackend
+from jaxdraft.backends.connector import Choice, HiddenStatesConnector
+from jaxdraft.backends.openai import Completer, OpenAIBackend
 from jaxdraft.config.commands import PlanSettings, RunSettings
 from jaxdraft.config.target import GenerationSettings
 from jaxdraft.data.codecs import BFLOAT16
@@ -88,7 +88,7 @@ class VllmBackend(OpenAIBackend):
         return room
 
     def _admit(self, server: Server) -> "_Extractor":
-        extractor = self._started.enter_context(closing(_Extractor(self, server)))
+        extractor = self.enter_context(closing(_Extractor(self, server)))
         first = self._extractors[0] if self._extractors else extractor
         if difference := probe_difference(first.probe, extractor.probe, self.boundaries):
             message = (
@@ -214,14 +214,10 @@ class _Extractor:
         fields = fields | {"return_token_ids": True}
         if fields["max_tokens"] > 1:
             fields["kv_transfer_params"] = {"include_output_tokens": True}
-        with self._connector.request() as request_id:
-            answer = self.server.complete(prompt, request_id, **fields)
-            match answer.get("kv_transfer_params"):
-                case {"hidden_states_path": path}:
-                    token_ids, states = self._connector.take(path)
-                case _:
-                    raise ServerError(f"The server at {self.server.address} does not extract hidden states.")
-        require_echo(choice := answer["choices"][0], prompt)
+        choice, tensors = self._connector.complete(prompt, fields, keep=True)
+        if not tensors:
+            raise ServerError(f"The server at {self.server.address} does not extract hidden states.")
+        token_ids, states = tensors
         # The last token that it writes is never read.
         read = prompt + written[:-1] if isinstance(written := choice.get("token_ids"), list) else prompt
         if states.shape[1:] != self._shape or states.dtype not in _STATE_TYPES:

@@ -1,9 +1,4 @@
-"""What `jaxdraft eval` says of the drafts of one drafter, or of a drafter and its baseline.
-
-`jaxdraft eval` on a running server: its drafter's acceptance, and its speed beside a baseline server's.
-
-`jaxdraft eval`: real decoding, a server's counters, or a prediction from stored features.
-"""
+"""`jaxdraft eval`: acceptance by real decoding, from a server's counters, or predicted from features."""
 
 import dataclasses
 import itertools
@@ -18,9 +13,7 @@ import numpy as np
 from jaxdraft import console
 from jaxdraft.backends import backend_for
 from jaxdraft.backends.checks import check_features
-from jaxdraft.backends.client import Server
-from jaxdraft.backends.measure import Throughput, has_drafter, measure_acceptance, measure_throughput
-from jaxdraft.backends.openai import Completer
+from jaxdraft.backends.measure import evaluate_server, indented
 from jaxdraft.config.commands import EvalSettings
 from jaxdraft.console import Result
 from jaxdraft.data.dataset import FeatureDataset, Skips
@@ -33,7 +26,6 @@ from jaxdraft.decode.acceptance import (
     listed,
     on_common_prompts,
     speedups,
-    suggestion,
     summarize,
     sums_by_prompt,
 )
@@ -56,7 +48,7 @@ from jaxdraft.train.validation import Validation, Validator
 
 
 @dataclass(frozen=True)
-class Measurement:
+class _Measurement:
     drafts: Drafts
     num_draft_tokens: int
     draft_cost: float
@@ -73,176 +65,6 @@ class Measurement:
     def speedup(self) -> float:
         counts = summarize(self.drafts, self.num_draft_tokens).accepted_per_position
         return float(speedups(counts, len(self.drafts), self.draft_cost)[-1])
-
-
-def result_of(
-    settings: EvalSettings, measured: list[Measurement], categories: Categories, place: Callable[[int], str]
-) -> Result:
-    """`measured` has the drafter, and then any baseline. `place` names a prompt by its number."""
-    if len(measured) == 1:
-        result = measured[0].result(categories)
-    else:
-        measured = _paired(*measured)
-        result = _compared(measured[0], measured[1], categories)
-    if not settings.per_prompt:
-        return result
-    records = _records([each.drafts for each in measured], categories, place)
-    rows = {record["place"]: _record_text(record) for record in records}
-    lines = listed("By prompt", rows) if rows else []
-    return Result(result.figures | {"per_prompt": records}, console.Lines(result.text, *lines))
-
-
-def _paired(drafter: Measurement, baseline: Measurement) -> list[Measurement]:
-    ours, theirs = on_common_prompts(drafter.drafts, baseline.drafts)
-    if not len(ours):
-        raise UserError("No reply was drafted for by both drafters. Use longer replies or other prompts.")
-    if lone := len(set(drafter.drafts.prompt.tolist()) ^ set(baseline.drafts.prompt.tolist())):
-        console.warn(f"only one of the drafters drafted for {lone} of the prompts, which are left out")
-    return [dataclasses.replace(drafter, drafts=ours), dataclasses.replace(baseline, drafts=theirs)]
-
-
-def _compared(drafter: Measurement, baseline: Measurement, categories: Categories) -> Result:
-    ours, theirs = drafter.result(categories), baseline.result(categories)
-    difference = compare(drafter.drafts, baseline.drafts)
-    by_category = compare_by_category(drafter.drafts, baseline.drafts, categories)
-    speedup = drafter.speedup / baseline.speedup
-    for name, part in by_category.items():
-        ours.figures["by_category"][name] |= asdict(part)
-    figures = ours.figures | asdict(difference) | {"estimated_speedup": speedup, "baseline": theirs.figures}
-    lines = [
-        *("Drafter:", *indented(ours.text), "Baseline:", *indented(theirs.text)),
-        f"Difference in acceptance length: {difference.text()}. {difference.verdict()}",
-    ]
-    if by_category:
-        lines += listed("Difference by category", {name: part.text() for name, part in by_category.items()})
-    lines.append(
-        f"Estimated speed: {speedup:.2f} times the baseline's, with {drafter.num_draft_tokens} draft tokens "
-        f"at a cost of {drafter.draft_cost:g} each, against {baseline.num_draft_tokens} at "
-        f"{baseline.draft_cost:g}"
-    )
-    return Result(figures, console.Lines(*lines))
-
-
-def indented(text: str) -> list[str]:
-    return [f"  {line}" for line in text.split("\n")]
-
-
-def _records(
-    drafts: list[Drafts], categories: Categories, place: Callable[[int], str]
-) -> list[dict[str, Any]]:
-    records = []
-    for sums in zip(*(sums_by_prompt(each).T.tolist() for each in drafts), strict=True):
-        ours, *theirs = (
-            {"acceptance_length": 1 + accepted / count, "num_drafts": count, "accepted": accepted}
-            for _, count, accepted in sums
-        )
-        number = sums[0][0]
-        record = {"place": place(number), "category": categories[number] if categories else None} | ours
-        if theirs:
-            difference = ours["acceptance_length"] - theirs[0]["acceptance_length"]
-            record |= {"baseline": theirs[0], "difference": difference}
-        records.append(record)
-    return records
-
-
-def _record_text(record: dict[str, Any]) -> str:
-    difference = f", {record['difference']:+.3f} on the baseline" if "difference" in record else ""
-    return f"{record['acceptance_length']:.3f}, {record['num_drafts']:,} drafts{difference}"
-
-
-def evaluate_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
-    baseline, baseline_drafts = None, False
-    if settings.baseline_endpoint:
-        baseline = settings.of_baseline()
-        baseline_drafts = _check_baseline(baseline)
-    figures, text = _acceptance(settings, prompts)
-    lines = [text]
-    if baseline and baseline_drafts:
-        theirs = _acceptance(baseline, prompts)
-        difference = figures["acceptance_length"] - theirs.figures["acceptance_length"]
-        figures |= {"difference": difference, "baseline": theirs.figures}
-        lines += ["Baseline:", *indented(theirs.text), f"Difference in acceptance length: {difference:+.3f}"]
-    if settings.throughput:
-        levels = _concurrencies(settings, len(prompts))
-        timed = [_timed(settings, baseline, prompts, level) for level in levels]
-        figures["throughput"] = timed
-        lines += listed("Output tokens/s", {f"{t['concurrency']} at once": _timed_text(t) for t in timed})
-    return Result(figures, console.Lines(*lines))
-
-
-def _server(settings: EvalSettings, **changes: Any) -> Server:
-    return Server.from_settings(dataclasses.replace(settings, **changes), settings.target)
-
-
-def _check_baseline(settings: EvalSettings) -> bool:
-    """Fails before anything is measured. Returns whether the baseline has a drafter."""
-    server = _server(settings)
-    try:
-        with Completer(server, 1, settings.sampling, settings.seed) as complete:
-            if complete.extracts:
-                raise UserError(f"The server at {server.address} extracts hidden states, which slows it.")
-        return has_drafter(server)
-    except UserError as error:
-        raise UserError(
-            console.Lines("--baseline-endpoint is of no use:", console.message_of(error))
-        ) from None
-
-
-def _acceptance(settings: EvalSettings, prompts: list[list[int]]) -> Result:
-    served = measure_acceptance(
-        _server(settings),
-        prompts,
-        Skips(settings.max_bad_share),
-        max_new_tokens=settings.max_new_tokens,
-        sampling=settings.sampling,
-        seed=settings.seed,
-    )
-    figures = {"acceptance_length": served.acceptance_length} | asdict(served)
-    shares = ", ".join(f"{count / served.num_drafts:.1%}" for count in served.accepted_per_position)
-    suggested = (
-        int(speedups(served.accepted_per_position, served.num_drafts, settings.draft_cost).argmax()) + 1
-    )
-    return Result(
-        figures | {"suggested_num_draft_tokens": suggested, "assumed_draft_token_cost": settings.draft_cost},
-        console.Lines(
-            f"Acceptance length in the server: {served.acceptance_length:.3f}, {served.num_drafts:,} drafts",
-            f"Accepted by draft position: {shares}",
-            suggestion(suggested, len(served.accepted_per_position), settings.draft_cost),
-        ),
-    )
-
-
-def _concurrencies(settings: EvalSettings, prompts: int) -> list[int]:
-    if max(settings.concurrencies) > prompts:
-        console.note(f"There are {prompts} prompts, so at most {prompts} are timed at once.")
-    return sorted({min(level, prompts) for level in settings.concurrencies})
-
-
-def _timed(
-    settings: EvalSettings, baseline: EvalSettings | None, prompts: list[list[int]], concurrency: int
-) -> dict[str, Any]:
-    """The servers take turns, since they may share a machine."""
-
-    def measure(each: EvalSettings) -> Throughput:
-        server, most = _server(each, concurrency=concurrency), each.max_new_tokens
-        return measure_throughput(
-            server, prompts, max_new_tokens=most, sampling=each.sampling, seed=each.seed
-        )
-
-    ours = measure(settings)
-    if baseline is None:
-        return asdict(ours)
-    theirs = measure(baseline)
-    speedup = ours.output_tokens_per_second / theirs.output_tokens_per_second
-    return asdict(ours) | {"baseline": asdict(theirs), "speedup": speedup}
-
-
-def _timed_text(timed: dict[str, Any]) -> str:
-    text = f"{timed['output_tokens_per_second']:,.1f}"
-    if "baseline" in timed:
-        theirs = timed["baseline"]["output_tokens_per_second"]
-        text += f", {timed['speedup']:.2f} times the baseline's {theirs:,.1f}"
-    return text
 
 
 def evaluate(settings: EvalSettings) -> Result:
@@ -263,7 +85,7 @@ def evaluate(settings: EvalSettings) -> Result:
     target = target.stopping_at(chat.end_token_ids)
     measured = [_decode(own, drafter, target, prompts) for own, drafter in drafters]
     categories = [prompt.category for prompt in prompts]
-    return result_of(settings, measured, categories, lambda number: prompts[number].place)
+    return _result_of(settings, measured, categories, lambda number: prompts[number].place)
 
 
 def _drafters(settings: EvalSettings) -> list[tuple[EvalSettings, OpenedDrafter]]:
@@ -287,7 +109,7 @@ def _open(settings: EvalSettings) -> tuple[EvalSettings, OpenedDrafter]:
 
 def _decode(
     settings: EvalSettings, drafter: OpenedDrafter, target: Target, prompts: list[Prompt]
-) -> Measurement:
+) -> _Measurement:
     assert settings.num_draft_tokens, "`resolve_defaults` sets it"
     replies = speculate(
         target,
@@ -308,7 +130,7 @@ def _decode(
                 )
             drafts.append(reply.drafts(reply.key))
             advance()
-    return Measurement(Drafts.join(drafts), settings.num_draft_tokens, settings.draft_cost)
+    return _Measurement(Drafts.join(drafts), settings.num_draft_tokens, settings.draft_cost)
 
 
 def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
@@ -328,7 +150,7 @@ def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
         _predict(*each, view, samples, ends, skips) for each, view in zip(drafters, views, strict=True)
     ]
     skips.report(len(features))
-    figures, text = result_of(settings, measured, None, features.place)
+    figures, text = _result_of(settings, measured, None, features.place)
     return Result(figures | {"evaluated_on": kind, "num_samples": len(samples)}, text)
 
 
@@ -357,7 +179,7 @@ def _predict(
     samples: np.ndarray,
     ends: TargetHead,
     skips: Skips,
-) -> Measurement:
+) -> _Measurement:
     assert settings.num_draft_tokens, "`resolve_defaults` sets it"
     mesh, dtype = device_mesh(), compute_dtype(settings.dtype)
     anchors = np.array([min(features.index.lengths[samples].sum(), settings.total_seq_len)])
@@ -369,4 +191,75 @@ def _predict(
     sampling = settings.sampling.without_penalties()
     sets = {HELD_OUT_SET: samples}
     validation = Validator(settings, objective, mesh, features, sets, skips, ends.head, frozen, sampling)({})
-    return Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)
+    return _Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)
+
+
+def _result_of(
+    settings: EvalSettings, measured: list[_Measurement], categories: Categories, place: Callable[[int], str]
+) -> Result:
+    """`measured` has the drafter, and then any baseline. `place` names a prompt by its number."""
+    if len(measured) == 1:
+        result = measured[0].result(categories)
+    else:
+        measured = _paired(*measured)
+        result = _compared(measured[0], measured[1], categories)
+    if not settings.per_prompt:
+        return result
+    records = _records([each.drafts for each in measured], categories, place)
+    rows = {record["place"]: _record_text(record) for record in records}
+    lines = listed("By prompt", rows) if rows else []
+    return Result(result.figures | {"per_prompt": records}, console.Lines(result.text, *lines))
+
+
+def _paired(drafter: _Measurement, baseline: _Measurement) -> list[_Measurement]:
+    ours, theirs = on_common_prompts(drafter.drafts, baseline.drafts)
+    if not len(ours):
+        raise UserError("No reply was drafted for by both drafters. Use longer replies or other prompts.")
+    if lone := len(set(drafter.drafts.prompt.tolist()) ^ set(baseline.drafts.prompt.tolist())):
+        console.warn(f"only one of the drafters drafted for {lone} of the prompts, which are left out")
+    return [dataclasses.replace(drafter, drafts=ours), dataclasses.replace(baseline, drafts=theirs)]
+
+
+def _compared(drafter: _Measurement, baseline: _Measurement, categories: Categories) -> Result:
+    ours, theirs = drafter.result(categories), baseline.result(categories)
+    difference = compare(drafter.drafts, baseline.drafts)
+    by_category = compare_by_category(drafter.drafts, baseline.drafts, categories)
+    speedup = drafter.speedup / baseline.speedup
+    for name, part in by_category.items():
+        ours.figures["by_category"][name] |= asdict(part)
+    figures = ours.figures | asdict(difference) | {"estimated_speedup": speedup, "baseline": theirs.figures}
+    lines = [
+        *("Drafter:", *indented(ours.text), "Baseline:", *indented(theirs.text)),
+        f"Difference in acceptance length: {difference.text()}. {difference.verdict()}",
+    ]
+    if by_category:
+        lines += listed("Difference by category", {name: part.text() for name, part in by_category.items()})
+    lines.append(
+        f"Estimated speed: {speedup:.2f} times the baseline's, with {drafter.num_draft_tokens} draft tokens "
+        f"at a cost of {drafter.draft_cost:g} each, against {baseline.num_draft_tokens} at "
+        f"{baseline.draft_cost:g}"
+    )
+    return Result(figures, console.Lines(*lines))
+
+
+def _records(
+    drafts: list[Drafts], categories: Categories, place: Callable[[int], str]
+) -> list[dict[str, Any]]:
+    records = []
+    for sums in zip(*(sums_by_prompt(each).T.tolist() for each in drafts), strict=True):
+        ours, *theirs = (
+            {"acceptance_length": 1 + accepted / count, "num_drafts": count, "accepted": accepted}
+            for _, count, accepted in sums
+        )
+        number = sums[0][0]
+        record = {"place": place(number), "category": categories[number] if categories else None} | ours
+        if theirs:
+            difference = ours["acceptance_length"] - theirs[0]["acceptance_length"]
+            record |= {"baseline": theirs[0], "difference": difference}
+        records.append(record)
+    return records
+
+
+def _record_text(record: dict[str, Any]) -> str:
+    difference = f", {record['difference']:+.3f} on the baseline" if "difference" in record else ""
+    return f"{record['acceptance_length']:.3f}, {record['num_drafts']:,} drafts{difference}"

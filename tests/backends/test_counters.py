@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from jaxdraft.backends.measure import measure_acceptance
-from jaxdraft.data.dataset import Skips
+from jaxdraft.config.commands import EvalSettings
 from jaxdraft.errors import UserError
-from tests.support.standin import StandIn, connect
+from tests.support.standin import StandIn
 
 PROMPTS = [[number] for number in range(10, 16)]
 
@@ -15,8 +17,10 @@ def standin():
         yield standin
 
 
-def measure(standin, prompts=PROMPTS, max_new_tokens=8, **limits):
-    return measure_acceptance(connect(standin, **limits), prompts, Skips(0.5), max_new_tokens=max_new_tokens)
+def measure(standin, prompts=PROMPTS, max_new_tokens=8, timeout=5.0):
+    server = {"vllm_endpoint": standin.endpoint, "request_timeout": timeout, "concurrency": 4}
+    settings = EvalSettings(target="served-model", max_bad_share=0.5, max_new_tokens=max_new_tokens, **server)
+    return SimpleNamespace(**measure_acceptance(settings, prompts).figures)
 
 
 @pytest.mark.parametrize("lag", [0, 5])

@@ -24,10 +24,10 @@ import pathlib, sys, time
 from jaxdraft.backends.client import Server
 from jaxdraft.backends.command import Command
 from jaxdraft.backends.process import running_server
-from jaxdraft.backends.command import command_words
-assert "jax" not in sys.modules
-command, server = Command(command_words(sys.argv[1])).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
+from jax._src import xla_bridge
+command, server = Command.parse(sys.argv[1]).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
 with running_server(command, server, pathlib.Path(sys.argv[3]), 600):
+    assert not xla_bridge.backends_are_initialized()
     server.complete([5], "id", max_tokens=1)
     time.sleep(600)
 """
@@ -44,7 +44,7 @@ def served(tmp_path):
 
 
 def running(served, *options, timeout=120):
-    command = Command(command_words(served.command(*options))).extracting([*BOUNDARIES, 8])
+    command = Command.parse(served.command(*options)).extracting([*BOUNDARIES, 8])
     return running_server(command, connect(served), served.folder / "out", timeout)
 
 

@@ -9,9 +9,10 @@ from jaxdraft.backends import client
 from jaxdraft.backends.client import Server, ServerError
 from jaxdraft.backends.measure import measure_acceptance
 from jaxdraft.cli.main import parse_command
+from jaxdraft.config.commands import EvalSettings
 from jaxdraft.config.parse import read_keywords
 from jaxdraft.config.target import ServerSettings
-from jaxdraft.data.dataset import Sample, Skips
+from jaxdraft.data.dataset import Sample
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.target import read_target_config
 from tests.support.paths import PARITY
@@ -36,11 +37,6 @@ def two(tmp_path):
         for standin in standins:
             standin.models = [{"id": CONFIG.name}]
         yield standins
-
-
-def connect(standins):
-    settings = ServerSettings(vllm_endpoint=[each.endpoint for each in standins], concurrency=2)
-    return Server.from_settings(settings, CONFIG.name)
 
 
 def states_of(standins):
@@ -152,6 +148,6 @@ def test_the_shortest_context_holds_for_all(two):
     assert all(isinstance(each, BadSample) for _, each in states_of(two).hidden_states(enumerate([long] * 4)))
 
 
-def test_eval_says_why_it_needs_one(two):
+def test_eval_says_why_it_needs_one():
     with pytest.raises(UserError, match="takes one --vllm-endpoint"):
-        measure_acceptance(connect(two), [[5, 6]], Skips(0), max_new_tokens=4)
+        measure_acceptance(EvalSettings(target=CONFIG.name, vllm_endpoint=[A, B]), [[5, 6]])

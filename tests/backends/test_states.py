@@ -78,7 +78,7 @@ def test_a_passing_fault_changes_nothing_and_leaves_nothing(standin, fault):
     standin.faults = lambda prompt, tries: None if tries else fault
     source = start(standin)
     np.testing.assert_array_equal(fetch(source).aux_states, made_up_states(SAMPLE.token_ids)[:, :3])
-    source.__exit__(None, None, None)
+    source.close()
     assert not list(standin.folder.iterdir())
 
 
@@ -104,7 +104,7 @@ def test_a_time_out_is_named_and_its_files_are_swept(standin, fault, cause):
     with pytest.raises(ServerError, match=f"{cause}.*--request-timeout"):
         fetch(source)
     standin.wait_until_idle()
-    source.__exit__(None, None, None)
+    source.close()
     assert list(standin.folder.iterdir()) == [others]
 
 
@@ -160,7 +160,7 @@ def test_no_other_file_is_taken_or_deleted(standin, tmp_path, monkeypatch, case)
     name_instead(standin, named.get(case, str(path)))
     with pytest.raises(ServerError, match="named"):
         fetch(source)
-    source.__exit__(None, None, None)
+    source.close()
     assert set(tmp_path.rglob("mine*")) == before
 
 
@@ -188,7 +188,7 @@ def test_closing_cancels_what_is_under_way_and_waits_for_its_files(standin, monk
 
     standin.rewrite, short = hold, Sample(SAMPLE.token_ids[:2], SAMPLE.loss_mask[:2])
     next(source.hidden_states(enumerate([short, SAMPLE])))
-    source.__exit__(None, None, None)
+    source.close()
     standin.wait_until_idle()
     assert not list(standin.folder.iterdir())
 
@@ -200,6 +200,6 @@ def test_the_files_of_a_killed_command_go_at_the_next_start_and_a_living_ones_st
     names = [owner().replace(f"-{os.getpid()}-", f"-{pid}-") for pid in (ended.pid, os.getppid())]
     for name in [*names, f"jaxdraft-elsewhere-{ended.pid}-"]:
         (standin.folder / f"cmpl-{name}0-0.safetensors").touch()
-    start(standin).__exit__(None, None, None)
+    start(standin).close()
     left = [path.name for path in standin.folder.iterdir()]
     assert len(left) == 2 and not any(names[0] in name for name in left)
