@@ -88,6 +88,10 @@ class Backend(ExitStack, ABC):
     def config(self) -> TargetConfig:
         return read_target_config(self.settings.target)
 
+    @property
+    def info(self) -> FeatureInfo:
+        return source_info(self.config, self.boundaries)
+
     def require_probe(self, recorded: str | None, owner: object) -> str:
         """Starts, and refuses to give other states than `owner` has recorded. Returns the record to keep."""
         found = self.probe()

@@ -44,7 +44,7 @@ class _Fit:
 def check_features(
     features: FeatureDataset,
     target_config: TargetConfig,
-    ends: TargetHead,
+    target_head: TargetHead,
     greedy: bool = False,
     name: str = "the data",
 ) -> float | None:
@@ -63,8 +63,8 @@ def check_features(
 
     def fit_if(normed: bool) -> _Fit:
         mean_square = np.mean(states**2, axis=-1, keepdims=True) + target_config.layer.rms_norm_eps
-        inputs = states if normed else states / np.sqrt(mean_square) * ends.final_norm
-        return _fit(inputs, ends.head, next_ids)
+        inputs = states if normed else states / np.sqrt(mean_square) * target_head.final_norm
+        return _fit(inputs, target_head.head, next_ids)
 
     fit, vocab_size = fit_if(info.last_state_normed), target_config.vocab_size
     if not fit.is_poor(vocab_size, greedy):
@@ -81,7 +81,7 @@ def check_features(
                 f"The teacher {symptom} The last states are recorded as taken {taken} the final norm, but "
                 f"fit the data as if taken {fitting} it. Extract them again."
             )
-        if fit.cross_entropy > _FOREIGN * math.log(vocab_size) and _is_trained(ends.head):
+        if fit.cross_entropy > _FOREIGN * math.log(vocab_size) and _is_trained(target_head.head):
             raise UserError(
                 f"The teacher {symptom} That is far worse than a blind guess, so these are not the states "
                 f"of {target_config.name}. Name the model that made them as --target, or extract them again."
@@ -140,11 +140,11 @@ def _draw_tokens(
     states, next_ids = [np.zeros((0, config.layer.hidden_size), np.float32)], [np.zeros(0, np.int64)]
     if len(spans) > _SAMPLES:
         spans = spans[random.choice(len(spans), _SAMPLES, replace=False, p=sizes / sizes.sum())]
-    stretches = []
+    drawn = []
     for number, first, end in spans.tolist():
         start = random.randint(first, max(first + 1, end - _TOKENS_A_SAMPLE))
-        stretches.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
-    for (number, _, _), example in zip(stretches, features.read(stretches), strict=True):
+        drawn.append((number, start, min(end, start + _TOKENS_A_SAMPLE + 1)))
+    for (number, _, _), example in zip(drawn, features.read(drawn), strict=True):
         if isinstance(example, BadSample):
             continue  # Training lists it when it gets there.
         require_known_ids(

@@ -87,8 +87,7 @@ class Server:
     @classmethod
     def from_settings(cls, settings: ServerSettings, target: str) -> "Server":
         """The server that `--vllm-endpoint` names. Those after the first are its peers."""
-        if not settings.vllm_endpoint:
-            return None  # type: ignore[return-value]
+        assert settings.vllm_endpoint
         limits = (settings.request_timeout, settings.max_retries, settings.concurrency)
         first, *peers = (cls(each, target, *limits) for each in distinct_endpoints(settings.vllm_endpoint))
         first.peers = tuple(peers)

@@ -56,7 +56,8 @@ def evaluate_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
     if settings.throughput:
         if max(settings.concurrencies) > len(prompts):
             console.note(f"There are {len(prompts)} prompts, so at most {len(prompts)} are timed at once.")
-        figures["throughput"], speeds = [], {}
+        figures["throughput"] = []
+        speeds = {}
         for level in sorted({min(level, len(prompts)) for level in settings.concurrencies}):
             timed = _throughput(replace(settings, concurrency=level), prompts)
             speed = f"{timed['output_tokens_per_second']:,.1f}"

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from cachetools import LRUCache
 
-from jaxdraft.backends.base import Backend, require_prepared_for, source_info, unfit
+from jaxdraft.backends.base import Backend, require_prepared_for, unfit
 from jaxdraft.data.dataset import Example, Spans
 from jaxdraft.data.views import Concat, FeatureView
 from jaxdraft.errors import BadSample
@@ -33,7 +33,7 @@ class LiveFeatures(FeatureView):
     ) -> None:
         for part in parts:
             require_prepared_for(backend.config, part)
-        super().__init__(Concat.of(parts), source_info(backend.config, backend.boundaries))
+        super().__init__(Concat.of(parts), backend.info)
         self._backend, self._row_length = backend, row_length
         self.live_probe = backend.require_probe(probe, "the run")
         self._recent = LRUCache[int, Example](_SHARE_OF_MEMORY * psutil.virtual_memory().total, _size)

@@ -63,7 +63,7 @@ class ManagedVllmBackend(VllmBackend):
         command.extracting(taps)
         for problem in untapped_in_vllm(target, tuple(taps)):
             raise UserError(
-                f"vLLM would {problem} If yours is mended, start it yourself: see --vllm-endpoint."
+                f"vLLM would {problem} If yours has the fix, start it yourself: see --vllm-endpoint."
             )
         if job.one_pass and command.has_drafter:
             raise UserError(

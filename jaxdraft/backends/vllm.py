@@ -51,7 +51,8 @@ class VllmBackend(OpenAIBackend):
     def hidden_states(
         self, samples: Iterable[tuple[int, Sample]]
     ) -> Iterator[tuple[int, Example | BadSample]]:
-        pool, bytes_a_token, room = self._pool, self._extractors[0].bytes_a_token, self._room
+        pool = self._pool
+        bytes_a_token, room = self._extractors[0].bytes_a_token, self._room
         results = pool.map(
             lambda extractor, item: extractor.example(item[1]),
             samples,

@@ -142,12 +142,12 @@ def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
             f"{list(wanted[-1])}. Extract features with all of those in --target-layer-ids."
         )
     views = [open_features(path, boundaries, skips) for boundaries in wanted]
-    features, ends = views[0], read_target_head(settings.target)
-    check_features(features, drafters[0][1].target, ends)
+    features, head = views[0], read_target_head(settings.target)
+    check_features(features, drafters[0][1].target, head)
     samples, kind = _samples_to_judge(features, [drafter for _, drafter in drafters], path)
     samples = samples[: settings.max_samples]
     measured = [
-        _predict(*each, view, samples, ends, skips) for each, view in zip(drafters, views, strict=True)
+        _predict(*each, view, samples, head, skips) for each, view in zip(drafters, views, strict=True)
     ]
     skips.report(len(features))
     figures, text = _result_of(settings, measured, None, features.place)
@@ -177,7 +177,7 @@ def _predict(
     drafter: OpenedDrafter,
     features: FeatureDataset,
     samples: np.ndarray,
-    ends: TargetHead,
+    head: TargetHead,
     skips: Skips,
 ) -> _Measurement:
     assert settings.num_draft_tokens, "`resolve_defaults` sets it"
@@ -187,10 +187,10 @@ def _predict(
     family, eps = family_of(drafter.config), drafter.target.layer.rms_norm_eps
     objective = family.objective(drafter.config, settings, kernel, eps)
     objective = in_chunks(objective, settings, anchors, jax.default_backend())
-    frozen = freeze(dict(drafter.weights), set(), ends, features.info.last_state_normed, dtype, mesh)
+    frozen = freeze(dict(drafter.weights), set(), head, features.info.last_state_normed, dtype, mesh)
     sampling = settings.sampling.without_penalties()
     sets = {HELD_OUT_SET: samples}
-    validation = Validator(settings, objective, mesh, features, sets, skips, ends.head, frozen, sampling)({})
+    validation = Validator(settings, objective, mesh, features, sets, skips, head.head, frozen, sampling)({})
     return _Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)
 
 

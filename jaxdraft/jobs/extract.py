@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdraft import console, files, hub, timing
 from jaxdraft.backends import backend_for
-from jaxdraft.backends.base import Backend, require_prepared_for, source_info, unfit
+from jaxdraft.backends.base import Backend, require_prepared_for, unfit
 from jaxdraft.backends.client import ServerError
 from jaxdraft.config.commands import ExtractSettings
 from jaxdraft.config.fields import flag
@@ -77,7 +77,8 @@ class _Extraction:
         whole = open_prepared(settings.data_path)
         require_prepared_for(backend.config, whole)
         self.settings, self.backend, self.skips = settings, backend, skips
-        self.samples, self.is_rotation = whole if portion is None else portion, portion is not None
+        self.samples = whole if portion is None else portion
+        self.is_rotation = portion is not None
         self.folder, self.resuming = settings.save_path, holds_store(settings.save_path)
         self.writer = open_writer(settings, backend, _THE_SAME_RUN if self.is_rotation else None)
         self.num_stored = 0  # samples that need no work
@@ -185,13 +186,11 @@ class _Extraction:
         return absent, [copies[0] for key, copies in self.missing.items() if key in stranded]
 
     def _require_space(self) -> None:
-        config, boundaries = self.backend.config, self.backend.boundaries
-        storage, stored = (
-            self.settings.hidden_states_dtype,
-            self.writer.contents.prefixes if self.resuming else None,
-        )
-        info, own_last = source_info(config, boundaries), config.num_layers not in boundaries
-        size = size_in_store(info, self.samples, storage, own_last, itertools.chain(*self._passes()), stored)
+        storage, boundaries = self.settings.hidden_states_dtype, self.backend.boundaries
+        stored = self.writer.contents.prefixes if self.resuming else None
+        own_last = self.backend.config.num_layers not in boundaries
+        numbers = itertools.chain(*self._passes())
+        size = size_in_store(self.backend.info, self.samples, storage, own_last, numbers, stored)
         shared = f" {size.shared_tokens:,} of the tokens repeat a prefix, which is stored once."
         console.note(
             f"Extracting {size.samples:,} samples, {size.tokens:,} tokens, at the boundaries "
@@ -257,7 +256,8 @@ class ReplyStore(ExitStack):
     def __init__(self, settings: ExtractSettings, backend: Backend, budget: float, probe: str | None) -> None:
         super().__init__()
         self._settings, self._backend, self._budget, self._probe = settings, backend, budget, probe
-        self._writer, self._is_full = open_writer(settings, backend), False
+        self._writer = open_writer(settings, backend)
+        self._is_full = False
         if holds_store(settings.save_path):  # A new one is claimed only once there are states for it.
             self.enter_context(self._writer)
 
@@ -275,10 +275,8 @@ class ReplyStore(ExitStack):
         # Before version 3, a store shares a sample's last row, so that must not be padding.
         if self._is_full or (self._backend.pads_end_token and self._writer.manifest["version"] < 3):
             return
-        info = source_info(self._backend.config, self._backend.boundaries)
-        most = store_bytes(
-            info, len(example.token_ids), example.loss_mask.sum(), self._settings.hidden_states_dtype
-        )
+        storage = self._settings.hidden_states_dtype
+        most = store_bytes(self._backend.info, len(example.token_ids), example.loss_mask.sum(), storage)
         if self._writer.stored_bytes + most > self._budget:
             self._is_full = True
             console.note("The features do not fit, so no more are stored while the replies are written.")
@@ -297,11 +295,8 @@ def open_writer(settings: ExtractSettings, backend: Backend, repair: str | None 
     for name in ("dtype", "max_bad_share"):
         if getattr(settings, name) != getattr(ExtractSettings, name):
             command += [flag(name), str(getattr(settings, name))]
-    info, repair = (
-        source_info(backend.config, backend.boundaries),
-        repair or shlex.join(command + backend.flags()),
-    )
-    return StoreWriter(settings.save_path, info, settings.hidden_states_dtype, repair)
+    repair = repair or shlex.join(command + backend.flags())
+    return StoreWriter(settings.save_path, backend.info, settings.hidden_states_dtype, repair)
 
 
 def is_whole(folder: Path) -> bool:

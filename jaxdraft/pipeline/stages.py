@@ -172,7 +172,7 @@ def readable(data: OpenInputs, target: TargetConfig, skips: Skips, runs: Iterabl
         for number, fault in faults.items():
             skips.add(part.place(number), fault, first + number)
         if len(faults) == count:
-            raise UserError(f"The target can read no sample of {each.name}. Mend the data.")
+            raise UserError(f"The target can read no sample of {each.name}. Repair the data.")
         parts.append(Select.without(part, faults))
         first += count
     skips.check(first)

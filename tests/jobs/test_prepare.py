@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,6 +37,14 @@ def test_regenerated_samples_are_handed_over_with_the_states_that_extraction_giv
     for example, expected in zip(sorted(handed, key=lambda e: -len(e.token_ids)), extracted, strict=True):
         for name, value in vars(expected).items():
             np.testing.assert_allclose(getattr(example, name), value, atol=1e-4)
+
+
+def test_without_replies_to_write_jax_is_not_loaded(tmp_path, target):
+    path = write_lines(tmp_path / "in.jsonl", [{"input_ids": [5, 6, 7], "loss_mask": [0, 1, 1]}])
+    program = "import sys; from jaxdraft.cli.main import main; "
+    program += "sys.exit(main(sys.argv[1:]) or 'jax' in sys.modules)"
+    command = ["prepare", "--target", target, "--data-path", path, "--save-path", tmp_path / "out"]
+    subprocess.run([sys.executable, "-c", program, *command], check=True)
 
 
 def test_the_templates_end_of_turn_stops_the_target_though_its_config_names_another(tmp_path, jaxdraft):
