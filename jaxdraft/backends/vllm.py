@@ -103,7 +103,8 @@ class VllmBackend(OpenAIBackend):
     def _completer(self, server: Server, settings: GenerationSettings) -> Completer:
         if not self.reply_states:
             return super()._completer(server, settings)
-        extractor = self._admit(server)
+        confirmed = (each for each in self._extractors if each.server is server and not each.is_doubted)
+        extractor = next(confirmed, None) or self._admit(server)
         if server.concurrency * settings.max_new_tokens * extractor.bytes_a_token > extractor.room:
             console.note(f"{extractor.cramped} A lower --max-new-tokens lets more replies run at once.")
         return _StateCompleter(extractor, settings.max_new_tokens, settings.sampling, self.settings.seed)
@@ -158,6 +159,10 @@ class _Extractor:
             f"This host limits the server: its memory and {folder} have room for only "
             f"{console.format_bytes(self.room)} of states in flight."
         )
+
+    @property
+    def is_doubted(self) -> bool:
+        return self._doubted > self._confirmed
 
     def close(self) -> None:
         self._connector.close()
