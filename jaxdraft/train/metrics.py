@@ -211,7 +211,7 @@ class Monitor:
         return {key: value for key, value in record.items() if value is not None}
 
     def _report_skipped(self, step: PlannedStep, had_targets: bool) -> None:
-        samples = np.unique(np.concatenate([self.reader.plan.row(row).sample for row in step.rows])).tolist()
+        samples = sorted({int(sample) for row in step.rows for sample in self.reader.plan.row(row).sample})
         named = "; ".join(self.reader.features.place(sample) for sample in samples[:_SAMPLES_NAMED])
         more = f"; and {len(samples) - _SAMPLES_NAMED} more" if len(samples) > _SAMPLES_NAMED else ""
         cause = "its gradient is not finite" if had_targets else "none of its samples could be read"

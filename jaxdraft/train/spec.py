@@ -180,8 +180,16 @@ def plan_run(
     grouping = Grouping(**recorded["grouping"]) if recorded else Grouping.choose(settings, devices)
     schedule = plan_schedule(segments, settings, grouping, settings.seed, Position(), repeats)
     summary = Summary.of(index, split, schedule, devices, shares_of(data, split, schedule))
-    drafter = spec.config, pretrained, spec.draft_ids
-    return RunPlan(settings, target, *drafter, data.info, data, split, segments, grouping, schedule, summary)
+    fields = vars(dataclasses.replace(spec, settings=settings))
+    return RunPlan(
+        **fields,
+        data=data,
+        split=split,
+        segments=segments,
+        grouping=grouping,
+        data_schedule=schedule,
+        summary=summary,
+    )
 
 
 def _specify(

@@ -52,7 +52,7 @@ _GREEDY_AGREEMENT = 0.97
 _LARGEST_CHUNK = 1024
 
 
-class AcceptanceProbabilities(NamedTuple):
+class _Probabilities(NamedTuple):
     """For each position of a row, or of one shifted sample."""
 
     token_ids: Int[Any, "tokens"]
@@ -158,7 +158,7 @@ class _Positions(NamedTuple):
 
     loss_mask: Bool[np.ndarray, "tokens"]
     hits: Bool[np.ndarray, "tokens steps"]  # in greedy decoding
-    probabilities: AcceptanceProbabilities | None
+    probabilities: _Probabilities | None
 
 
 class _Marks(NamedTuple):
@@ -302,7 +302,7 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
         agreement = jnp.stack([(compared & (best == jnp.roll(row.token_ids, -1))).sum(), compared.sum()])
         probabilities, moments = None, jnp.zeros(3)
         if not sampling.greedy:
-            probabilities, moments = acceptance_probabilities(
+            probabilities, moments = _acceptance_probabilities(
                 objective, frozen, head, row, drafted, compared, sampling
             )
         positions: Any = row.loss_mask, (drafted >= 0) & (drafted == wanted), probabilities
@@ -315,7 +315,7 @@ def _marker(objective: Objective, mesh: Mesh, sampling: Sampling) -> Any:
     return jax.jit(marked, out_shardings=NamedSharding(mesh, whole), keep_unused=True)
 
 
-def acceptance_probabilities(
+def _acceptance_probabilities(
     objective: Objective,
     frozen: Frozen,
     whole_head: Float[Array, "vocab target"],
@@ -323,7 +323,7 @@ def acceptance_probabilities(
     drafted: Int[Array, "tokens steps"],
     compared: Bool[Array, "tokens"],
     sampling: Sampling,
-) -> tuple[AcceptanceProbabilities, Float[Array, "3"]]:
+) -> tuple[_Probabilities, Float[Array, "3"]]:
     """Also gives the sums for `Likelihood`, over the positions whose next token is `compared`."""
     tokens, steps = drafted.shape
     size = min(_CHUNK, tokens)
@@ -344,4 +344,4 @@ def acceptance_probabilities(
     start = jnp.zeros((tokens, steps)), jnp.zeros(3)
     judged, sums = jax.lax.fori_loop(0, -(-row.loss_mask.sum() // size), judge, start)
     of_drafted = jnp.stack([jnp.roll(judged[:, k], -k) for k in range(steps)], axis=1)
-    return AcceptanceProbabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
+    return _Probabilities(row.token_ids, drafted, jnp.where(drafted >= 0, of_drafted, 0)), sums
