@@ -89,7 +89,7 @@ def test_the_flag_overrides(capsys):
 @pytest.mark.parametrize("others", [[], [True], [True, False]])
 def test_the_fused_kernel_is_used_only_if_every_host_takes_it(others, monkeypatch):
     pytest.importorskip("jaxdraft.ops.fused", exc_type=ImportError)
-    monkeypatch.setattr(kernels, "audition", lambda fused, *rest, forced: fused)
+    monkeypatch.setattr(kernels, "autotune", lambda fused, *rest, forced: fused)
     if others:
         monkeypatch.setattr(kernels.multihost_utils, "process_allgather", lambda won: np.append(won, others))
     assert isinstance(choose_kernel("auto", SHAPE, "bfloat16", CARD), Blockwise) == (False in others)
