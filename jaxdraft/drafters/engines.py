@@ -7,7 +7,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from jaxdraft import console
 from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
@@ -121,13 +121,33 @@ class Fault(NamedTuple):
     formats: tuple[ExportFormat, ...] = ("hf", "speculators")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Serving:
+    """How engines would serve one drafter. `of` gives what holds for any family, which adds its own."""
+
     host: Host
     flags: dict[str, list[str]]  # by engine, the lines that its command needs
     faults: list[Fault]
     reminders: dict[str, str] = field(default_factory=dict)  # by engine, of a flag that its command must keep
     sglang_formats: tuple[ExportFormat, ...] = ("hf",)
+
+    @classmethod
+    def of(
+        cls,
+        config: DrafterConfig,
+        target: TargetConfig,
+        path: str,
+        tokens: int,
+        untapped: tuple[str, ...] = (),
+    ) -> Self:
+        """`untapped` are the architectures whose states SGLang cannot give this family, if not EAGLE-3's."""
+        speculative = {"method": config.family, "model": path, "num_speculative_tokens": tokens}
+        algorithm = f"--speculative-algorithm {config.family.upper()}"
+        flags = {
+            VLLM: [f"--speculative-config {quoted(json.dumps(speculative))}"],
+            SGLANG: [f"{algorithm} --speculative-draft-model-path {quoted(path)}"],
+        }
+        return cls(Host(target, config), flags, list(_common_faults(config, target, untapped)))
 
     def warnings(self, format: ExportFormat = "hf") -> list[str]:
         """A sentence for each way in which a reader of the format would not compute what was trained."""
@@ -191,20 +211,21 @@ def is_deepseek(target: TargetConfig) -> bool:
     return target.model_type.startswith(("deepseek_v2", "deepseek_v3", "kimi_k2"))
 
 
-def speculative_flags(config: DrafterConfig, drafter: str, draft_tokens: int) -> dict[str, list[str]]:
-    """The first of `Serving.flags`, to which a family adds."""
-    speculative = {"method": config.family, "model": drafter, "num_speculative_tokens": draft_tokens}
-    algorithm = f"--speculative-algorithm {config.family.upper()}"
-    return {
-        VLLM: [f"--speculative-config {quoted(json.dumps(speculative))}"],
-        SGLANG: [f"{algorithm} --speculative-draft-model-path {quoted(drafter)}"],
-    }
+def yarn_mismatch(rope: Rope, as_deepseek: bool) -> str | None:
+    """The problem, if an engine's plain or DeepSeek code scales the rotation otherwise than training does."""
+    amplitude = rope.yarn_gain(1)
+    if as_deepseek:
+        mscale = 1 if rope.mscale is None else rope.mscale
+        amplitude = rope.yarn_gain(mscale) / rope.yarn_gain(rope.mscale_all_dim or 0)
+    if math.isclose(amplitude, rope.amplitude):
+        return None
+    return (
+        f"silently scale YaRN's rotation by {amplitude:.4g}, where training has {rope.amplitude:.4g}. "
+        "Give the scale as both mscale and mscale_all_dim, without attention_factor."
+    )
 
 
-def common_faults(
-    config: DrafterConfig, target: TargetConfig, untapped: tuple[str, ...] = ()
-) -> Iterator[Fault]:
-    """`untapped` are the architectures whose states SGLang cannot give this family, if not EAGLE-3's."""
+def _common_faults(config: DrafterConfig, target: TargetConfig, untapped: tuple[str, ...]) -> Iterator[Fault]:
     for problem in untapped_in_vllm(target, config.boundaries):
         yield Fault((VLLM,), problem)
     for problem in _without_taps(OLD_VLLM, target):
@@ -221,24 +242,10 @@ def common_faults(
         yield Fault((VLLM,), f"silently apply the target's sliding window. Train with a window of {window}.")
     rope = config.layer.rope
     both_given = rope.mscale is not None and rope.mscale_all_dim is not None
-    amplitude = deepseek_amplitude(rope) if both_given else rope.yarn_gain(1)
-    if not config.layer.latent and not math.isclose(amplitude, rope.amplitude):
-        yield Fault((SGLANG,), amplitude_problem(amplitude, rope))
+    if not config.layer.latent and (mismatch := yarn_mismatch(rope, as_deepseek=both_given)):
+        yield Fault((SGLANG,), mismatch)
     for problem in _without_taps(SGLANG, target, untapped):
         yield Fault((SGLANG,), problem)
-
-
-def deepseek_amplitude(rope: Rope) -> float:
-    return rope.yarn_gain(1 if rope.mscale is None else rope.mscale) / rope.yarn_gain(
-        rope.mscale_all_dim or 0
-    )
-
-
-def amplitude_problem(amplitude: float, rope: Rope) -> str:
-    return (
-        f"silently scale YaRN's rotation by {amplitude:.4g}, where training has {rope.amplitude:.4g}. "
-        "Give the scale as both mscale and mscale_all_dim, without attention_factor."
-    )
 
 
 def _without_taps(engine: str, target: TargetConfig, untapped: tuple[str, ...] = ()) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """The list of families, and finding the one that a flag, a manifest or a config.json names."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -51,15 +50,11 @@ def serving_of(
 ) -> Serving:
     """`own_weights` began as copies of the target's, and now differ."""
     serving = family_of(config).serving(config, target, drafter, draft_tokens)
-    replaced = [
-        Fault(
-            (SGLANG, SPECULATORS) if name == LM_HEAD else (SGLANG,),
-            f"silently replace the drafter's own {SHARED_WEIGHTS[name]} with the target's.",
-        )
-        for name in family_of(config).shared_weights(config)
-        if name in own_weights
-    ]
-    return dataclasses.replace(serving, faults=serving.faults + replaced)
+    for name in family_of(config).shared_weights(config):
+        if name in own_weights:
+            problem = f"silently replace the drafter's own {SHARED_WEIGHTS[name]} with the target's."
+            serving.faults.append(Fault((SGLANG, SPECULATORS) if name == LM_HEAD else (SGLANG,), problem))
+    return serving
 
 
 def config_in_manifest(manifest: dict[str, Any]) -> DrafterConfig:

@@ -27,6 +27,7 @@ from jaxdraft.drafters.engines import STAMP, STAMP_VERSION, ExportFormat
 from jaxdraft.errors import UserError
 from jaxdraft.hub import CONFIG
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_windows, well_typed
+from jaxdraft.models.layers import torch_name
 from jaxdraft.models.logits import ConfigJson
 from jaxdraft.models.teacher import check_weight
 from jaxdraft.ops.rope import Rope
@@ -56,7 +57,6 @@ _SECTIONS = (
     "dspark_config",
 )
 
-_TORCH_LEAVES = {"kernel": "weight", "scale": "weight", "embedding": "weight", "bias": "bias"}
 # What trainers save beside a drafter, and no engine computes with.
 _UNUSED = ("verifier_lm_head.weight", "verifier_norm.weight", "rotary_emb.inv_freq")
 
@@ -147,8 +147,7 @@ class Adapter(ABC, Generic[Config]):
     def _torch_names(self, config: Config) -> dict[str, str]:
         """From our name of each weight to PyTorch's. The draft ids become `d2t` and `t2d` instead."""
         names = self.module_type.weight_shapes(config)
-        parts = {name: name.rpartition(".") for name in names if name != DRAFT_IDS}
-        return {name: f"{module}.{_TORCH_LEAVES[leaf]}" for name, (module, _, leaf) in parts.items()}
+        return {name: torch_name(name) for name in names if name != DRAFT_IDS}
 
 
 def is_speculators(stored: Json) -> bool:
@@ -196,9 +195,15 @@ def require_recorded(chosen: tuple[int, ...], readings: list[tuple[int, ...]], s
         )
 
 
-def fitting_boundaries(recorded: tuple[int, ...], target: TargetConfig, source: str) -> tuple[int, ...]:
+def fitting_boundaries(
+    readings: list[tuple[int, ...]], chosen: tuple[int, ...] | None, target: TargetConfig, source: str
+) -> tuple[int, ...]:
+    """The `chosen` ones, or else the first of the `readings`."""
+    if chosen is not None:
+        require_recorded(chosen, readings, source)
+        return target.boundaries(chosen)
     try:
-        return target.boundaries(recorded)
+        return target.boundaries(readings[0])
     except UserError as error:
         raise UserError(f"{source} does not fit this target. {error}") from None
 

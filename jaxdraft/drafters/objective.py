@@ -18,7 +18,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD, DrafterConfig, HostWeights
-from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.layers import Weights
 from jaxdraft.models.teacher import TargetHead
 from jaxdraft.ops.attention import Kernel, Ranges
@@ -80,6 +79,12 @@ class Objective(ABC):
     def width(self) -> int:
         """The positions that an anchor puts through a layer at once."""
         return 1
+
+    @property
+    def flops_per_key(self) -> int:
+        """For one query and one key that it sees."""
+        layer = self.config.layer
+        return 6 * layer.num_heads * (layer.key_shape[1] + layer.value_shape[1])
 
     def sampling(self, supervised: float) -> Self:
         """For training on rows that have so many supervised tokens, on average."""
@@ -209,11 +214,6 @@ class Objective(ABC):
                 jax.lax.rsqrt((state**2).mean(-1, keepdims=True) + self.teacher_eps) * frozen.teacher_gain
             )
         return state.astype(frozen.teacher_head.dtype)
-
-
-def flops_a_key(layer: LayerConfig) -> int:
-    """For one query and one key that it sees."""
-    return 6 * layer.num_heads * (layer.key_shape[1] + layer.value_shape[1])
 
 
 def freeze(

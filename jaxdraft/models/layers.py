@@ -54,6 +54,11 @@ def with_weights(module: Module, weights: Weights) -> Module:
     return jax.tree.map_with_path(lambda path, _: weights[_name(path)], module)
 
 
+def torch_name(name: str) -> str:
+    """PyTorch calls a kernel, a gain and an embedding all `weight`."""
+    return name if name.endswith(".bias") else name.rpartition(".")[0] + ".weight"
+
+
 def _name(path: jax.tree_util.KeyPath) -> str:
     return jax.tree_util.keystr(path[:-1], simple=True, separator=".")
 

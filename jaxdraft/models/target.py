@@ -17,7 +17,7 @@ from jaxdraft.devices.programs import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_rope
 from jaxdraft.models.describe import describe_target
-from jaxdraft.models.layers import DecoderLayer, Weights, rms_norm, weights_of, with_weights
+from jaxdraft.models.layers import DecoderLayer, Weights, rms_norm, torch_name, weights_of, with_weights
 from jaxdraft.models.logits import require_supported
 from jaxdraft.models.teacher import check_weight, read_target_head
 from jaxdraft.ops.attention import Kernel
@@ -81,7 +81,7 @@ def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "aut
     shapes = {path: weight.shape for path, weight in weights_of(_abstract_layer(config.layer)).items()}
     stored, layers = set(hub.tensor_names(name)), []
     for number in range(config.num_layers):
-        keys = {f"model.layers.{number}.{_stored_name(path)}": path for path in shapes}
+        keys = {f"model.layers.{number}.{torch_name(path)}": path for path in shapes}
         _refuse_unread(name, stored - keys.keys(), number)
         tensors = hub.read_tensors(name, keys)
         for key, path in keys.items():
@@ -93,14 +93,6 @@ def load_target(name: str, dtype: jax.typing.DTypeLike, attention: Choice = "aut
     # Prompts are mostly short, and a CPU's small blocks cost long ones little.
     kernel = suited_to_length(present_kernel(attention, head_shape(config.layer), dtype), 0)
     return Target(config, on_device(target_head.embedding), tuple(layers), head, kernel)
-
-
-def _abstract_layer(config: LayerConfig) -> DecoderLayer:
-    return jax.eval_shape(lambda: DecoderLayer(config, nnx.Rngs(0)))
-
-
-def _stored_name(path: str) -> str:
-    return path if path.endswith(".bias") else path.rpartition(".")[0] + ".weight"
 
 
 def require_built_in(name: str) -> None:
@@ -120,6 +112,10 @@ def require_built_in(name: str) -> None:
     for key, usual in (("hidden_act", "silu"), ("partial_rotary_factor", 1), ("rope_interleaved", False)):
         if (value := rope.get(key, config.get(key))) not in (None, usual):
             raise UserError(f"{name} sets {key} to {value}, which the built-in target lacks. {_USE_A_SERVER}")
+
+
+def _abstract_layer(config: LayerConfig) -> DecoderLayer:
+    return jax.eval_shape(lambda: DecoderLayer(config, nnx.Rngs(0)))
 
 
 def _refuse_unread(name: str, unread: set[str], layer: int) -> None:

@@ -14,17 +14,7 @@ from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DFlashConf
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
 from jaxdraft.drafters.config import new_shape, require_same_shape
-from jaxdraft.drafters.engines import (
-    NEVER_IN_SGLANG,
-    OLD_VLLM,
-    SGLANG,
-    VLLM,
-    Fault,
-    Host,
-    Serving,
-    common_faults,
-    speculative_flags,
-)
+from jaxdraft.drafters.engines import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, VLLM, Fault, Serving
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -143,17 +133,17 @@ class BlockFamily(Family[BlockConfig]):
 
     def serving(self, config: BlockConfig, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
         """With the whole block, whatever `draft_tokens` is: a slot may depend on the later ones."""
-        flags = speculative_flags(config, drafter, config.draft_tokens)
-        flags[SGLANG].append(f"--speculative-num-draft-tokens {config.draft_tokens + 1}")
         dspark = isinstance(config, DSparkConfig)
         untapped = _UNTAPPED_IN_SGLANG + (() if dspark else _TAPPED_ONLY_FOR_DSPARK)
-        faults = list(common_faults(config, target, untapped))
-        faults += [Fault((SGLANG,), problem) for problem in _problems_in_sglang(config)]
+        serving = Serving.of(config, target, drafter, config.draft_tokens, untapped)
+        serving.flags[SGLANG].append(f"--speculative-num-draft-tokens {config.draft_tokens + 1}")
+        serving.faults += [Fault((SGLANG,), problem) for problem in _problems_in_sglang(config)]
         if not dspark:
-            return Serving(Host(target, config), flags, [*faults, *_dflash_faults(config)])
+            serving.faults += _dflash_faults(config)
+            return serving
         if not config.sample_from_anchor:  # It takes the config's block_size for the number of draft tokens.
-            flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
-        return Serving(Host(target, config), flags, faults, sglang_formats=("hf", "speculators"))
+            serving.flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
+        return dataclasses.replace(serving, sglang_formats=("hf", "speculators"))
 
 
 DFLASH, DSPARK = (

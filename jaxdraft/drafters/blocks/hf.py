@@ -222,15 +222,12 @@ def _boundaries(
         for key, offset in ({"aux_hidden_state_layer_ids": 0} if speculators else offsets).items()
     }
     recorded = _one_value(readings, flat.source)
-    if chosen is not None:
-        hf.require_recorded(chosen, [recorded] if recorded else [], flat.source)
-        return target.boundaries(chosen)
-    if recorded is None:
+    if chosen is None and recorded is None:
         raise flat.error(
             f"does not give {next(iter(readings))}. Pass the boundaries as --target-layer-ids: "
             "i is the state after i layers."
         )
-    return hf.fitting_boundaries(recorded, target, flat.source)
+    return hf.fitting_boundaries([recorded] if recorded else [], chosen, target, flat.source)
 
 
 def _heads(flat: ConfigJson, speculators: bool) -> Json:

@@ -37,7 +37,6 @@ from jaxdraft.drafters.objective import (
     Objective,
     Operands,
     Totals,
-    flops_a_key,
     key_ranges,
     pull_back,
 )
@@ -182,12 +181,12 @@ class BlockLoss(Objective):
             tokens * (4 * sizes[FC] + 6 * keys)
             + int(totals.own["anchors"]) * config.block_size * 6 * layers
             + int(totals.targets.sum()) * a_token
-            + float(totals.keys_seen) * flops_a_key(config.layer)
+            + float(totals.keys_seen) * self.flops_per_key
         )
 
     def attention_flops(self, tokens: int, targets: float, context: float) -> float:
         keys = sum(min(context, window or math.inf) for window in self.config.windows)
-        return targets * self.anchor_share * self.width * keys * flops_a_key(self.config.layer)
+        return targets * self.anchor_share * self.width * keys * self.flops_per_key
 
     def _blocks(
         self, drafter: BlockDrafter, row: Row[Array], anchors: Array, layers: Layers, accumulators: Layers

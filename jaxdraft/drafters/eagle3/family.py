@@ -1,7 +1,6 @@
 """EAGLE-3 as the rest of jaxdraft sees it: its settings, and how vLLM and SGLang serve it."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,18 +13,7 @@ from jaxdraft.drafters.eagle3.hf import Eagle3Adapter, sglang_boundaries, sglang
 from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config
 from jaxdraft.drafters.eagle3.proposer import Eagle3Proposer
 from jaxdraft.drafters.eagle3.unroll import Unroll
-from jaxdraft.drafters.engines import (
-    SGLANG,
-    SPECULATORS,
-    VLLM,
-    Fault,
-    Host,
-    Serving,
-    amplitude_problem,
-    common_faults,
-    deepseek_amplitude,
-    speculative_flags,
-)
+from jaxdraft.drafters.engines import SGLANG, SPECULATORS, VLLM, Fault, Serving, yarn_mismatch
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -53,9 +41,8 @@ class Eagle3Family(Family[Eagle3Config]):
 
     def check_pretrained(self, settings: HeadSettings, config: Eagle3Config, source: str) -> None:
         given = dataclasses.replace(settings, sliding_window=_window(settings, config.num_layers))
-        require_same_shape(
-            given, config, config.norm_flags | {"sliding_window": config.windows[0] or 0}, source
-        )
+        facts = config.norm_flags | {"sliding_window": config.windows[0] or 0}
+        require_same_shape(given, config, facts, source)
 
     def resolve_defaults(self, settings: Resolved, config: Eagle3Config) -> Resolved:
         unused = [name for name in BLOCK_SETTINGS if getattr(settings, name, None) is not None]
@@ -74,23 +61,18 @@ class Eagle3Family(Family[Eagle3Config]):
         return Unroll(config, settings.ttt_steps, loss, kernel, settings.total_seq_len, eps, decay=decay)
 
     def serving(self, config: Eagle3Config, target: TargetConfig, drafter: str, draft_tokens: int) -> Serving:
-        flags = speculative_flags(config, drafter, draft_tokens)
-        flags[SGLANG].append(
+        serving = Serving.of(config, target, drafter, draft_tokens)
+        serving.flags[SGLANG].append(
             f"--speculative-num-steps {draft_tokens} --speculative-eagle-topk 1 "
             f"--speculative-num-draft-tokens {draft_tokens + 1}"
         )
-        faults = [
-            *common_faults(config, target),
-            *_boundary_faults(config, target),
-            *_layer_faults(config),
-            *(_latent_faults(config) if config.layer.latent else _grouped_faults(config)),
-        ]
-        if not (window := config.windows[0]):
-            return Serving(Host(target, config), flags, faults)
-        # Its attention does not count the query's own key.
-        flags[SGLANG].append(window_flag := f"--speculative-draft-window-size {window - 1}")
-        reminder = f"SGLang does not read a drafter's sliding window, so its command needs {window_flag}."
-        return Serving(Host(target, config), flags, faults, {SGLANG: reminder})
+        if window := config.windows[0]:
+            # Its attention does not count the query's own key.
+            serving.flags[SGLANG].append(needed := f"--speculative-draft-window-size {window - 1}")
+            reminder = f"SGLang does not read a drafter's sliding window, so its command needs {needed}."
+            serving.reminders[SGLANG] = reminder
+        serving.faults += _faults(config, target)
+        return serving
 
 
 EAGLE3 = Eagle3Family(Eagle3Config, Drafter, Eagle3Proposer, Eagle3Adapter(), whole_vocabulary=False)
@@ -104,8 +86,8 @@ def _window(settings: HeadSettings, layers: int) -> int | None:
     return 0
 
 
-def _boundary_faults(config: Eagle3Config, target: TargetConfig) -> Iterator[Fault]:
-    boundaries = config.boundaries
+def _faults(config: Eagle3Config, target: TargetConfig) -> Iterator[Fault]:
+    boundaries, layer = config.boundaries, config.layer
     if (tapped := sglang_boundaries(sglang_ids(boundaries, target), target)) != boundaries:
         yield Fault(
             (SGLANG,),
@@ -116,10 +98,6 @@ def _boundary_faults(config: Eagle3Config, target: TargetConfig) -> Iterator[Fau
         yield Fault(
             (SGLANG,), "silently skip fc, whose input is as wide as its output. Give more --target-layer-ids."
         )
-
-
-def _layer_faults(config: Eagle3Config) -> Iterator[Fault]:
-    layer = config.layer
     if config.norm_before_residual:
         yield Fault((SGLANG,), "silently ignore norm_before_residual. Train with --no-norm-before-residual.")
     if config.norm_before_fc and config.fc_norm:
@@ -130,6 +108,7 @@ def _layer_faults(config: Eagle3Config) -> Iterator[Fault]:
             f"refuse {layer.num_heads} attention heads: transformers wants a number that divides the "
             f"hidden size, {layer.hidden_size}. Choose one with --num-attention-heads.",
         )
+    yield from _latent_faults(config) if layer.latent else _grouped_faults(config)
 
 
 def _grouped_faults(config: Eagle3Config) -> Iterator[Fault]:
@@ -161,7 +140,7 @@ def _latent_faults(config: Eagle3Config) -> Iterator[Fault]:
         )
     elif rope.truncate is False:
         yield Fault(both, "silently ignore YaRN's truncate: false in an MLA drafter.")
-    elif not math.isclose(deepseek_amplitude(rope), rope.amplitude):
-        yield Fault(both, amplitude_problem(deepseek_amplitude(rope), rope))
+    elif mismatch := yarn_mismatch(rope, as_deepseek=True):
+        yield Fault(both, mismatch)
     elif rope.attention_factor == 1 and rope.yarn_gain(rope.mscale_all_dim or 0) != 1:
         yield Fault((VLLM,), "silently leave mscale_all_dim out of the softmax scale: attention_factor is 1.")

@@ -124,20 +124,17 @@ def read_boundaries(
 ) -> tuple[int, ...]:
     """The boundaries that a drafter was trained on. `chosen` decides what its config leaves open."""
     readings, source = _readings(config, target), config.source
-    if chosen is not None:
-        hf.require_recorded(chosen, readings, source)
-        return target.boundaries(chosen)
-    if not readings:
+    if chosen is None and not readings:
         return _unrecorded(config, target)
     fitting = [reading for reading in readings if reading[-1] <= target.num_layers] or readings[:1]
-    if len(fitting) > 1:
+    if chosen is None and len(fitting) > 1:
         flags = [f"--target-layer-ids {' '.join(map(str, reading))}" for reading in fitting]
         raise UserError(
             f"Engines and trainers differ on the layer ids in {source}. They mean boundaries "
             f"{list(fitting[0])}, as {'vLLM' if config.get(LAYER_IDS) else 'SGLang'} reads them, or "
             f"{list(fitting[1])}. Pass those that it was trained on: {flags[0]}, or {flags[1]}."
         )
-    return hf.fitting_boundaries(fitting[0], target, source)
+    return hf.fitting_boundaries(fitting if chosen is None else readings, chosen, target, source)
 
 
 def _readings(config: ConfigJson, target: TargetConfig) -> list[tuple[int, ...]]:

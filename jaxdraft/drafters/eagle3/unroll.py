@@ -21,15 +21,7 @@ from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import EMBEDDING, FC, LM_HEAD
 from jaxdraft.drafters.eagle3.context import Context, ContextPhase, Gradients, Model, RowModel, fold_gains
 from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config, Halves, input_kernels
-from jaxdraft.drafters.objective import (
-    DraftTokens,
-    Frozen,
-    Objective,
-    Operands,
-    Totals,
-    flops_a_key,
-    key_ranges,
-)
+from jaxdraft.drafters.objective import DraftTokens, Frozen, Objective, Operands, Totals, key_ranges
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.attention import KeyValues, attend_accumulating, merge_own_keys
 from jaxdraft.ops.losses import Logits, Teaching, log_sum_exp, mixed_loss
@@ -182,7 +174,7 @@ class Unroll(Objective):
             + int(totals.distinct_tokens) * 4 * sum(embedding_halves.values())
             + first * (a_step - 6 * context + teacher)
             + sum(later) * a_step
-            + float(totals.keys_seen) * flops_a_key(config.layer)
+            + float(totals.keys_seen) * self.flops_per_key
         )
 
     def trips(self, scope: str, tokens: int, chunks: float) -> float:
@@ -195,7 +187,7 @@ class Unroll(Objective):
         queries = targets * sum(anchors_per_step(self.chunk_size, self.steps, self.keep)) / self.chunk_size
         keys = [min(context, window or math.inf) for window in self.config.windows]
         # All but the last layer also attend in phase 1, from every token.
-        return (queries * sum(keys) + tokens * sum(keys[:-1])) * flops_a_key(self.config.layer)
+        return (queries * sum(keys) + tokens * sum(keys[:-1])) * self.flops_per_key
 
     def table_block(self, tokens: int) -> int | None:
         """How many distinct tokens are projected at once; None if a row this long gets no table."""
