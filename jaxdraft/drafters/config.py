@@ -89,12 +89,18 @@ class DraftModel(nnx.Module):
         self.draft_ids = nnx.Variable(jnp.arange(config.draft_vocab_size))
 
     @classmethod
+    @functools.cache
+    def abstract(cls, config: DrafterConfig) -> Any:
+        """The module, with shapes in place of its weights."""
+        return jax.eval_shape(lambda: cls(config, nnx.Rngs(0)))
+
+    @classmethod
     def build(cls, config: DrafterConfig, weights: Weights) -> Self:
-        return with_weights(abstract_module(cls, config), weights)
+        return with_weights(cls.abstract(config), weights)
 
     @classmethod
     def weight_shapes(cls, config: DrafterConfig) -> dict[str, tuple[int, ...]]:
-        return {name: weight.shape for name, weight in weights_of(abstract_module(cls, config)).items()}
+        return {name: weight.shape for name, weight in weights_of(cls.abstract(config)).items()}
 
     @classmethod
     def matrix_sizes(cls, config: DrafterConfig) -> dict[str, int]:
@@ -114,12 +120,6 @@ class DraftModel(nnx.Module):
     def logits(self, normed: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens draft_vocab"]:
         """In float32, since bfloat16 cannot tell nearly equal logits apart."""
         return product(normed, self.lm_head.kernel.get_value(), jnp.float32)
-
-
-@functools.cache
-def abstract_module(kind: type[DraftModel], config: DrafterConfig) -> Any:
-    """With shapes in place of its weights."""
-    return jax.eval_shape(lambda: kind(config, nnx.Rngs(0)))
 
 
 def cast_weights(weights: Weights, dtype: jax.typing.DTypeLike) -> Weights:

@@ -145,8 +145,8 @@ def public_name(model: str, export: Path | None = None) -> str:
     if path.parent.name == "snapshots" and path.parents[1].name.startswith("models--"):  # The hub's cache.
         return path.parents[1].name.removeprefix("models--").replace("--", "/")
     above = export.resolve().parents[:-1] if export else ()
-    nephew = path.parent not in above and path.parent.parent in above
-    return f"./{path.parent.name}/{path.name}" if nephew else f"./{path.name}"
+    needs_parent = path.parent not in above and path.parent.parent in above
+    return f"./{path.parent.name}/{path.name}" if needs_parent else f"./{path.name}"
 
 
 def recorded_names(stored: dict[str, Any]) -> list[str]:
@@ -179,6 +179,7 @@ def _text_at(value: Any, keys: tuple[str, ...]) -> str:
 
 
 def _path_record(key: str) -> Path:
+    """The file in which this machine keeps the path of a local target."""
     return files.cache_folder() / "targets" / Path(key).name
 
 

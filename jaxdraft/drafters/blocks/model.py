@@ -146,10 +146,8 @@ class BlockDrafter(DraftModel):
             return merge_block_keys(attended, queries, own, config.causal[layer])
 
         outputs = self.block(token_ids, positions, attend)
-        logits = [self.logits(outputs[:, j]) for j in range(config.draft_tokens)]
-        return jnp.stack(
-            [self.with_markov_bias(part, jnp.roll(token_ids, -j)) for j, part in enumerate(logits)]
-        )
+        logits, drafted = self.logits(outputs), range(config.draft_tokens)
+        return jnp.stack([self.with_markov_bias(logits[:, j], jnp.roll(token_ids, -j)) for j in drafted])
 
     @jax.named_scope("fc")
     def fuse(self, aux_states: Float[Array, "*tokens boundaries target"]) -> Float[Array, "*tokens hidden"]:

@@ -62,9 +62,9 @@ def _draft(
         output, caches[layer] = attend_cached(cache, queries, own, positions, window, causal)
         return output
 
-    def guess(previous: Array, logits: Array) -> tuple[Array, Array]:
+    def choose(previous: Array, logits: Array) -> tuple[Array, Array]:
         token_ids = drafter.draft_ids[...][drafter.with_markov_bias(logits, previous).argmax(-1)]
         return token_ids, token_ids
 
     logits = drafter.logits(drafter.block(anchor_tokens, positions, attend))
-    return jax.lax.scan(guess, anchor_tokens, logits.swapaxes(0, 1))[1].T, caches
+    return jax.lax.scan(choose, anchor_tokens, logits.swapaxes(0, 1))[1].T, caches

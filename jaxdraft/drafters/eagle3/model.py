@@ -11,13 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdraft.drafters.config import (
-    FC,
-    DrafterConfig,
-    DraftModel,
-    HostWeights,
-    abstract_module,
-)
+from jaxdraft.drafters.config import FC, DrafterConfig, DraftModel, HostWeights
 from jaxdraft.models.architecture import LayerConfig
 from jaxdraft.models.layers import Attend, DecoderLayer, Linear, linear, rms_norm
 from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_own_keys
@@ -164,7 +158,7 @@ class Drafter(DraftModel):
 
 def input_kernels(config: Eagle3Config) -> list[str]:
     """The names of the kernels that read [embedding, hidden]."""
-    attention = abstract_module(Drafter, config).layers[0].self_attn
+    attention = Drafter.abstract(config).layers[0].self_attn
     names = {id(layer): name for name, layer in vars(attention).items()}
     return [f"layers.0.self_attn.{names[id(layer)]}.kernel" for layer in attention.projections]
 
