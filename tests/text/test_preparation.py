@@ -14,7 +14,6 @@ from jaxdraft.errors import BadSample, UserError
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.tensor_files import shard_path
 from jaxdraft.text import folder as prepared_folder
-from jaxdraft.text import prepare as outcomes
 from jaxdraft.text import prepare as preparation
 from jaxdraft.text import records as conversation
 from jaxdraft.text.prepare import prepare_data
@@ -170,7 +169,7 @@ def test_a_refused_prompt_keeps_the_replies_before_it(prepare, tmp_path):
 
 
 def test_memory_is_flat_at_ten_times_the_input(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(outcomes, "_BYTES", 2**14)
+    monkeypatch.setattr(preparation, "_BYTES", 2**14)
     monkeypatch.setattr(preparation, "spare_cores", lambda: 0)  # test_workers.py bounds what they hold.
     prepare(Target())  # Imports are no part of it.
 
