@@ -11,6 +11,7 @@ from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
 from jaxdraft.models.generation_config import with_generation_config
+from jaxdraft.models.logits import require_supported
 from jaxdraft.pipeline.check import check_run
 from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
 from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data
@@ -25,6 +26,7 @@ from jaxdraft.train.trainer import train
 def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
     """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
     folder = settings.save_path
+    require_supported(settings.target)  # before the folder is made
     claim_most_of_each_gpu()
     settings = with_generation_config(settings, settings.target)
     with files.locked(folder):
