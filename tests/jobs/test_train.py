@@ -101,6 +101,7 @@ def test_a_second_start_finds_its_programs_compiled(store, tmp_path, monkeypatch
 def test_a_step_takes_rows_until_it_has_its_tokens_and_nothing_compiles_twice(
     jaxdraft, store, tmp_path, caplog
 ):
+    memory._programs.cache_clear()
     with jax.log_compiles():
         jaxdraft(*command(store, tmp_path, "--tokens-per-step", 200, "--max-steps", 5))
     lines = steps(tmp_path)
