@@ -20,7 +20,8 @@ from tests.support.standin import StandIn, backend_of, connect
 TARGET = read_target_config(str(DATA / "parity" / "target"))
 BOUNDARIES = (2, 4, 5)
 CALLER = """
-import pathlib, sys, time
+import pathlib, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A test runner may ignore it.
 from jaxdraft.backends.client import Server
 from jaxdraft.backends.command import Command
 from jaxdraft.backends.process import running_server
