@@ -148,7 +148,8 @@ def test_validation_logs_and_profile(jaxdraft, store, tmp_path):
 
     page = (run / "report.html").read_text()
     assert "&lt;b&gt;run" in page and "<b>run" not in page
-    assert all(part in page for part in ("draft token 3", "anchors: mlp", "vllm serve", "total_seq_len"))
+    largest = max(shares, key=shares.get)  # The page leaves out small shares, which vary with the load.
+    assert all(part in page for part in ("draft token 3", largest, "vllm serve", "total_seq_len"))
     assert "src=" not in page and "href=" not in page
 
 
