@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from jaxdraft.errors import DamagedFile, UserError
 
 MANIFEST = "manifest.json"
@@ -126,6 +124,8 @@ def verified(stored: dict[str, Any], path: Path, required: bool = True) -> dict[
 
 def cache_folder() -> Path:
     """For what can be made again."""
+    import platformdirs  # `gpu-check` loads this module before it has unpacked the dependencies.
+
     return Path(os.environ.get("JAXDRAFT_CACHE") or platformdirs.user_cache_dir("jaxdraft"))
 
 

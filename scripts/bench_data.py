@@ -91,6 +91,8 @@ def compare(baseline: str, samples: int, passes: int) -> None:
     # -I keeps this checkout off the baseline's path.
     package = subprocess.check_output([baseline, "-I", "-c", "import jaxdraft; print(jaxdraft.__file__)"])
     script = Path(os.fsdecode(package.strip())).parents[1] / "scripts" / Path(__file__).name
+    if not script.is_file() or "--once" not in script.read_text(encoding="utf-8"):
+        sys.exit(f"{script} is missing, or has no --once. Give the Python of a later checkout.")
     cases = {
         "baseline int8": [baseline, "-I", str(script), "--once", "int8"],
         **{storage: [sys.executable, __file__, "--once", storage] for storage in ("int8", "int4")},

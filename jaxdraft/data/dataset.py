@@ -209,12 +209,6 @@ class FeatureDataset(Dataset):
         return self
 
 
-SampleSet = Dataset
-
-
-FeatureSet = FeatureDataset
-
-
 class Skips:
     """Lists bad samples as they turn up, and fails once they pass a share of the data.
 

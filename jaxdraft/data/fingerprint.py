@@ -8,11 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxdraft.data.codecs import BFLOAT16
-from jaxdraft.data.dataset import Counts as Counts
-from jaxdraft.data.dataset import Dataset, Example
-
-Counted = Dataset
-
+from jaxdraft.data.dataset import Example
 
 States = Float[np.ndarray, "tokens states width"]
 

@@ -22,7 +22,6 @@ from jaxdraft.data.dataset import (
     SampleIndex,
     Spans,
 )
-from jaxdraft.data.schedule import DataSchedule
 from jaxdraft.errors import BadSample
 
 T = TypeVar("T")
@@ -213,9 +212,6 @@ class RotationFeatures(FeatureView):
     def at_hand(self, numbers: Int[np.ndarray, "asked"]) -> Bool[np.ndarray, "asked"]:
         return self._numbers[numbers] != _ABSENT
 
-    def steps_at_hand(self, data_schedule: DataSchedule) -> int:
-        return data_schedule.steps_at_hand(self)
-
     def parts_to_check(self) -> Sequence[FeatureDataset]:
         return self.stores[-1:]
 
@@ -225,10 +221,6 @@ class RotationFeatures(FeatureView):
         found = read([span for span in own if span[0] != _SKIPPED])
         for (number, _, _), (stored, _, _) in zip(spans, own, strict=True):
             yield BadSample(self._reasons[number]) if stored == _SKIPPED else next(found)
-
-
-Joined = Concat
-Mix = ConcatFeatures
 
 
 @dataclass(eq=False)

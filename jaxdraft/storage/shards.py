@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec, blocks
-from jaxdraft.data.dataset import AUX, LAST, CodedExample, Example, FeatureInfo, Part, Sample
-from jaxdraft.data.dataset import digest as digest
+from jaxdraft.data.dataset import AUX, LAST, CodedExample, Example, FeatureInfo, Part, Sample, digest
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.storage.prefixes import Place
 from jaxdraft.storage.tensor_files import open_checked, open_tensors, write_checked, write_tensors

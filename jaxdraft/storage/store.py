@@ -285,7 +285,7 @@ def running_sizes(
         return stored.sample_at(place) if stored and place[0] != _NO_SHARD else samples.sample(place[1])
 
     prefixes = stored.trial(sample_at) if stored else PrefixIndex(sample_at)
-    numbers = range(len(samples.index.lengths)) if numbers is None else numbers
+    numbers = range(len(samples)) if numbers is None else numbers
     count = tokens = shared_tokens = last_states = 0
     yield Size(0, 0, 0, 0)
     for number, sample in readable_samples(samples, numbers):

@@ -11,7 +11,7 @@ import pytest
 
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.data.batches import Collator, RowReader
-from jaxdraft.data.dataset import Example, Sample, Skips
+from jaxdraft.data.dataset import Example, Sample, Skips, digest
 from jaxdraft.data.packing import cut_segments, pack
 from jaxdraft.errors import UserError
 from jaxdraft.pipeline import plan
@@ -19,7 +19,7 @@ from jaxdraft.storage import store as features
 from jaxdraft.storage import tensor_files
 from jaxdraft.storage.index import read_index
 from jaxdraft.storage.prefixes import PrefixIndex
-from jaxdraft.storage.shards import Shard, digest
+from jaxdraft.storage.shards import Shard
 from jaxdraft.storage.store import size_in_store, store_bytes
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.train.loader import unpack
