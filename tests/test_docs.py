@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from scripts import settings_page
 from tests.support.paths import ROOT
 

@@ -9,8 +9,8 @@ import yaml
 from safetensors import safe_open
 
 from jaxdraft import hub
+from jaxdraft.api import COMMANDS
 from jaxdraft.cli.main import main
-from jaxdraft.config.arguments import COMMANDS
 from jaxdraft.config.fields import flag
 from jaxdraft.storage.inputs import sample_keys
 from jaxdraft.storage.prepared import open_prepared
@@ -48,7 +48,7 @@ def require(name, found):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_flags(command):
-    fields = dataclasses.fields(COMMANDS[command])
+    fields = dataclasses.fields(COMMANDS[command].settings)
     require(f"{command} flags", [flag(field.name) for field in fields])
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from jaxdraft import console
 from jaxdraft.backends import command as launch
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.engines import Host
 from jaxdraft.models.architecture import TargetConfig

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxdraft.config.arguments import parse_command
+from jaxdraft.cli.main import parse_command
 
 BASE = ["bst", "--base-tokens", "1.3e9", "--base-tokens-per-step", 256 * 1024, "--base-lr", 3.6e-4]
 CHANGED = ["--l-ratio", 10.6 / 7.2, "--mu-ratio", 2.9 / 3.1, "--rho-ratio", 111.9 / 62.7]
