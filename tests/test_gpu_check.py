@@ -90,5 +90,5 @@ def test_an_installed_package_packs_its_own_files(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.setattr(wheels, "ROOT", tmp_path / "site")
     monkeypatch.setattr(wheels, "_pip", lambda *arguments: None)
-    assert "python -m jaxdraft.cli gpu-check" in wheels.pack(tmp_path, "3.12")
+    assert "python -m jaxdraft.cli.main gpu-check" in wheels.pack(tmp_path, "3.12")
     assert zipfile.ZipFile(tmp_path / "jaxdraft-1-py3-none-any.whl").namelist() == kept

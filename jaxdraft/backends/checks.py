@@ -12,7 +12,7 @@ from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, require_known_ids
 from jaxdraft.data.packing import seeded
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import TargetHead
 
 _SAMPLES = 16
 _TOKENS_A_SAMPLE = 64

@@ -17,8 +17,7 @@ from jaxdraft import console
 from jaxdraft.backends.connector import owner
 from jaxdraft.drafters.engines import VLLM, Host, quoted, untapped_in_vllm
 from jaxdraft.errors import UserError
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import describe_target
+from jaxdraft.models.architecture import TargetConfig, describe_target
 
 _QUOTED = re.compile(r"""\\\r?\n|\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")

@@ -196,3 +196,7 @@ class _Add(argparse.Action):
         earlier = getattr(namespace, self.dest, [])
         if earlier != values or not self.dest.endswith("_path"):
             setattr(namespace, self.dest, [*earlier, *values])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -13,15 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxdraft.data.dataset import (
-    FeatureDataset,
-    FeatureInfo,
-    Part,
-    Sample,
-    Skips,
-    Spans,
-    require_known_ids,
-)
+from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Part, Sample, Skips, Spans, require_known_ids
 from jaxdraft.data.packing import RowPlan
 from jaxdraft.errors import BadSample
 

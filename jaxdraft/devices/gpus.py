@@ -1,18 +1,50 @@
-"""The GPUs that jaxdraft knows, and compiling for one that is not there."""
+"""The GPUs that jaxdraft knows, and compiling for them, whether or not they are there."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from importlib import resources
+from typing import Any
 
 import jax
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
+from jax.stages import Compiled, Lowered
 
+from jaxdraft import files
 from jaxdraft.devices.cuda_plugin import load_deferred_plugin
-from jaxdraft.devices.programs import uncached
 from jaxdraft.errors import UserError
+
+# Only cuBLAS adds a product to a sum in place, and multiplies FP8 on every GPU that has it.
+_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+
+
+def compile_for(platform: str, lowered: Lowered) -> Compiled:
+    return lowered.compile(_OPTIONS.get(platform))
+
+
+def keep_compiled_programs() -> None:
+    """JAX's own setting wins: JAX_COMPILATION_CACHE_DIR, or JAX_ENABLE_COMPILATION_CACHE=false."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_folder() / "programs"))
+
+
+@contextmanager
+def uncached() -> Iterator[None]:
+    """A program for an absent GPU can be stored, but not read back."""
+    before = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
+    _set_caching(False)
+    try:
+        yield
+    finally:
+        _set_caching(before)
+
+
+def _set_caching(enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    compilation_cache.reset_cache()  # JAX reads the setting once.
 
 
 @dataclass(frozen=True)

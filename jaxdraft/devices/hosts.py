@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdraft import console
 from jaxdraft.config.training import HostSettings
-from jaxdraft.devices.programs import keep_compiled_programs
+from jaxdraft.devices.gpus import keep_compiled_programs
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import AXIS, device_mesh
 

@@ -77,7 +77,10 @@ def plan_kernel(choice: Choice, shape: HeadShape, dtype: DTypeLike, shared_memor
     if choice == "xla" or (choice == "auto" and shared_memory is None):
         return plain
     try:
-        from jaxdraft.ops.fused import Fused, choose_tiles  # JAX has deprecated Triton, and may drop it.
+        from jaxdraft.ops.fused import (
+            Fused,  # JAX has deprecated Triton, and may drop it.
+            choose_tiles,  # JAX has deprecated Triton, and may drop it.
+        )
     except ImportError as error:
         _reject(f"needs Pallas's Triton backend, which this JAX lacks ({error})", forced=choice == "pallas")
         return plain

@@ -26,8 +26,7 @@ from jaxdraft.drafters.hf import Adapter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.layers import Weights, weights_of
-from jaxdraft.models.target import Target
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import Target, TargetHead
 from jaxdraft.ops.attention import Kernel
 
 Resolved = TypeVar("Resolved", bound=StepSettings)

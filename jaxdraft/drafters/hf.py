@@ -27,9 +27,9 @@ from jaxdraft.drafters.engines import STAMP, STAMP_VERSION, ExportFormat
 from jaxdraft.errors import UserError
 from jaxdraft.hub import CONFIG
 from jaxdraft.models.architecture import LayerConfig, TargetConfig, read_windows, well_typed
+from jaxdraft.models.hf_config import ConfigJson
 from jaxdraft.models.layers import torch_name
-from jaxdraft.models.logits import ConfigJson
-from jaxdraft.models.teacher import check_weight
+from jaxdraft.models.target import check_weight
 from jaxdraft.ops.rope import Rope
 from jaxdraft.storage.vocabulary import draft_ids_from_maps, maps_of
 

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD, DrafterConfig, HostWeights
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import TargetHead
 from jaxdraft.ops.attention import Kernel, Ranges
 from jaxdraft.ops.losses import LossFunction, LossMix, Teaching
 from jaxdraft.ops.products import Accumulating, in_matmul_dtype, product

@@ -16,9 +16,8 @@ from jaxdraft.drafters.hf import drafter_json, require_recorded
 from jaxdraft.errors import UserError
 from jaxdraft.export import save
 from jaxdraft.hub import CONFIG, WEIGHTS
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import describe_target
-from jaxdraft.models.teacher import read_stored_head
+from jaxdraft.models.architecture import TargetConfig, describe_target
+from jaxdraft.models.target import read_stored_head
 from jaxdraft.storage import torch_files
 
 

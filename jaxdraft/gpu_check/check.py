@@ -161,7 +161,7 @@ def pack(folder: Path, python_version: str) -> str:
         return f"Copy the checkout and {folder}, and run: scripts/gpu-check --wheels {folder}"
     return (
         f"Copy {folder}, and run: python -m zipfile -e {_zip_installed(folder)} site && "
-        f"PYTHONPATH=site python -m jaxdraft.cli gpu-check --wheels {folder}"
+        f"PYTHONPATH=site python -m jaxdraft.cli.main gpu-check --wheels {folder}"
     )
 
 

@@ -34,6 +34,7 @@ from jaxdraft.data.batches import RowReader
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, Skips
 from jaxdraft.devices import gpus, hlo, hosts
+from jaxdraft.devices.gpus import compile_for
 from jaxdraft.devices.hosts import (
     claim_most_of_each_gpu,
     exchange_rate,
@@ -43,7 +44,6 @@ from jaxdraft.devices.hosts import (
 )
 from jaxdraft.devices.kernels import TOLERANCE, HeadShape, make_trial, plan_kernel, pull_back, relative_errors
 from jaxdraft.devices.profiler import TIME_SHARES
-from jaxdraft.devices.programs import compile_for
 from jaxdraft.gpu_check.check import SIZES, Figures, Size
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.models.architecture import LayerConfig, TargetConfig

@@ -30,13 +30,12 @@ from jaxdraft.decode.acceptance import (
     sums_by_prompt,
 )
 from jaxdraft.decode.generation import speculate
-from jaxdraft.devices.programs import keep_compiled_programs
+from jaxdraft.devices.gpus import keep_compiled_programs
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
-from jaxdraft.models.generation_config import with_generation_config
-from jaxdraft.models.target import Target, load_target
-from jaxdraft.models.teacher import TargetHead, read_target_head
+from jaxdraft.models.hf_config import with_generation_config
+from jaxdraft.models.target import Target, TargetHead, load_target, read_target_head
 from jaxdraft.runs.split import HELD_OUT_SET, Seen, seen_by
 from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.storage.inputs import open_features, sample_keys

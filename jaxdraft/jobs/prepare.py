@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxdraft import console, timing
 from jaxdraft.config.commands import PrepareSettings
-from jaxdraft.models.generation_config import with_generation_config
-from jaxdraft.models.logits import require_supported
+from jaxdraft.models.hf_config import require_supported, with_generation_config
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.folder import SKIPPED
 from jaxdraft.text.prepare import Prompts, Reply, prepare_data

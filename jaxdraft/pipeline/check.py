@@ -22,9 +22,8 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.export.save import earlier_export, require_same_target
 from jaxdraft.jobs.extract import is_whole
-from jaxdraft.models.generation_config import with_generation_config
-from jaxdraft.models.target import read_target_config, require_built_in
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.hf_config import with_generation_config
+from jaxdraft.models.target import read_target_config, read_target_head, require_built_in
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.pipeline.folders import check_fixed_settings
 from jaxdraft.pipeline.sizes import Sizes

@@ -21,7 +21,7 @@ from jaxdraft.data.views import AssumedSamples
 from jaxdraft.devices import gpus, hosts
 from jaxdraft.devices.kernels import plan_kernel
 from jaxdraft.drafters.engines import Host
-from jaxdraft.models.describe import bundled_target
+from jaxdraft.models.architecture import bundled_target
 from jaxdraft.models.target import head_shape, read_target_config
 from jaxdraft.pipeline.check import check
 from jaxdraft.pipeline.sizes import Footprint, Sizes, trained_tokens

@@ -25,7 +25,7 @@ from jaxdraft.data.schedule import DataSchedule
 from jaxdraft.data.views import RotationFeatures, Select
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.jobs.extract import extract, is_whole, remove_store, skipped_in
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_head
 from jaxdraft.pipeline.folders import continue_run
 from jaxdraft.pipeline.sizes import Numbers, Sizes, samples_by_step
 from jaxdraft.pipeline.stages import Staging

@@ -10,8 +10,7 @@ from jaxdraft.devices.hosts import claim_most_of_each_gpu
 from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
-from jaxdraft.models.generation_config import with_generation_config
-from jaxdraft.models.logits import require_supported
+from jaxdraft.models.hf_config import require_supported, with_generation_config
 from jaxdraft.pipeline.check import check_run
 from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
 from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data

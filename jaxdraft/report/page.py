@@ -26,8 +26,7 @@ from jaxdraft.drafters.hf import is_speculators
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.export.save import public_name
 from jaxdraft.hub import CONFIG, FINGERPRINT
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import as_it_is_now
+from jaxdraft.models.architecture import TargetConfig, as_it_is_now
 from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_ends
 from jaxdraft.runs.folder import (
     DRAFTER,

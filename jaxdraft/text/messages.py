@@ -6,16 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, SupportsIndex
 
 from jaxdraft.errors import BadSample
-from jaxdraft.text.fields import (
-    CONTENT,
-    ENDINGS,
-    REASONING,
-    RESHAPE,
-    Fields,
-    as_text,
-    field_name,
-    unpacked,
-)
+from jaxdraft.text.fields import CONTENT, ENDINGS, REASONING, RESHAPE, Fields, as_text, field_name, unpacked
 
 MAX_TURNS = 2**13  # with the tool calls
 

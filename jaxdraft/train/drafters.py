@@ -15,8 +15,7 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_with_target, note_new_place, origin_of, warn_of_other_target
 from jaxdraft.hub import CONFIG
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import as_it_is_now, describe_target
+from jaxdraft.models.architecture import TargetConfig, as_it_is_now, describe_target
 from jaxdraft.report.card import Measured
 from jaxdraft.runs.folder import training_folder
 

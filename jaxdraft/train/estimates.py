@@ -20,8 +20,7 @@ from jaxdraft import console
 from jaxdraft.data.packing import RowPlan
 from jaxdraft.data.schedule import PlannedStep
 from jaxdraft.models.layers import Weights
-from jaxdraft.optim.optimizers import lmo
-from jaxdraft.optim.orthogonalize import Orthogonalize
+from jaxdraft.optim.optimizers import Orthogonalize, lmo
 from jaxdraft.train.step import Step, Sums
 
 # How many batches make the "much larger batch".

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from jaxdraft import console
 from jaxdraft.data.batches import row_bytes
 from jaxdraft.data.dataset import FeatureInfo
-from jaxdraft.devices.programs import compile_for
+from jaxdraft.devices.gpus import compile_for
 from jaxdraft.errors import UserError
 from jaxdraft.train.step import Programs, Step
 

@@ -39,8 +39,7 @@ from jaxdraft.drafters.families import config_in_manifest, family_named, family_
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import head_shape
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import TargetHead, head_shape
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.report.summary import Summary, shares_of
 from jaxdraft.runs import manifest

@@ -30,8 +30,7 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Operands, Totals
 from jaxdraft.models.layers import Weights
 from jaxdraft.ops.slices import zeros_like
-from jaxdraft.optim.optimizers import Role, build_optimizer
-from jaxdraft.optim.orthogonalize import orthogonalize
+from jaxdraft.optim.optimizers import Role, build_optimizer, orthogonalize
 from jaxdraft.runs.checkpoint import State
 from jaxdraft.sharding import AXIS, place, shard_axis, weight_sharding, weight_spec
 

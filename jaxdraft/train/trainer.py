@@ -31,8 +31,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
 from jaxdraft.drafters.objective import Frozen, freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import TargetHead, read_target_head
+from jaxdraft.models.target import TargetHead, read_target_config, read_target_head
 from jaxdraft.report.page import write_report
 from jaxdraft.runs.checkpoint import (
     Checkpoint,

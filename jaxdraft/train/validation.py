@@ -30,7 +30,7 @@ from jaxdraft.data.packing import pack, seeded
 from jaxdraft.data.schedule import cut_for_rows, microbatches
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
 from jaxdraft.decode.sampling import truncated
-from jaxdraft.devices.programs import compile_for
+from jaxdraft.devices.gpus import compile_for
 from jaxdraft.drafters.config import cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Totals

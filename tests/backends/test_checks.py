@@ -10,7 +10,7 @@ from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureDataset, FeatureInfo, SampleIndex
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.teacher import TargetHead
+from jaxdraft.models.target import TargetHead
 from tests.support import tiny
 
 VOCAB, HIDDEN = 5000, 32

@@ -9,8 +9,7 @@ from jaxdraft.backends import command as launch
 from jaxdraft.cli.main import parse_command
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.engines import Host
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import bundled_target, describe_target
+from jaxdraft.models.architecture import TargetConfig, bundled_target, describe_target
 from tests.support import tiny
 from tests.support.heads import TARGET, head
 from tests.support.paths import ROOT

@@ -8,8 +8,7 @@ import pytest
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.drafters.families import family_of, new_drafter
 from jaxdraft.errors import UserError
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.describe import bundled_target
+from jaxdraft.models.architecture import TargetConfig, bundled_target
 from tests.support import tiny
 from tests.support.paths import ROOT
 

@@ -16,7 +16,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
 from jaxdraft.jobs import export as job
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_head
 from jaxdraft.report.card import Measured
 from jaxdraft.train.drafters import OpenedDrafter
 from tests.support import parity

@@ -16,8 +16,7 @@ from jaxdraft.drafters.blocks.model import BlockDrafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
-from jaxdraft.models.target import load_target
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import load_target, read_target_head
 from tests.support import tiny
 from tests.support.block_heads import dflash, dspark, random_weights
 from tests.support.heads import LLAMA3, TARGET, YARN

@@ -8,7 +8,7 @@ import pytest
 from jaxdraft.cli.main import parse_command
 from jaxdraft.devices.hlo import fp8_share
 from jaxdraft.drafters.eagle3.family import EAGLE3
-from jaxdraft.models.describe import bundled_target
+from jaxdraft.models.architecture import bundled_target
 from jaxdraft.pipeline import plan
 from jaxdraft.train import memory
 from tests.support import parity, training

@@ -12,8 +12,7 @@ from jaxdraft.backends.builtin import compute_examples
 from jaxdraft.backends.command import SHARED_FOLDER
 from jaxdraft.backends.connector import owner
 from jaxdraft.cli.main import main
-from jaxdraft.models.target import load_target
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import load_target, read_target_head
 from jaxdraft.storage.writer import StoreWriter
 from tests.support import tiny
 from tests.support.chats import dialogue, write_lines

@@ -33,7 +33,7 @@ def test_a_whole_run_with_every_logger_keeps_them(tmp_path):
         "WANDB_ERROR_REPORTING": "false",
     }
     home.mkdir()
-    line = [sys.executable, "-m", "jaxdraft.cli", "run", *flags]
+    line = [sys.executable, "-m", "jaxdraft.cli.main", "run", *flags]
     ended = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert ended.returncode == 0, ended.stderr
     written = [path for folder in (tmp_path / "out", home) for path in folder.rglob("*") if path.is_file()]

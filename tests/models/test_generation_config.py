@@ -4,7 +4,7 @@ import pytest
 
 from jaxdraft.config.target import GREEDY, GenerationSettings, Sampling
 from jaxdraft.errors import UserError
-from jaxdraft.models.generation_config import with_generation_config
+from jaxdraft.models.hf_config import with_generation_config
 
 STORED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": None}
 

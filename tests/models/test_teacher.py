@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.errors import UserError
-from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_config, read_target_head
 from jaxdraft.ops.rope import Rope
 from tests.support.tiny import CONFIG, random_tensors, recorded, write_model
 

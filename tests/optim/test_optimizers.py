@@ -6,8 +6,7 @@ import optax
 import pytest
 
 from jaxdraft.config.training import OptimizerSettings
-from jaxdraft.optim.optimizers import build_optimizer
-from jaxdraft.optim.orthogonalize import newton_schulz, orthogonalize
+from jaxdraft.optim.optimizers import build_optimizer, newton_schulz, orthogonalize
 from jaxdraft.optim.schedule import schedule
 from jaxdraft.sharding import device_mesh, weight_sharding
 from tests.support.matrices import ROLES, SHAPES, draw, on_one_device

@@ -11,7 +11,7 @@ import pytest
 from jaxdraft.cli.main import main
 from jaxdraft.data.schedule import PlannedStep
 from jaxdraft.export.load import load_drafter
-from jaxdraft.optim.orthogonalize import orthogonalize
+from jaxdraft.optim.optimizers import orthogonalize
 from jaxdraft.runs.checkpoint import read_trained
 from jaxdraft.runs.logs import read_metrics
 from jaxdraft.train import estimates

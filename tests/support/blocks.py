@@ -11,7 +11,7 @@ from jaxdraft.drafters.blocks.family import DFLASH
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_head
 from tests.support import parity, unrolls
 from tests.support.paths import PARITY
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from jaxdraft.optim.orthogonalize import orthogonalize
+from jaxdraft.optim.optimizers import orthogonalize
 
 ROLES = {"wide": "matrix", "tall": "matrix", "head": "output", "gain": "vector"}
 SHAPES = {"wide": (8, 20), "tall": (24, 8), "head": (8, 12), "gain": (8,)}

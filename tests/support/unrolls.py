@@ -9,7 +9,7 @@ import numpy as np
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, cast_weights
 from jaxdraft.drafters.eagle3.unroll import Unroll
 from jaxdraft.drafters.objective import Frozen
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_head
 from jaxdraft.ops.blockwise import Blockwise
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.ops.slices import zeros_like

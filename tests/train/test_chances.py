@@ -10,8 +10,7 @@ from jaxdraft.config.target import Sampling
 from jaxdraft.data.dataset import Example
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
-from jaxdraft.models.target import read_target_config
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_config, read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 from tests.support.plain import sampled_shares

@@ -12,7 +12,7 @@ from jaxdraft.drafters.engines import STAMP, ExportFormat
 from jaxdraft.drafters.hf import Json, Windows
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.logits import ConfigJson
+from jaxdraft.models.hf_config import ConfigJson
 
 _SECTIONS = ("dflash_config", "dspark_config")
 _OWN_MASK = "mask_embedding.pt"

@@ -18,7 +18,7 @@ from jaxdraft.drafters.engines import STAMP, ExportFormat, is_deepseek
 from jaxdraft.drafters.hf import Json
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import LayerConfig, TargetConfig
-from jaxdraft.models.logits import ConfigJson
+from jaxdraft.models.hf_config import ConfigJson
 
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # Settings that change what a drafter computes, each with the one value that jaxdraft computes.

@@ -9,7 +9,7 @@ from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.architecture import LatentConfig
-from jaxdraft.models.teacher import read_target_head
+from jaxdraft.models.target import read_target_head
 from tests.support import parity
 from tests.support.paths import PARITY
 
