@@ -156,7 +156,7 @@ def split_assignments(words: Sequence[str]) -> tuple[dict[str, str], Sequence[st
 
 def with_states_command(message: str, config: TargetConfig, boundaries: tuple[int, ...]) -> console.Lines:
     host = _host(config, boundaries)
-    remarks = [*host.remarks(), *([NO_CONTEXT_PARALLELISM] if host.cards > 1 else [])]
+    remarks = [*host.remarks(), *([NO_CONTEXT_PARALLELISM] if host.gpus > 1 else [])]
     return console.Lines(message, server_command(config, boundaries), *remarks)
 
 

@@ -21,7 +21,7 @@ STAMP = "jaxdraft"
 STAMP_VERSION = 1
 # The weights that an engine may take from the target, and the stamp's key that lists those that differ.
 SHARED_WEIGHTS = {EMBEDDING: "embedding", LM_HEAD: "output layer"}
-OWN_ENDS = "own_weights"
+OWN_WEIGHTS = "own_weights"
 
 VLLM, SGLANG, SPECULATORS = "vLLM", "SGLang", "speculators"
 OLD_VLLM = "vLLM 0.32"  # for what 0.36 has fixed
@@ -57,8 +57,8 @@ class Host:
 
     def command(self, engine: str, *lines: str) -> console.Lines:
         words = [_PROGRAMS[engine], quoted(self.target.name)]
-        if self.cards > 1:
-            words.append(f"--tensor-parallel-size {self.cards}")
+        if self.gpus > 1:
+            words.append(f"--tensor-parallel-size {self.gpus}")
         if self.target.remote_code:
             words.append("--trust-remote-code")
         # vLLM does not start unless one request of the whole context fits. SGLang lowers the limit itself.
@@ -73,20 +73,20 @@ class Host:
         ]
         if not self._is_large:
             return old
-        hosts = ", on several hosts that need the engine's own flags too" if self.cards > 8 else ""
+        hosts = ", on several hosts that need the engine's own flags too" if self.gpus > 8 else ""
         plain, fp8 = (
-            round(self._tokens(self.cards, _GPU_BYTES, each) / 5000) * 5000 for each in (False, True)
+            round(self._tokens(self.gpus, _GPU_BYTES, each) / 5000) * 5000 for each in (False, True)
         )
         narrower = f", or {fp8:,} with --kv-cache-dtype fp8" if fp8 > plain else ""
         return [
             *old,
-            f"This is sized for {self.cards} x 96 GB{hosts}. By an estimate from the target's config, its "
+            f"This is sized for {self.gpus} x 96 GB{hosts}. By an estimate from the target's config, its "
             f"weights take {console.format_bytes(self.target.weight_bytes)}, and vLLM 0.36 then holds about "
             f"{plain:,} tokens for all requests together{narrower}. Version 0.32 holds fewer.",
         ]
 
     @property
-    def cards(self) -> int:
+    def gpus(self) -> int:
         gpus = 1
         while gpus < 64 and self._tokens(gpus) < min(_LEAST_TOKENS, self.target.max_positions):
             gpus *= 2
@@ -94,7 +94,7 @@ class Host:
 
     @property
     def _is_large(self) -> bool:
-        return self.cards > 1 or self._tokens(1) < self.target.max_positions
+        return self.gpus > 1 or self._tokens(1) < self.target.max_positions
 
     def cache_bytes(self, gpus: int, gpu_memory: float = _GPU_BYTES) -> float:
         """What vLLM 0.36 has left for the cache, on each GPU."""

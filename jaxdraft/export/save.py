@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 
 from jaxdraft import console, files, hub
 from jaxdraft.drafters.config import DrafterConfig
-from jaxdraft.drafters.engines import OWN_ENDS, STAMP, STAMP_VERSION, ExportFormat
+from jaxdraft.drafters.engines import OWN_WEIGHTS, STAMP, STAMP_VERSION, ExportFormat
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.hub import CONFIG, WEIGHTS
@@ -103,7 +103,7 @@ def export_drafter(
     stored = adapter.config_json(config, target, format, dtype, draft_tokens)
     named = _name_in_stamp(target.name, folder)
     origin = origin or Origin(hub.fingerprint(target.name))
-    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_ENDS: sorted(own_weights)}
+    stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_WEIGHTS: sorted(own_weights)}
     texts = {**(beside or {}), CONFIG: json.dumps(stored, indent=2) + "\n"}
     tensors = {name: _converted(name, tensor, dtype) for name, tensor in tensors.items()}
     with files.locked(folder):

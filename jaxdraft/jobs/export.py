@@ -9,7 +9,7 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import own_weights
 from jaxdraft.export.save import Origin, earlier_export, export_drafter
-from jaxdraft.report.card import CARD, Measured, model_card, shared_serving, tokens_to_serve, trained_ends
+from jaxdraft.report.card import CARD, Measured, model_card, shared_serving, tokens_to_serve, trained_weights
 from jaxdraft.runs.folder import RUN
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 
@@ -48,7 +48,7 @@ def export(settings: ExportSettings, acceptance: Measured | None = None) -> Path
 def _own_weights(drafter: OpenedDrafter) -> Collection[str]:
     """A run from scratch began with the target's, so there is no need to fetch and compare those."""
     manifest = RUN.read(drafter.run) if drafter.run else {}
-    own = set(trained_ends(manifest))
+    own = set(trained_weights(manifest))
     if manifest and not manifest["a warm start"]:
         return own
     return own.union(own_weights(drafter.config, drafter.weights, drafter.target.name))

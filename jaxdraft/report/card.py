@@ -48,16 +48,16 @@ def tokens_to_serve(measured: int | None) -> int:
     return measured or _USUAL_DRAFT_TOKENS
 
 
-def trained_ends(manifest: dict[str, Any]) -> list[str]:
+def trained_weights(manifest: dict[str, Any]) -> list[str]:
     return [LM_HEAD] if manifest.get("settings", {}).get("train_lm_head") else []
 
 
 def shared_serving(
-    config: DrafterConfig, target: TargetConfig, export: Path, draft_tokens: int, own_ends: Collection[str]
+    config: DrafterConfig, target: TargetConfig, export: Path, draft_tokens: int, own_weights: Collection[str]
 ) -> Serving:
     """For a page that people share, so its commands name folders without their paths."""
     named = replace(target, name=public_name(target.name))
-    return serving_of(config, named, public_name(str(export.resolve())), draft_tokens, own_ends)
+    return serving_of(config, named, public_name(str(export.resolve())), draft_tokens, own_weights)
 
 
 def model_card(

@@ -20,14 +20,14 @@ from jaxdraft import console, files, timing
 from jaxdraft.config.commands import ReportSettings
 from jaxdraft.credentials import redact
 from jaxdraft.devices.profiler import TIME_SHARES
-from jaxdraft.drafters.engines import OWN_ENDS, STAMP, ExportFormat, Serving, quoted
+from jaxdraft.drafters.engines import OWN_WEIGHTS, STAMP, ExportFormat, Serving, quoted
 from jaxdraft.drafters.families import config_in_manifest, family_of
 from jaxdraft.drafters.hf import is_speculators
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.export.save import public_name
 from jaxdraft.hub import CONFIG, FINGERPRINT
 from jaxdraft.models.architecture import TargetConfig, as_it_is_now
-from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_ends
+from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_weights
 from jaxdraft.runs.folder import (
     DRAFTER,
     EVALUATION,
@@ -285,7 +285,7 @@ def _serving(manifest: Record, run: Path, drafter: Path, exported: Record, figur
     config = config_in_manifest(manifest)
     target = as_it_is_now(TargetConfig.from_stored(manifest["target"]), run, manifest.get(FINGERPRINT, ""))
     measured = len(figures["accepted_per_position"]) if figures else None
-    own = [*trained_ends(manifest), *exported.get(STAMP, {}).get(OWN_ENDS, ())]
+    own = [*trained_weights(manifest), *exported.get(STAMP, {}).get(OWN_WEIGHTS, ())]
     return shared_serving(config, target, drafter, tokens_to_serve(measured), own)
 
 
