@@ -1,4 +1,4 @@
-# The demonstration with a block drafter. Its recipe has not been tuned. See docs/families.md.
+# The demonstration with a block drafter. Its recipe has not been tuned. See docs/results.md.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m-dspark
 

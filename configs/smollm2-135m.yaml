@@ -1,4 +1,4 @@
-# A small demonstration, sized for two CPU cores. It is what scripts/quickstart runs. See docs/study.md.
+# A small demonstration, sized for two CPU cores. It is what scripts/quickstart runs. See docs/results.md.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 save_path: runs/smollm2-135m
 

@@ -1,4 +1,4 @@
-"""Runs the study of docs/study.md, or the parts named, and draws its plots. Run it again to continue."""
+"""Runs the study of docs/results.md, or the parts named, and draws its plots. Run it again to continue."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-# What scripts/study.py runs. Lower-level keys are jaxdraft's settings. docs/study.md has the results.
+# What scripts/study.py runs. Lower-level keys are jaxdraft's settings. docs/results.md has the results.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 
 data:

@@ -25,7 +25,7 @@ def manual(tmp_path_factory):
     folder, names = tmp_path_factory.mktemp("manual"), {}
     tiny.write_target(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
     with contextlib.chdir(folder):
-        for page in ("python.md", "eagle3.md"):
+        for page in ("python.md", "drafters.md"):
             for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
                 exec(example, names)
         yield names

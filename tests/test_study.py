@@ -18,7 +18,7 @@ def test_the_recorded_results_are_those_that_the_config_asks_for(tmp_path):
     assert sorted(path.name for path in folder.glob("*.svg")) == sorted(
         p.name for p in ROOT.glob("study/*.svg")
     )
-    page = (ROOT / "docs" / "study.md").read_text()
+    page = (ROOT / "docs" / "results.md").read_text()
     results = json.loads((folder / "results.json").read_text())
     for name, result in results.items():
         if name.startswith(("choice/", "transfer/", "recipe/")):

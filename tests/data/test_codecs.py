@@ -115,7 +115,7 @@ def test_a_state_is_coded_the_same_whatever_is_beside_it(codec, monkeypatch):
 
 
 def levels(codec, exponent, step):
-    """The plain reference, from docs/features.md."""
+    """The plain reference, from docs/reference.md."""
     knee, step = int(exponent) << 23, int(step) << (20 - codec.bits)
     bits = (min(knee + n * step, 0x7F7F0000) for n in range(2 ** (codec.bits - 1)))
     values = np.array([struct.unpack("<f", struct.pack("<I", each))[0] for each in bits], np.float32)

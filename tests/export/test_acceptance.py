@@ -1,4 +1,4 @@
-"""Trained drafters in real vLLM, against `jaxdraft eval`. docs/tested.md says how to run this."""
+"""Trained drafters in real vLLM, against `jaxdraft eval`. docs/contributing.md says how to run this."""
 
 import json
 import os
