@@ -42,7 +42,7 @@ class Concat(Dataset):
         return Concat(parts) if len(parts) > 1 else parts[0]
 
     @cached_property
-    def index(self) -> SampleIndex:
+    def index(self) -> SampleIndex:  # type: ignore[override]
         spans = [part.index.spans + np.array([self.firsts[n], 0, 0]) for n, part in enumerate(self.parts)]
         return SampleIndex(np.concatenate([part.index.lengths for part in self.parts]), np.concatenate(spans))
 
@@ -94,7 +94,7 @@ class Select(Dataset):
         return cls(whole, np.delete(np.arange(len(whole)), list(numbers))) if numbers else whole
 
     @cached_property
-    def index(self) -> SampleIndex:
+    def index(self) -> SampleIndex:  # type: ignore[override]
         return self.whole.index.select(self.numbers)
 
     @cached_property
@@ -116,7 +116,7 @@ class FeatureView(FeatureDataset):
         self.tokens, self.info = tokens, info
 
     @cached_property
-    def index(self) -> SampleIndex:
+    def index(self) -> SampleIndex:  # type: ignore[override]
         return self.tokens.index
 
     @cached_property

@@ -6,6 +6,7 @@ A config gives boundaries as layer ids, which each engine reads in its own way.
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -191,7 +192,7 @@ def _with_engines_model_type(stored: ConfigJson) -> ConfigJson:
     return stored.updated({"model_type": model_type, "head_dim": head_dim, "kv_lora_rank": None})
 
 
-def _read_flags(flat: ConfigJson) -> dict[str, bool]:
+def _read_flags(flat: ConfigJson) -> dict[str, Any]:
     nested = flat.section("eagle_config")
     before_fc = nested.get("norm_before_fc", flat.get("norm_before_fc"))
     fc_norm = flat.get("fc_norm") or flat.get("use_aux_norm")
