@@ -18,7 +18,7 @@ _SAMPLES = 16
 _TOKENS_A_SAMPLE = 64
 _HEAD_ROWS_AT_ONCE = 4096
 # A model's cross-entropy on text is near its own entropy, however hard the text. States that its head was
-# not trained to read make it confident and wrong. docs/server.md has the figures behind this limit.
+# not trained to read make it confident and wrong. docs/results.md has the figures behind this limit.
 _MOST_EXCESS_NATS = 1.0
 _MOST_OF_BLIND_GUESS = 0.8  # of the cross-entropy of a uniform guess
 _LEAST_BEST_SHARE_IF_GREEDY = 0.8

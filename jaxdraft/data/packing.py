@@ -52,7 +52,7 @@ class Segments:
 class RowPlan:
     """Rows in the order of training. Row r holds the segments numbered `order[bounds[r] : bounds[r + 1]]`."""
 
-    pieces: Segments
+    segments: Segments
     order: Int[np.ndarray, "placed"]
     bounds: Int[np.ndarray, "rows+1"]
     lengths: Int[np.ndarray, "rows"]
@@ -61,22 +61,22 @@ class RowPlan:
         return len(self.lengths)
 
     def row(self, number: int) -> Segments:
-        return self.pieces[self.order[self.bounds[number] : self.bounds[number + 1]]]
+        return self.segments[self.order[self.bounds[number] : self.bounds[number + 1]]]
 
     def sums(self, per_segment: np.ndarray) -> np.ndarray:
         return np.add.reduceat(per_segment[self.order], self.bounds[:-1], dtype=np.int64)
 
     @property
     def tokens(self) -> Int[np.ndarray, "rows"]:
-        return self.sums(self.pieces.stop - self.pieces.own)
+        return self.sums(self.segments.stop - self.segments.own)
 
     @property
     def targets(self) -> Int[np.ndarray, "rows steps"]:
-        return self.sums(self.pieces.targets)
+        return self.sums(self.segments.targets)
 
     @property
     def anchors(self) -> Int[np.ndarray, "rows"]:
-        return self.sums(self.pieces.anchors)
+        return self.sums(self.segments.anchors)
 
     @property
     def fill(self) -> float:
@@ -86,7 +86,7 @@ class RowPlan:
         sizes = np.diff(self.bounds)[rows]
         bounds = np.concatenate([[0], np.cumsum(sizes)])
         positions = np.arange(bounds[-1]) + np.repeat(self.bounds[rows] - bounds[:-1], sizes)
-        return RowPlan(self.pieces, self.order[positions], bounds, self.lengths[rows])
+        return RowPlan(self.segments, self.order[positions], bounds, self.lengths[rows])
 
     @staticmethod
     def join(plans: Sequence["RowPlan"]) -> "RowPlan":
@@ -94,7 +94,7 @@ class RowPlan:
             return plans[0]
         sizes = np.concatenate([[0], *(np.diff(plan.bounds) for plan in plans)])
         order, lengths = (np.concatenate([getattr(p, name) for p in plans]) for name in ("order", "lengths"))
-        return RowPlan(plans[0].pieces, order, np.cumsum(sizes), lengths)
+        return RowPlan(plans[0].segments, order, np.cumsum(sizes), lengths)
 
 
 def supervised_samples(index: SampleIndex) -> Int[np.ndarray, "chosen"]:

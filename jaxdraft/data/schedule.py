@@ -110,7 +110,7 @@ class DataSchedule:
 
     def steps_at_hand(self, features: FeatureDataset) -> int:
         """How many of the next steps need no more extraction."""
-        lacking = self.rows.sums(~features.at_hand(self.rows.pieces.sample))
+        lacking = self.rows.sums(~features.at_hand(self.rows.segments.sample))
         rows = np.flatnonzero(np.append(lacking[self.start.row :], 1))[0] + self.start.row
         return int(self.step_ends.searchsorted(rows, side="right"))
 
@@ -259,4 +259,4 @@ def _plan_epoch(
 
 def _running_total(rows: RowPlan) -> Int[np.ndarray, "rows+1"]:
     """The supervised tokens before each row, and after the last."""
-    return np.insert(rows.sums(np.ascontiguousarray(rows.pieces.targets[:, 0])).cumsum(), 0, 0)
+    return np.insert(rows.sums(np.ascontiguousarray(rows.segments.targets[:, 0])).cumsum(), 0, 0)

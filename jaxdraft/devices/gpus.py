@@ -49,7 +49,7 @@ def _set_caching(enabled: bool) -> None:
 
 @dataclass(frozen=True)
 class Rates:
-    """What a GPU sustains, in FLOPs or bytes a second. docs/performance.md says where each comes from."""
+    """What a GPU sustains, in FLOPs or bytes a second. docs/results.md says where each comes from."""
 
     bfloat16: float
     fp8: float

@@ -175,7 +175,7 @@ class Footprint:
 def samples_by_step(data_schedule: DataSchedule) -> list[Numbers]:
     """Of the steps that are left."""
     rows = data_schedule.rows
-    used = rows.pieces.sample[rows.order]
+    used = rows.segments.sample[rows.order]
     bounds = rows.bounds[[data_schedule.start.row, *data_schedule.step_ends]]
     return [np.unique(used[first:end]) for first, end in itertools.pairwise(bounds)]
 

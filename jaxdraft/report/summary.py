@@ -38,7 +38,7 @@ def shares_of(data: OpenInputs, split: Split, data_schedule: DataSchedule) -> tu
     if [each.weight for each in data.inputs] == [1]:
         return ()
     epoch, owners, count = data_schedule.first_epoch, data.owners, len(data.inputs)
-    placed = epoch.pieces[epoch.order]
+    placed = epoch.segments[epoch.order]
     tokens = np.bincount(owners[placed.sample], placed.targets[:, 0], count)
     trained, held = (np.bincount(owners[part], minlength=count).tolist() for part in split)
     return tuple(
@@ -75,7 +75,7 @@ class Summary:
         inputs: tuple[Share, ...] = (),
     ) -> "Summary":
         epoch, used = data_schedule.first_epoch, usable_samples(index)
-        kept_tokens = (epoch.pieces.stop - epoch.pieces.own).sum()
+        kept_tokens = (epoch.segments.stop - epoch.segments.own).sum()
         lengths = np.maximum(index.lengths - 1, 0)
         step_rows = np.diff(data_schedule.step_ends, prepend=data_schedule.start.row)
         slots = int((-(-step_rows // devices)).sum()) * devices
@@ -84,7 +84,7 @@ class Summary:
             validation_samples=len(split.validation),
             unsupervised_samples=len(lengths) - len(used),
             dropped_tokens=int(lengths.sum() - lengths[split.validation].sum() - kept_tokens),
-            split_samples=len(np.unique(epoch.pieces.sample[epoch.pieces.own > 0])),
+            split_samples=len(np.unique(epoch.segments.sample[epoch.segments.own > 0])),
             tokens=int(epoch.tokens.sum()),
             supervised_tokens=int(epoch.targets[:, 0].sum()),
             rows=len(epoch),

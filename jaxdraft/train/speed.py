@@ -44,7 +44,7 @@ class Workload:
         steps = [rows for rows in data_schedule.step_rows() if plan.lengths[rows[0]] == compiled.row_length]
         rows = sorted(steps, key=lambda rows: tokens[rows].sum())[len(steps) // 2]
         slowest = plan.select(rows[:: compiled.step.mesh.size])
-        segments = slowest.pieces[slowest.order]
+        segments = slowest.segments[slowest.order]
         targets = segments.targets[:, 0]
         # A length index does not say more, so a segment's targets are taken to be its last tokens.
         context = np.average(segments.stop - segments.start - targets / 2, weights=targets)

@@ -31,10 +31,10 @@ def pieces_by_step(data_schedule):
 )
 def test_each_piece_is_in_one_step_an_epoch_and_a_resumed_plan_is_the_rest_of_the_whole(options, share):
     whole = plan(**options)
-    steps, count = pieces_by_step(whole), len(whole.rows.pieces)
+    steps, count = pieces_by_step(whole), len(whole.rows.segments)
     placed = [piece for step in steps for piece in step]
     assert sorted(placed[:count]) == sorted(placed[count:]) == list(range(count))
-    assert all(whole.rows.pieces.targets[step, 0].sum() > 0 for step in steps)
+    assert all(whole.rows.segments.targets[step, 0].sum() > 0 for step in steps)
 
     done = 1 + int(share * (whole.last_step - 1))
     rest = plan(Position(done, int(whole.step_ends[done - 1])), **options)
