@@ -31,6 +31,7 @@ def manual(tmp_path_factory):
         yield names
 
 
+@pytest.mark.slow
 def test_the_manuals_pipeline_runs(manual):
     figures = manual["figures"]
     # A reply's first token needs no draft, each later pass gains its accepted tokens and one more, and only
@@ -100,6 +101,7 @@ def test_a_users_loss_and_optimizer_are_the_ones_that_train(tmp_path):
         train_on_parity(tmp_path / "mean", loss_fn=lambda logits, _: logits.mean())
 
 
+@pytest.mark.slow
 def test_a_users_optimizer_resumes_with_its_counts_and_its_random_key(tmp_path):
     chain = optax.chain(optax.add_noise(1e-3, 0.5, 0), optax.adam(optax.linear_schedule(1e-2, 0, 4)))
     train_on_parity(tmp_path / "whole", optimizer=chain, max_steps=3)

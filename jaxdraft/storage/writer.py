@@ -26,7 +26,7 @@ from jaxdraft.storage.tensor_files import shard_numbers, shard_path
 # Of coded states. Small shards let the disk start early; large ones make few files.
 SHARD_BYTES = 64 << 20
 # Of states that wait to be encoded. With three shards and a sample, it bounds the writer's memory.
-WAITING_BYTES = 256 << 20
+WAITING_BYTES = 128 << 20
 # A shard also ends after this time, which bounds the work that a kill loses.
 _SHARD_SECONDS = 60
 _OF_THE_INDEX = "samples", "tokens", "index"  # keys that only a complete store's manifest has

@@ -20,6 +20,7 @@ def evaluate(jaxdraft, case, data, *flags):
 
 @pytest.mark.parametrize("dump", DUMPS)
 @pytest.mark.parametrize("case", ["eagle3", "fc-norm-ttt7-decay"])
+@pytest.mark.slow
 def test_each_peers_dump_gives_speculators_loss(jaxdraft, case, dump):
     found, expected = evaluate(jaxdraft, case, PARITY / "dumps" / dump)
     assert found["supervised_per_step"] == expected["supervised_per_step"]

@@ -111,6 +111,7 @@ def test_a_rotation_may_hold_nothing_but_bad_samples_and_asks_for_each_once(rig,
 
 @pytest.mark.parametrize("limit", [[], budget(200)])
 @pytest.mark.parametrize("kinds", [[each] * 4 for each in FAULTS] + [[*FAULTS, REFUSED]])
+@pytest.mark.slow
 def test_the_bad_share_is_of_the_whole_job(rig, tmp_path, limit, kinds):
     """Of 60 samples, three may be bad, wherever they are."""
     first = dict(zip((0, 1, 2), kinds, strict=False))

@@ -104,6 +104,7 @@ def test_a_rerun_repeats_nothing(jaxdraft, run):
     assert (run["out"] / "training" / "metrics.jsonl").read_text() == before
 
 
+@pytest.mark.slow
 def test_online_and_stored_training_give_the_same_losses(jaxdraft, run, tmp_path):
     prepared, target = run["out"] / "prepared", ["--target", run["target"], "--target-layer-ids", 1, 2, 3]
     jaxdraft("extract", *target, "--data-path", prepared, "--save-path", tmp_path / "store")
@@ -115,6 +116,7 @@ def test_online_and_stored_training_give_the_same_losses(jaxdraft, run, tmp_path
     assert "--online" in refused.err
 
 
+@pytest.mark.slow
 def test_a_whole_run_in_bfloat16_learns_exports_and_decodes(jaxdraft, run, tmp_path):
     flags = ["--dtype", "bfloat16", "--hidden-states-dtype", "int8", "--save-path", tmp_path]
     assert "in bfloat16" in jaxdraft(*run["arguments"], *flags).err

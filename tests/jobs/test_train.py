@@ -34,6 +34,7 @@ def test_a_step_reports_the_loss_and_gradient_of_the_whole_batch(jaxdraft, tmp_p
 
 
 @pytest.mark.parametrize("dump", sorted(path.name for path in (PARITY / "dumps").iterdir()))
+@pytest.mark.slow
 def test_each_peers_dump_trains(jaxdraft, tmp_path, dump):
     jaxdraft(*command(PARITY / "dumps" / dump, tmp_path, "--epochs", 2))
     first, second = steps(tmp_path, "loss")
@@ -58,11 +59,13 @@ def test_every_token_is_counted_once_an_epoch_and_the_loss_falls(reference, stor
     assert all(line["step_seconds"] > 0 and line["useful_flops_per_second"] > 0 for line in lines)
 
 
+@pytest.mark.slow
 def test_one_device_that_accumulates_equals_four(reference, store, tmp_path):
     training.finish(training.start(command(store, tmp_path, "--epochs", 2), devices=1))
     assert_same_run(tmp_path, reference, 1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(reference, store, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -88,6 +91,7 @@ def test_a_bfloat16_reduce_scatter_only_rounds_the_gradient(jaxdraft, reference,
     assert 0 < abs(found["gradient_norm"] / wanted["gradient_norm"] - 1) < 2e-3
 
 
+@pytest.mark.slow
 def test_a_second_start_finds_its_programs_compiled(store, tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("JAXDRAFT_CACHE", str(tmp_path / "cache"))

@@ -192,6 +192,7 @@ def test_lost_samples_come_back_in_any_order_and_none_that_borrow_is_stored_agai
     assert_holds(opened(tmp_path), examples)
 
 
+@pytest.mark.slow
 def test_samples_that_borrow_most_of_their_states_give_the_reference_loss(jaxdraft, tmp_path):
     with StoreWriter(tmp_path / "store", parity.INFO, "float32") as writer:
         for example in parity.examples():

@@ -66,6 +66,7 @@ def windowed():
     return blocks.setup(*blocks.load("dspark-window"), {"confidence_head_alpha": 0})
 
 
+@pytest.mark.slow
 def test_a_window_slides_with_each_slot_and_a_block_stops_at_a_gap(windowed):
     objective, weights, frozen = windowed
     (sample,) = parity.random_examples([40])

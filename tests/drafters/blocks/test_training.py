@@ -34,6 +34,7 @@ def unbroken(store, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_an_epoch_has_its_budget_of_anchors_and_sees_every_token(unbroken, reference):
     assert sum(steps(unbroken, "supervised_tokens")) == sum(steps(reference, "supervised_tokens"))
     assert sum(steps(unbroken, "anchors")) == pytest.approx(6 * sum(steps(unbroken, "rows")), rel=0.05)

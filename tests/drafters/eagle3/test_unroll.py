@@ -68,6 +68,7 @@ def test_a_window_slides_with_each_step_even_past_the_own_keys():
     against_dense(dataclasses.replace(config, windows=(2, 7)), weights, parity.random_examples([50]), 4)
 
 
+@pytest.mark.slow
 def test_an_mla_head_matches_the_dense_unroll():
     config, weights = load_drafter(PARITY / "yarn")
     layer = dataclasses.replace(config.layer, num_kv_heads=4, latent=LatentConfig(24, 12, 8, 4, 10))
@@ -141,6 +142,7 @@ def test_noise_is_the_same_on_the_way_forward_and_back():
     assert_close(noisy[2], by_hand[2])
 
 
+@pytest.mark.slow
 def test_bfloat16_compute_stays_close_and_accumulates_in_float32():
     unroll, weights, frozen = plain_case()
     rows, ones = parity.packed_rows(parity.examples(), ROW, 3), np.ones(3, np.float32)
