@@ -81,7 +81,8 @@ def check_features(
                 f"The teacher {symptom} The last states are recorded as taken {taken} the final norm, but "
                 f"fit the data as if taken {fitting} it. Extract them again."
             )
-        if fit.cross_entropy > _FOREIGN * math.log(vocab_size) and _is_trained(target_head.head):
+        is_real = _is_trained(target_head.head) and _is_trained(states)
+        if is_real and fit.cross_entropy > _FOREIGN * math.log(vocab_size):
             raise UserError(
                 f"The teacher {symptom} That is far worse than a blind guess, so these are not the states "
                 f"of {target_config.name}. Name the model that made them as --target, or extract them again."
@@ -109,9 +110,10 @@ def _check_target(info: FeatureInfo, target: str, name: str) -> None:
         )
 
 
-def _is_trained(head: Float[np.ndarray, "vocab hidden"]) -> bool:
-    """A random target predicts no text, even from its own states. Its rows share no common direction."""
-    rows = head[:: len(head) // _HEAD_ROWS_AT_ONCE + 1].astype(np.float32)
+def _is_trained(vectors: Float[np.ndarray, "rows hidden"]) -> bool:
+    """Training gives a head's rows, and a model's states, a common direction. Random ones have none: a
+    random target predicts no text even from its own states, and random states only serve benchmarks."""
+    rows = vectors[:: len(vectors) // _HEAD_ROWS_AT_ONCE + 1].astype(np.float32)
     return bool(np.square(rows.sum(axis=0)).sum() > 20 * np.square(rows).sum())
 
 

@@ -119,9 +119,20 @@ def test_states_that_a_trained_head_cannot_read_are_refused_but_not_on_a_few_tok
     # A common direction, such as training gives a head's rows, changes no probability.
     trained = dataclasses.replace(ENDS, head=HEAD.astype(np.float32) + 0.5)
     check_features(Features(), CONFIG, trained)
-    check_features(Features(SAMPLED[:3], lambda states: states[:, ::-1]), CONFIG, trained)
+
+    def of_another_model(states):
+        return states[:, ::-1] + states.std() / 2
+
+    check_features(Features(SAMPLED[:3], of_another_model), CONFIG, trained)
     with pytest.raises(UserError, match="far worse than a blind guess"):
-        check_features(Features(change=lambda states: states[:, ::-1]), CONFIG, trained)
+        check_features(Features(change=of_another_model), CONFIG, trained)
+
+
+def test_a_benchmarks_random_states_get_only_a_warning(capsys):
+    trained = dataclasses.replace(ENDS, head=HEAD.astype(np.float32) + 0.5)
+    noise = Features(change=lambda states: np.random.default_rng(0).normal(size=states.shape))
+    check_features(noise, CONFIG, trained)
+    assert "does not predict" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
