@@ -42,7 +42,8 @@ COMMANDS = {
     "report": Command(commands.ReportSettings, "jaxdraft.report.page:report"),
     "gpu-check": Command(commands.GpuCheckSettings, "jaxdraft.gpu_check.check:gpu_check"),
 }
-ALL_SETTINGS = [command.settings for command in COMMANDS.values()]
+PROGRAMS = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
+ALL_SETTINGS = list(PROGRAMS)
 
 
 def run_pipeline(config: Config = None, **settings: Any) -> Path:
@@ -112,9 +113,8 @@ def open_rows(data_path: str | Path, total_seq_len: int = 8192, **settings: Any)
 
 
 def from_keywords(kind: type[S], config: Config, keywords: dict[str, Any]) -> S:
-    programs = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
     values = parse.read_keywords(kind, config, keywords, ALL_SETTINGS)
-    return parse.build_settings(kind, values, programs.get(kind, "This function"))
+    return parse.build_settings(kind, values, PROGRAMS.get(kind, "This function"))
 
 
 def _call(name: str, config: Config, keywords: dict[str, Any]) -> Any:

@@ -81,7 +81,7 @@ def is_hub_name(model: str) -> bool:
 def is_at_hand(model: str) -> bool:
     """Whether its config is in a folder or in the hub's local cache."""
     if is_hub_name(model):
-        return isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG), str)
+        return _cached_folder(model) is not None
     return _holds_a_model(Path(model))
 
 
@@ -174,7 +174,7 @@ def _download(model: str, filename: str) -> Path | None:
                 "again, or set HF_HUB_OFFLINE=1 if the whole model is in the local cache."
             ) from error
         # Offline, a cached model stands for the whole model, as it does for transformers.
-        if isinstance(huggingface_hub.try_to_load_from_cache(model, CONFIG), str):
+        if _cached_folder(model):
             return None
         raise UserError(
             f"{model} is not a folder or in the local cache, and the Hugging Face hub cannot be reached. "
@@ -222,6 +222,10 @@ def _holds_a_model(folder: Path) -> bool:
 def _folder_at_hand(model: str) -> Path | None:
     if not is_hub_name(model):
         return Path(model).expanduser() if Path(model).expanduser().is_dir() else None
+    return _cached_folder(model)
+
+
+def _cached_folder(model: str) -> Path | None:
     config = huggingface_hub.try_to_load_from_cache(model, CONFIG)
     return Path(config).parent if isinstance(config, str) else None
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from jaxdraft import console
-from jaxdraft.api import ALL_SETTINGS, COMMANDS, Command
+from jaxdraft.api import ALL_SETTINGS, COMMANDS, PROGRAMS, Command
 from jaxdraft.config import parse, speculators
 from jaxdraft.config.commands import ExtractSettings, GpuCheckSettings, PrepareSettings, RunSettings
 from jaxdraft.config.fields import Settings, flag, without_none
@@ -64,9 +64,8 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
 def groups_of(kind: type[Settings]) -> list[tuple[str, dataclasses.Field]]:
     """Each setting with the title of the class that declares it, the command's own first."""
     left = {field.name: field for field in dataclasses.fields(kind)}
-    titles = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
     return [
-        (titles.get(base) or vars(base)["title"], left.pop(name))
+        (PROGRAMS.get(base) or vars(base)["title"], left.pop(name))
         for base in kind.__mro__
         for name in inspect.get_annotations(base)
         if name in left

@@ -35,7 +35,8 @@ from jaxdraft.runs.logs import require_loggers
 from jaxdraft.storage.inputs import OpenInputs, open_features
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.text.chat import open_chat
-from jaxdraft.text.corpus import join_corpora, open_corpora, open_corpus
+from jaxdraft.text.corpus import open_corpus
+from jaxdraft.text.prepare import corpus_of
 from jaxdraft.text.records import Conversation
 from jaxdraft.text.transcript import Transcript, read_prompts
 from jaxdraft.train.bst import check_base
@@ -152,8 +153,7 @@ def _least_bytes(staging: Staging, each: Staged, spec: RunSpec, room: float) -> 
 
 
 def _conversations(settings: PrepareSettings) -> Iterator[Conversation]:
-    corpus = join_corpora(open_corpora(settings.data_path, settings.subset, settings.split))
-    entries = (entry for _, entry in itertools.islice(corpus, settings.max_samples))
+    entries = (entry for _, entry in itertools.islice(corpus_of(settings), settings.max_samples))
     return (entry for entry in entries if isinstance(entry, Conversation))
 
 

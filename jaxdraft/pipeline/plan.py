@@ -31,7 +31,15 @@ from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, open_inputs
 from jaxdraft.storage.store import as_stored, store_bytes, write_seconds
 from jaxdraft.train import memory, metrics
 from jaxdraft.train.memory import GIB
-from jaxdraft.train.spec import RunPlan, RunSpec, new_info, open_pretrained, plan_run, specify_run
+from jaxdraft.train.spec import (
+    RunPlan,
+    RunSpec,
+    asked_boundaries,
+    new_info,
+    open_pretrained,
+    plan_run,
+    specify_run,
+)
 from jaxdraft.train.speed import Pace, Workload
 
 # Each further token wakes further experts. These are Kimi-K2.6's published steps on eight RTX PRO 6000, in
@@ -60,7 +68,7 @@ def planned_run(settings: PlanSettings) -> RunSpec[PlanSettings]:
     """It is a whole `RunPlan` if the settings name any data."""
     target = bundled_target(settings.target) or read_target_config(settings.target)
     skips, pretrained = Skips(settings.max_bad_share), open_pretrained(settings)
-    boundaries = pretrained.config.boundaries if pretrained else settings.target_layer_ids
+    boundaries = asked_boundaries(settings, pretrained)
     if count := settings.samples:
         if settings.data_path or settings.save_path:  # They may come from the job's config file.
             console.note("With --samples this is the plan of a new run, and no data or run is read.")

@@ -53,13 +53,17 @@ WriteReplies = Callable[[Chat, Prompts, Callable[[int, BadSample], None]], Itera
 """Answers each (key, token ids), in any order. It may tell the third argument why it refuses one."""
 
 
+def corpus_of(settings: PrepareSettings) -> Corpus:
+    return join_corpora(open_corpora(settings.data_path, settings.subset, settings.split))
+
+
 def prepare_data(
     settings: PrepareSettings,
     write_replies: WriteReplies,
     on_example: Callable[[Example], None] | None = None,
 ) -> dict[str, int]:
     """Starts, continues, repairs or merely confirms the folder. Returns its counts."""
-    corpus = join_corpora(open_corpora(settings.data_path, settings.subset, settings.split))
+    corpus = corpus_of(settings)
     transcriber = Transcriber.of(settings)
     # Where the target writes all replies, it sets the pace, and workers would only take its memory.
     workers = Workers(0 if settings.regenerate else spare_cores())

@@ -152,7 +152,9 @@ class RunPlan(RunSpec[Recipe]):
 def specify_run(settings: Recipe, target: TargetConfig) -> RunSpec[Recipe]:
     """Reads no data. If --save-path holds a run, this is what resumes it."""
     pretrained = open_pretrained(settings)
-    return _specify(settings, target, pretrained, new_info(target, _boundaries(settings, pretrained)), ())
+    return _specify(
+        settings, target, pretrained, new_info(target, asked_boundaries(settings, pretrained)), ()
+    )
 
 
 def plan_run(
@@ -160,7 +162,7 @@ def plan_run(
 ) -> RunPlan[Recipe]:
     """If --save-path holds a run, the plan is for resuming it. `opened` stands for what --data-path holds."""
     recorded, pretrained, paths = _recorded(settings), open_pretrained(settings), settings.data_path or ()
-    boundaries = _boundaries(settings, pretrained)
+    boundaries = asked_boundaries(settings, pretrained)
     data = opened or open_inputs(inputs_of(settings, paths), boundaries, partial(new_info, target), skips)
     spec = _specify(settings, target, pretrained, data.info, paths)
 
@@ -222,7 +224,7 @@ def _recorded(settings: TrainSettings | PlanSettings) -> Manifest | None:
     return RUN.read(folder) if folder and RUN.holds(folder) else None
 
 
-def _boundaries(settings: RecipeSettings, pretrained: OpenedDrafter | None) -> tuple[int, ...] | None:
+def asked_boundaries(settings: RecipeSettings, pretrained: OpenedDrafter | None) -> tuple[int, ...] | None:
     return pretrained.config.boundaries if pretrained else settings.target_layer_ids
 
 
