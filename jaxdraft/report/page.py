@@ -98,7 +98,7 @@ class _Validation(_Acceptance):
 
 @dataclass
 class _Line:
-    step: _Count
+    step: Annotated[int, Field(strict=True, ge=0)]
     loss: _Number | None = None  # A loss that was not finite is stored as null.
     validation_loss: _Number | None = None
     lr: _Number | None = None
@@ -266,7 +266,7 @@ def _chart(title: str, keys: tuple[str, ...], records: list[Record]) -> _Chart |
             series[key.replace("_", " ")] = np.array([part.mean(0) for part in parts])
     if not series:
         return None
-    last_step = max(record["step"] for record in records)
+    last_step = max(record["step"] for record in records) or 1
     ticks = _ticks(max(points[:, 1].max() for points in series.values()), 1 if "acceptance" in title else 0)
     origin, extent = np.array([0, ticks[0]]), np.array([last_step, ticks[-1] - ticks[0]])
     lines = {name: ((points - origin) / extent).round(4).tolist() for name, points in series.items()}
