@@ -33,14 +33,14 @@ _FIXED = {
     "final_logit_softcapping": None,
     "has_own_lm_head": False,
 }
-# All else that may stand under dflash_config or dspark_config. The last three concern only its trainer.
+# All else that may stand under dflash_config or dspark_config. The last four concern only its trainer.
 _READ = (
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "projector_type"),
     *("sample_from_anchor", "shift_label", "is_causal", "causal", "causal_head"),
     *("use_swa", "swa_window_size"),
     *("layer_types", "sliding_window", "num_hidden_layers", "attention_mode", "attention_modes"),
-    *("markov_rank", "enable_confidence_head", "confidence_head_with_markov", "use_aux_hidden_state"),
-    *("num_anchors", "loss_decay_gamma", "mask_token"),
+    *("markov_rank", "enable_confidence_head", "use_confidence_head", "confidence_head_with_markov"),
+    *("use_aux_hidden_state", "num_anchors", "loss_decay_gamma", "mask_token", "confidence_head_alpha"),
 )
 
 
@@ -233,7 +233,8 @@ def _boundaries(
 def _heads(flat: ConfigJson, speculators: bool) -> Json:
     """Where a default is wrong for a drafter, its weights do not fit."""
     rank = flat.whole_number("markov_rank") if "markov_rank" in flat else 256 * speculators
-    confidence = flat.flag("enable_confidence_head") is not False
+    spellings = {key: flat.flag(key) for key in ("enable_confidence_head", "use_confidence_head")}
+    confidence = _one_value(spellings, flat.source) is not False
     with_markov = flat.flag("confidence_head_with_markov") is not False
     return {
         "markov_rank": rank,

@@ -29,6 +29,8 @@ _FIXED = {
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
 }
+_TORCHSPEC = "_torchspec_version"
+_DEEPSPEC = ("Qwen3Eagle3Model", "Eagle3DraftModel")
 
 
 class Eagle3Adapter(hf.Adapter[Eagle3Config]):
@@ -86,7 +88,7 @@ class Eagle3Adapter(hf.Adapter[Eagle3Config]):
         self, config: Eagle3Config, stored: Json, tensors: HostWeights, source: str | Path
     ) -> HostWeights:
         weights = super().from_hf(config, stored, tensors, source)
-        if STAMP not in stored and not hf.is_speculators(stored):
+        if STAMP not in stored and _TORCHSPEC not in stored and not hf.is_speculators(stored):
             _warn_of_specforge_norm(stored, weights, source)
         return weights
 
@@ -129,6 +131,8 @@ def read_boundaries(
         return _unrecorded(config, target)
     fitting = [reading for reading in readings if reading[-1] <= target.num_layers] or readings[:1]
     if chosen is None and len(fitting) > 1:
+        if _is_from_modelopt_or_torchspec(config) and target.boundaries() in fitting:
+            return _usual(config, target)
         flags = [f"--target-layer-ids {' '.join(map(str, reading))}" for reading in fitting]
         raise UserError(
             f"Engines and trainers differ on the layer ids in {source}. They mean boundaries "
@@ -148,6 +152,22 @@ def _readings(config: ConfigJson, target: TargetConfig) -> list[tuple[int, ...]]
     in_sglang = sglang_boundaries(nested, target)
     other = nested if in_sglang != nested else tuple(number + 1 for number in nested)
     return list(dict.fromkeys([top, in_sglang] if top else [in_sglang, other]))
+
+
+def _is_from_modelopt_or_torchspec(config: ConfigJson) -> bool:
+    """Both train on the default boundaries unless told otherwise, and write them in either convention."""
+    return _TORCHSPEC in config or "use_last_layernorm" in config.section("eagle_config")
+
+
+def _usual(config: ConfigJson, target: TargetConfig) -> tuple[int, ...]:
+    boundaries = target.boundaries()
+    in_vllm = config.ids(LAYER_IDS) or config.section("eagle_config").ids(LAYER_IDS)
+    if in_vllm != boundaries:
+        console.note(
+            f"Taking the layer ids in {config.source} for boundaries {list(boundaries)}, as its trainer "
+            f"counts. vLLM takes them for {list(in_vllm)}, so serve the copy that `jaxdraft export` makes."
+        )
+    return boundaries
 
 
 def _unrecorded(config: ConfigJson, target: TargetConfig) -> tuple[int, ...]:
@@ -179,6 +199,8 @@ def _flatten(stored: ConfigJson) -> ConfigJson:
 def _with_engines_model_type(stored: ConfigJson) -> ConfigJson:
     """Engines choose the kind of layer by the architecture. `model_type` is often left from the target."""
     name = hf.architecture_in(stored)
+    if name in _DEEPSPEC and (layers := stored.ids("target_layer_ids")):
+        return stored.updated({"model_type": "qwen3", LAYER_IDS: [layer + 1 for layer in layers]})
     kind = name.replace("Eagle3", "").removesuffix("ForCausalLM")
     if kind in ("DeepseekV2", "DeepseekV3"):
         return stored.updated({"model_type": "deepseek_v2", "kv_lora_rank": stored.size("kv_lora_rank")})
@@ -230,7 +252,7 @@ def _with_all_biases_or_none(
 
 
 def _warn_of_specforge_norm(stored: Json, weights: HostWeights, source: str | Path) -> None:
-    """To SpecForge 0.2, `norm_output` says whether there is a final norm. No config names its trainer."""
+    """To SpecForge 0.2, `norm_output` says whether there is a final norm. Its configs do not name it."""
     if stored.get("norm_output"):
         console.warn(
             f"{source} sets norm_output. Feeding the normalised state to the next step, as the engines do. "
