@@ -18,7 +18,8 @@ from jaxdraft.config.commands import EvalSettings, PlanSettings
 from jaxdraft.config.target import GREEDY
 from jaxdraft.console import Result
 from jaxdraft.data.dataset import Sample, Skips
-from jaxdraft.decode.acceptance import listed, speedups, suggestion
+from jaxdraft.decode.acceptance import listed
+from jaxdraft.decode.speedup import recommend
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
 
@@ -79,14 +80,15 @@ def measure_acceptance(settings: EvalSettings, prompts: list[list[int]]) -> Resu
     # How many drafts had their token at each position accepted.
     accepted = tuple(moved[key] for key in sorted(moved) if key[0] == _ACCEPTED)
     length = 1 + sum(accepted) / drafts
-    suggested = int(speedups(accepted, drafts, settings.draft_cost).argmax()) + 1
     figures = {"acceptance_length": length, "num_drafts": drafts, "accepted_per_position": accepted}
+    rates = [count / drafts for count in accepted]
+    recommendation = recommend(rates, assumed_cost=settings.draft_cost)
     return Result(
-        figures | {"suggested_num_draft_tokens": suggested, "assumed_draft_token_cost": settings.draft_cost},
+        figures | recommendation.plain(),
         console.Lines(
             f"Acceptance length in the server: {length:.3f}, {drafts:,} drafts",
-            "Accepted by draft position: " + ", ".join(f"{count / drafts:.1%}" for count in accepted),
-            suggestion(suggested, len(accepted), settings.draft_cost),
+            "Accepted by draft position: " + ", ".join(f"{rate:.1%}" for rate in rates),
+            recommendation.text(),
         ),
     )
 

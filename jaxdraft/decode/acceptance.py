@@ -10,7 +10,6 @@ import scipy.special
 from jaxtyping import Bool, Int
 
 from jaxdraft import console
-from jaxdraft.config.commands import DRAFT_TOKEN_COST
 from jaxdraft.data.dataset import supervised_spans
 from jaxdraft.errors import UserError
 
@@ -63,20 +62,21 @@ class Acceptance(Estimate):
     accepted_per_position: tuple[int, ...]  # drafts whose first k+1 tokens were all accepted
     by_context_length: dict[str, Estimate]
     by_category: dict[str, Estimate]
-    suggested_num_draft_tokens: int
-    assumed_draft_token_cost: float
+
+    @property
+    def rates(self) -> list[float]:
+        return [count / self.num_drafts for count in self.accepted_per_position]
 
     def plain(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     def text(self) -> str:
-        shares = ", ".join(f"{count / self.num_drafts:.1%}" for count in self.accepted_per_position)
+        shares = ", ".join(f"{rate:.1%}" for rate in self.rates)
         lines = [f"Acceptance length: {super().text()}", f"Accepted by draft position: {shares}"]
         for title, groups in (("context length", self.by_context_length), ("category", self.by_category)):
             if groups:
                 lines += listed(f"By {title}", {name: group.text() for name, group in groups.items()})
-        measured, cost = len(self.accepted_per_position), self.assumed_draft_token_cost
-        return console.Lines(*lines, suggestion(self.suggested_num_draft_tokens, measured, cost))
+        return console.Lines(*lines)
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,7 @@ def walk(
     return Drafts.of(prompt, context_lengths, accepted)
 
 
-def summarize(
-    drafts: Drafts, num_draft_tokens: int, categories: Categories = None, draft_cost: float = DRAFT_TOKEN_COST
-) -> Acceptance:
+def summarize(drafts: Drafts, num_draft_tokens: int, categories: Categories = None) -> Acceptance:
     if not len(drafts):
         raise UserError(
             "No reply is longer than one token, so nothing was drafted. Use longer replies or other prompts."
@@ -138,16 +136,6 @@ def summarize(
         accepted_per_position=counts,
         by_context_length={name: _estimate(part, num_draft_tokens) for name, part in _bands(drafts)},
         by_category={name: _estimate(part, num_draft_tokens) for name, part in kinds.items()},
-        suggested_num_draft_tokens=int(speedups(counts, len(drafts), draft_cost).argmax()) + 1,
-        assumed_draft_token_cost=draft_cost,
-    )
-
-
-def suggestion(draft_tokens: int, measured: int, draft_cost: float) -> str:
-    return (
-        f"Suggested draft tokens: {draft_tokens}"
-        f"{' (the most that were measured)' if draft_tokens == measured else ''}, "
-        f"if each costs {100 * draft_cost:g}% of a pass of the target"
     )
 
 
@@ -155,12 +143,6 @@ def listed(title: str, figures: Mapping[str, str]) -> list[str]:
     rows = [(console.printable(name), text) for name, text in figures.items()]
     width = max(len(name) for name, _ in rows)
     return [f"{title}:", *(f"  {name:{width}}  {text}" for name, text in rows)]
-
-
-def speedups(accepted_per_position: Sequence[int], num_drafts: int, draft_cost: float) -> np.ndarray:
-    """Over plain decoding, for drafts of 1, 2... tokens that each cost `draft_cost` passes of the target."""
-    lengths = 1 + np.cumsum(accepted_per_position) / num_drafts
-    return lengths / (1 + draft_cost * np.arange(1, len(lengths) + 1))
 
 
 def on_common_prompts(drafts: Drafts, baseline: Drafts) -> tuple[Drafts, Drafts]:

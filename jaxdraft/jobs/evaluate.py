@@ -25,15 +25,16 @@ from jaxdraft.decode.acceptance import (
     compare_by_category,
     listed,
     on_common_prompts,
-    speedups,
     summarize,
     sums_by_prompt,
 )
 from jaxdraft.decode.generation import speculate
+from jaxdraft.decode.speedup import Recommendation, assumed_speedup
 from jaxdraft.devices.gpus import keep_compiled_programs
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
+from jaxdraft.export.timings import recommendation_for
 from jaxdraft.models.hf_config import with_generation_config
 from jaxdraft.models.target import Target, TargetHead, load_target, read_target_head
 from jaxdraft.runs.split import HELD_OUT_SET, Seen, seen_by
@@ -51,19 +52,20 @@ class _Measurement:
     drafts: Drafts
     num_draft_tokens: int
     draft_cost: float
+    drafter: OpenedDrafter
     validation: Validation | None = None  # of a prediction from features
 
     def result(self, categories: Categories) -> Result:
         if self.validation and not len(self.drafts):
             return Result(self.validation.plain(), self.validation.text())
-        acceptance = summarize(self.drafts, self.num_draft_tokens, categories, self.draft_cost)
+        acceptance = summarize(self.drafts, self.num_draft_tokens, categories)
         shown = dataclasses.replace(self.validation, acceptance=acceptance) if self.validation else acceptance
-        return Result(shown.plain(), shown.text())
+        advice = _recommendation(self.drafter, acceptance.rates, self.draft_cost)
+        return Result(shown.plain() | advice.plain(), console.Lines(shown.text(), advice.text()))
 
     @property
     def speedup(self) -> float:
-        counts = summarize(self.drafts, self.num_draft_tokens).accepted_per_position
-        return float(speedups(counts, len(self.drafts), self.draft_cost)[-1])
+        return assumed_speedup(summarize(self.drafts, self.num_draft_tokens).rates, self.draft_cost)
 
 
 def evaluate(settings: EvalSettings) -> Result:
@@ -106,6 +108,10 @@ def _open(settings: EvalSettings) -> tuple[EvalSettings, OpenedDrafter]:
     return family_of(drafter.config).resolve_defaults(settings, drafter.config), drafter
 
 
+def _recommendation(drafter: OpenedDrafter, rates: list[float], draft_cost: float) -> Recommendation:
+    return recommendation_for(drafter.config, drafter.target.name, lambda: drafter.weights, rates, draft_cost)
+
+
 def _decode(
     settings: EvalSettings, drafter: OpenedDrafter, target: Target, prompts: list[Prompt]
 ) -> _Measurement:
@@ -129,7 +135,7 @@ def _decode(
                 )
             drafts.append(reply.drafts(reply.key))
             advance()
-    return _Measurement(Drafts.join(drafts), settings.num_draft_tokens, settings.draft_cost)
+    return _Measurement(Drafts.join(drafts), settings.num_draft_tokens, settings.draft_cost, drafter)
 
 
 def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
@@ -190,7 +196,9 @@ def _predict(
     sampling = settings.sampling.without_penalties()
     sets = {HELD_OUT_SET: samples}
     validation = Validator(settings, objective, mesh, features, sets, skips, head.head, frozen, sampling)({})
-    return _Measurement(validation.drafts, settings.num_draft_tokens, settings.draft_cost, validation)
+    return _Measurement(
+        validation.drafts, settings.num_draft_tokens, settings.draft_cost, drafter, validation
+    )
 
 
 def _result_of(
@@ -234,9 +242,9 @@ def _compared(drafter: _Measurement, baseline: _Measurement, categories: Categor
     if by_category:
         lines += listed("Difference by category", {name: part.text() for name, part in by_category.items()})
     lines.append(
-        f"Estimated speed: {speedup:.2f} times the baseline's, with {drafter.num_draft_tokens} draft tokens "
-        f"at a cost of {drafter.draft_cost:g} each, against {baseline.num_draft_tokens} at "
-        f"{baseline.draft_cost:g}"
+        f"Speed at an assumed cost, not timed: {speedup:.2f} times the baseline's, with "
+        f"{drafter.num_draft_tokens} draft tokens at {drafter.draft_cost:g} of a pass each, against "
+        f"{baseline.num_draft_tokens} at {baseline.draft_cost:g}"
     )
     return Result(figures, console.Lines(*lines))
 

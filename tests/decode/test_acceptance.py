@@ -33,12 +33,6 @@ def test_the_summary_counts_as_vllm_does():
     assert "60.0%, 40.0%, 20.0%" in summary.text() and "math  2.500, 2 drafts" in summary.text()
 
 
-@pytest.mark.parametrize(("accepted", "suggested"), [([0, 0, 1], 1), ([2] * 9 + [3], 2), ([4, 4], 4)])
-def test_draft_tokens_are_suggested_while_they_pay(accepted, suggested):
-    drafts = Drafts.of(0, [5] * len(accepted), accepted)
-    assert summarize(drafts, 4).suggested_num_draft_tokens == suggested
-
-
 @pytest.mark.parametrize("accepted", [[0, 1, 3], [2, 2], [0, 0], [3, 3]])
 def test_two_prompts_that_agree_do_not_give_an_interval_of_no_width(accepted):
     def interval(prompts):

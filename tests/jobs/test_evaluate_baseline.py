@@ -89,7 +89,7 @@ def test_two_families_decode_the_same_sampled_replies(compare, project):
     assert_counts(found, ours, theirs)
     assert found["by_category"]["b"]["difference"] == pytest.approx(mean(ours[1::2]) - mean(theirs[1::2]))
     assert found["estimated_speedup"] == pytest.approx((1 + mean(ours)) / 2.5 / ((1 + mean(theirs)) / 1.08))
-    assert found["suggested_num_draft_tokens"] == 1 < found["baseline"]["suggested_num_draft_tokens"]
+    assert found["suggested_num_draft_tokens"] == 1 and found["baseline"]["suggested_num_draft_tokens"] == 4
     last = found["per_prompt"][5]
     assert (last["place"], last["category"], last["accepted"]) == ("prompts.jsonl, line 6", "b", ours[5, 1])
     lines = compare(*flags).splitlines()

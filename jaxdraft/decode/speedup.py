@@ -1,0 +1,175 @@
+"""How much faster a server decodes with a drafter, and the number of draft tokens that jaxdraft recommends.
+
+Verifying is not free: on a mixture of experts, each further token wakes further experts. So a step that
+verifies k draft tokens for each of C requests is taken to cost what a plain step of C (k + 1) requests does:
+
+    speed-up(C, k) = L(k) T(C) / (T(C (k + 1)) (1 + d k))
+
+L is the acceptance length, T the time of a step without a drafter, and d what drafting one token adds.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxdraft.config.commands import DRAFT_TOKEN_COST
+
+_USUAL_DRAFT_TOKENS = 3
+# The model is no better than this, so a smaller predicted gain is not worth a server's start to confirm it.
+_DOUBT = 1.03
+
+ByRequests = Mapping[int, float]
+Schedule = list[tuple[int, int, int]]  # vLLM's: the fewest and the most requests, and their draft tokens
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Of decoding alone, on one server. The table has a row for each number of requests in `draft_costs`."""
+
+    step_ms: ByRequests  # T
+    rates: tuple[float, ...]  # the shares of drafts whose first 1, 2... tokens are all accepted
+    draft_costs: ByRequests  # d
+    block: int | None = None  # the one length that a block drafter is served at
+    timed: Mapping[int, ByRequests] = field(default_factory=dict)  # speed-ups, by draft tokens
+
+    @property
+    def lengths(self) -> Sequence[int]:
+        return [self.block] if self.block else range(1, len(self.rates) + 1)
+
+    def break_even(self, requests: int, draft_tokens: int) -> float:
+        """The acceptance length at which the drafter gains nothing."""
+        verifying = interpolate(self.step_ms, requests * (draft_tokens + 1))
+        drafting = 1 + self.draft_costs[requests] * draft_tokens
+        return verifying * drafting / interpolate(self.step_ms, requests)
+
+    def predicted(self, requests: int, draft_tokens: int) -> float:
+        return acceptance_length(self.rates[:draft_tokens]) / self.break_even(requests, draft_tokens)
+
+    def at(self, requests: int, draft_tokens: int) -> float:
+        timed = self.timed.get(draft_tokens)
+        return timed[requests] if timed else self.predicted(requests, draft_tokens)
+
+    def is_extrapolated(self, requests: int, draft_tokens: int) -> bool:
+        within = min(self.step_ms) <= requests and requests * (draft_tokens + 1) <= max(self.step_ms)
+        return not within and draft_tokens not in self.timed
+
+    def best(self, requests: int) -> int:
+        """The fastest number of draft tokens, or 0 if plain decoding is faster."""
+        best = max(self.lengths, key=lambda length: self._trusted(requests, length))
+        return best if self._trusted(requests, best) > 1 else 0
+
+    @property
+    def schedule(self) -> Schedule:
+        """A row holds up to the geometric middle between it and the next. vLLM carries the last one on."""
+        rows, schedule = sorted(self.draft_costs), Schedule()
+        ends = [*(math.isqrt(row * following) for row, following in itertools.pairwise(rows)), rows[-1]]
+        for draft_tokens, group in itertools.groupby(zip(rows, ends, strict=True), lambda r: self.best(r[0])):
+            schedule.append((schedule[-1][1] + 1 if schedule else 1, max(group)[1], draft_tokens))
+        return schedule
+
+    @property
+    def helps(self) -> bool:
+        return any(map(self.best, self.draft_costs))
+
+    @property
+    def draft_tokens(self) -> int:
+        """The most in the schedule, which is what vLLM must be started with; or else the least harmful."""
+        if self.helps:
+            return max(map(self.best, self.draft_costs))
+        return max(self.lengths, key=lambda length: self._trusted(min(self.draft_costs), length))
+
+    def _trusted(self, requests: int, draft_tokens: int) -> float:
+        doubted = self.timed and draft_tokens not in self.timed
+        return self.at(requests, draft_tokens) / (_DOUBT if doubted else 1)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """What `eval`, `speedup`, the card, the report and every serving command say."""
+
+    draft_tokens: int
+    reason: str
+    speedups: Speedups | None = None
+    assumed_cost: float | None = None
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """None if the engine is to draft the same number of tokens under any load."""
+        schedule = self.speedups.schedule if self.speedups else []
+        return schedule if len(schedule) > 1 else None
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            "suggested_num_draft_tokens": self.draft_tokens,
+            "assumed_draft_token_cost": self.assumed_cost,
+        }
+
+    def text(self) -> str:
+        return f"Suggested draft tokens: {self.draft_tokens}. {self.reason}"
+
+
+def recommend(
+    rates: Sequence[float],
+    speedups: Speedups | None = None,
+    block: int | None = None,
+    assumed_cost: float = DRAFT_TOKEN_COST,
+) -> Recommendation:
+    """From a server's `speedups` if there are any, and else from the `rates`, which may be empty."""
+    if speedups:
+        return Recommendation(speedups.draft_tokens, _verdict(speedups), speedups)
+    untimed = "No server was timed with this drafter: `jaxdraft speedup` does that."
+    if block:
+        return Recommendation(block, f"That is the whole block. {untimed}")
+    if not rates:
+        return Recommendation(_USUAL_DRAFT_TOKENS, f"That is the usual number. {untimed}")
+    best = max(range(1, len(rates) + 1), key=lambda length: assumed_speedup(rates[:length], assumed_cost))
+    reason = (
+        f"That is the best of up to {len(rates)}, if each is assumed to cost {100 * assumed_cost:g}% of a "
+        f"pass of the target. {untimed}"
+    )
+    return Recommendation(best, reason, assumed_cost=assumed_cost)
+
+
+def acceptance_length(rates: Sequence[float]) -> float:
+    return 1 + sum(rates)
+
+
+def assumed_speedup(rates: Sequence[float], cost: float) -> float:
+    """With no timings, one `cost` stands for drafting a token and for verifying it. It only ranks drafts."""
+    return acceptance_length(rates) / (1 + cost * len(rates))
+
+
+def fit_draft_costs(step_ms: ByRequests, drafting_ms: ByRequests, draft_tokens: int) -> dict[int, float]:
+    """d, from the times of steps with so many draft tokens. It is negative where verifying a token costs
+    less than serving one more request, as with long contexts."""
+    return {
+        requests: (ms / interpolate(step_ms, requests * (draft_tokens + 1)) - 1) / draft_tokens
+        for requests, ms in drafting_ms.items()
+    }
+
+
+def interpolate(step_ms: ByRequests, requests: int) -> float:
+    """In logarithms. Beyond two or more timings the nearest slope goes on, unless it falls."""
+    timed = sorted(step_ms)
+    index = min(max(bisect.bisect_left(timed, requests), 1), len(timed) - 1)
+    low, high = timed[index - 1], timed[index]
+    slope = math.log(step_ms[high] / step_ms[low]) / math.log(high / low)
+    nearest = high if requests > high else low
+    return step_ms[nearest] * (requests / nearest) ** (slope if low <= requests <= high else max(slope, 0))
+
+
+def _verdict(speedups: Speedups) -> str:
+    length, rows = speedups.draft_tokens, sorted(speedups.draft_costs)
+    speeds = ", and ".join(
+        f"{speedups.at(row, length):.2f} times as fast with {row} request{'s' * (row > 1)} in flight"
+        for row in sorted({rows[0], rows[-1]})
+    )
+    verdict = f"With that many, decoding {'was timed' if length in speedups.timed else 'would be'} {speeds}."
+    if not speedups.helps:
+        return f"{verdict} This drafter slows the server down: serve without it."
+    if slowed := [str(row) for row in rows if not speedups.best(row)]:
+        return f"{verdict} Any draft slows the server down with {', '.join(slowed)} in flight."
+    return verdict
