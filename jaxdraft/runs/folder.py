@@ -15,7 +15,7 @@ from jaxdraft.optim.schedule import Budget
 RUN = files.Format("training run", 2)
 PIPELINE = files.Format("pipeline", 2)
 
-CHECKPOINTS, PROFILE, ROTATIONS = "checkpoints", "profile", "turns"
+CHECKPOINTS, SCORES, PROFILE, ROTATIONS = "checkpoints", "validations", "profile", "turns"
 SETTINGS, VERSIONS, BUDGET = parse.SETTINGS, "versions.json", "budget.json"
 SAMPLES = "samples.safetensors"
 TRAINING, DRAFTER, EVALUATION, REPORT = parse.TRAINING, "drafter", "evaluation.json", "report.html"
