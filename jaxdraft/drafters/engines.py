@@ -5,9 +5,9 @@ import json
 import math
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from jaxdraft import console
 from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
@@ -128,6 +128,7 @@ class Serving:
     host: Host
     flags: dict[str, list[str]]  # by engine, the lines that its command needs
     faults: list[Fault]
+    speculative: dict[str, Any]  # what vLLM's first line holds
     reminders: dict[str, str] = field(default_factory=dict)  # by engine, of a flag that its command must keep
     sglang_formats: tuple[ExportFormat, ...] = ("hf",)
 
@@ -144,10 +145,15 @@ class Serving:
         speculative = {"method": config.family, "model": path, "num_speculative_tokens": tokens}
         algorithm = f"--speculative-algorithm {config.family.upper()}"
         flags = {
-            VLLM: [f"--speculative-config {quoted(json.dumps(speculative))}"],
+            VLLM: [_speculative_flag(speculative)],
             SGLANG: [f"{algorithm} --speculative-draft-model-path {quoted(path)}"],
         }
-        return cls(Host(target, config), flags, list(_common_faults(config, target, untapped)))
+        return cls(Host(target, config), flags, list(_common_faults(config, target, untapped)), speculative)
+
+    def follow(self, schedule: Sequence[tuple[int, int, int]]) -> None:
+        """Makes vLLM draft fewer tokens under load. An entry has the fewest and most requests, and theirs."""
+        self.speculative["num_speculative_tokens_per_batch_size"] = schedule
+        self.flags[VLLM][0] = _speculative_flag(self.speculative)
 
     def warnings(self, format: ExportFormat = "hf") -> list[str]:
         """A sentence for each way in which a reader of the format would not compute what was trained."""
@@ -223,6 +229,10 @@ def yarn_mismatch(rope: Rope, as_deepseek: bool) -> str | None:
         f"silently scale YaRN's rotation by {amplitude:.4g}, where training has {rope.amplitude:.4g}. "
         "Give the scale as both mscale and mscale_all_dim, without attention_factor."
     )
+
+
+def _speculative_flag(speculative: dict[str, Any]) -> str:
+    return f"--speculative-config {quoted(json.dumps(speculative))}"
 
 
 def _common_faults(config: DrafterConfig, target: TargetConfig, untapped: tuple[str, ...]) -> Iterator[Fault]:
