@@ -65,7 +65,9 @@ class HeadSettings(BlockSettings, title="Drafter architecture"):
         None, help="The drafter's family: eagle3, or the block drafters dflash and dspark. Default: eagle3."
     )
     from_pretrained: str | None = setting(
-        None, help="A drafter to start from, with its shape and vocabulary: a folder or a hub name."
+        None,
+        help="A drafter to start from: a folder or a hub name. Its tensors keep their shapes, but flags may "
+        "change its RoPE, window and block size, and extend its vocabulary.",
     )
     draft_arch: Literal["llama", "qwen3", "mla"] | None = setting(
         None, help="qwen3 normalises queries and keys; mla has the target's latent attention. Default: llama."
@@ -118,13 +120,17 @@ class HeadSettings(BlockSettings, title="Drafter architecture"):
     )
     draft_vocab_size: int | None = setting(
         None,
-        help="How many of the commonest tokens the drafter can draft. "
+        help="How many of the commonest tokens the drafter can draft. More extend a starting drafter's. "
         f"Default: a dump's own vocabulary, or else {DEFAULT_DRAFT_VOCAB_SIZE}; all in a block drafter.",
         minimum=1,
     )
     d2t_path: Path | None = setting(None, help="A draft vocabulary, as offsets from draft to target ids.")
     t2d_path: Path | None = setting(None, help="A draft vocabulary, as a mask over the target's.")
-    train_lm_head: bool = setting(False, help="Let the output layer learn. It starts as the target's.")
+    train_lm_head: bool | None = setting(
+        None,
+        help="Let the output layer learn. It starts as the target's. Default: only if a starting drafter's "
+        "vocabulary is extended.",
+    )
     init: Init = setting(
         "guided",
         help="A new drafter's weights: guided starts it reading the newest token; uniform is PyTorch's.",

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from jaxdraft import console, files
-from jaxdraft.config.drafter import BlockLossSettings
+from jaxdraft.config.drafter import BlockLossSettings, HeadSettings
 from jaxdraft.config.fields import Custom, S, Settings, Unconfirmed, checked, flag, without_none
 from jaxdraft.config.target import GREEDY
 from jaxdraft.config.training import WARMUP_RATIO, ApproximationSettings, OptimizerSettings
@@ -46,6 +46,8 @@ _NOT_INHERITED = (
     *("dtype", "matmul_dtype", "reduce_dtype"),
 )
 _BATCH = ("tokens_per_step", "rows_per_step")
+# A starting drafter's own beat a bundled config's.
+_SHAPE = {"target_layer_ids", *(field.name for field in dataclasses.fields(HeadSettings))} - {"train_lm_head"}
 # These tell one job from another, so a folder's record never replaces a bundled config's.
 _IDENTITY = ("target", "target_layer_ids", "speculator_type", "draft_arch", "data_path", "save_path")
 
@@ -61,6 +63,8 @@ def resolve(kind: type[Settings], config: str | Path | None, given: Values, othe
     bundled, users_file = (configured, {}) if is_bundled else ({}, configured)
     chosen, names = configured | given, by_spelling([kind])
     folder, base = _folder(chosen.get("save_path")), _folder(chosen.get("continue_from"))
+    if chosen.get("from_pretrained") or base:
+        bundled = {name: value for name, value in bundled.items() if name not in _SHAPE}
 
     inherited: Values = {}
     recorded: Values = {}

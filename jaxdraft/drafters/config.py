@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -48,6 +49,11 @@ class DrafterConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def draft_tokens(self) -> int | None:
+        """The length of every draft, or None if a draft may have any length."""
+        return None
 
     @property
     def reach(self) -> int:
@@ -112,6 +118,11 @@ class DraftModel(nnx.Module):
         the first steps must undo."""
         return {name: random[name] / 5 for name in random if name.endswith("down_proj.kernel")}
 
+    @classmethod
+    def token_columns(cls, config: Any) -> tuple[str, ...]:
+        """The kernels that have a column for each draft token, and whose products add up to its logit."""
+        return (LM_HEAD,)
+
     @property
     def dtype(self) -> jnp.dtype:
         return self.embed_tokens.embedding[...].dtype
@@ -147,33 +158,59 @@ def with_own_defaults(settings: HeadSettings, begun: DrafterConfig) -> HeadSetti
     return dataclasses.replace(settings, **{n: own[n] for n in own if getattr(settings, n) is None})
 
 
-def require_same_shape(
-    settings: HeadSettings, config: DrafterConfig, own: dict[str, object], source: str
-) -> None:
-    """A flag may repeat what the pretrained drafter has, but not contradict it. `own` has the values of the
-    family's own settings."""
-    layer = config.layer
+def adapted_shape(
+    settings: HeadSettings, start: DrafterConfig, own: dict[str, object], source: str
+) -> dict[str, Any]:
+    """A `DrafterConfig`'s fields for a run that begins as `start`.
+
+    A flag may repeat what shapes its tensors, but not contradict it. `own` has the family's such settings.
+    """
+    layer, rope = start.layer, start.layer.rope
     facts = own | {
         "draft_arch": "mla" if layer.latent else "qwen3" if layer.qk_norm else "llama",
-        "num_layers": config.num_layers,
+        "num_layers": start.num_layers,
         "num_attention_heads": layer.num_heads,
         "num_key_value_heads": layer.num_kv_heads,
         "head_dim": layer.head_dim,
         "intermediate_size": layer.intermediate_size,
-        "rope_theta": layer.rope.rope_theta,
-        "draft_vocab_size": config.draft_vocab_size,
     }
-    given = dict(vars(settings))
-    if settings.draft_vocab_size:
-        given["draft_vocab_size"] = min(settings.draft_vocab_size, config.vocab_size)
-    if settings.rope_scaling is not None:
-        facts["rope_scaling"], given["rope_scaling"] = layer.rope, _rope(settings, layer.rope)
     for name, fact in facts.items():
-        if given[name] not in (None, fact):
+        if (given := getattr(settings, name)) not in (None, fact):
             raise UserError(
-                f"{flag(name)} is {given[name]}, but {source} has {fact}. "
-                "A pretrained drafter keeps its shape: leave the setting out."
+                f"{flag(name)} is {given}, but {source} has {fact}. "
+                "A starting drafter's tensors keep their shapes: leave the setting out."
             )
+    size = min(settings.draft_vocab_size or start.draft_vocab_size, start.vocab_size)
+    if size < start.draft_vocab_size:
+        raise UserError(
+            f"--draft-vocab-size is {size:,}, but {source} has {start.draft_vocab_size:,}. "
+            "A starting drafter's vocabulary can only grow: leave the setting out."
+        )
+    if settings.rope_scaling is None:
+        rope = dataclasses.replace(rope, rope_theta=settings.rope_theta or rope.rope_theta)
+    else:
+        rope = _rope(settings, rope)
+    return {
+        "layer": dataclasses.replace(layer, rope=rope),
+        "windows": _adapted_windows(settings, start),
+        "draft_vocab_size": size,
+    }
+
+
+def windows_of(layers: int, window: int | None, full: Collection[int]) -> tuple[int | None, ...]:
+    """`full` has the layers that have none."""
+    if full and max(full) >= layers:
+        raise UserError(f"--full-attention-indices names layer {max(full)}, and the last is {layers - 1}.")
+    return tuple(None if number in full else window or None for number in range(layers))
+
+
+def _adapted_windows(settings: HeadSettings, start: DrafterConfig) -> tuple[int | None, ...]:
+    """The window's size and the layers that have it each stay, unless a flag names others."""
+    own, full = max(window or 0 for window in start.windows), settings.full_attention_indices
+    size = own if settings.sliding_window is None else settings.sliding_window
+    if own and not full:
+        full = tuple(number for number, window in enumerate(start.windows) if not window)
+    return windows_of(start.num_layers, size, full)
 
 
 def _new_layer(settings: HeadSettings, target: TargetConfig) -> LayerConfig:

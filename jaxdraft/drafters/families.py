@@ -39,10 +39,31 @@ def new_drafter(
     if manifest:
         settings = with_own_defaults(settings, config_in_manifest(manifest))
     config = family.new_config(settings, target, boundaries, draft_vocab_size)
-    serving = family.serving(config, target, "", 1)
-    if not (manifest or serving.commands()) and is_tapped(target):
-        raise UserError(console.Lines("No engine would serve this drafter.", *serving.warnings()))
+    if not manifest:
+        _require_served(config, target)
     return config
+
+
+def drafter_from(
+    settings: HeadSettings, start: DrafterConfig, target: TargetConfig, source: str
+) -> DrafterConfig:
+    """For a run that begins as `start`. Refuses flags with which no engine would serve it any more."""
+    family = family_named(settings.speculator_type or start.family)
+    if not family.starts_from(start):
+        raise UserError(
+            f"--speculator-type is {settings.speculator_type}, but {source} is {start.family}, which cannot "
+            "go on as that. Leave the setting out."
+        )
+    config = family.config_from(settings, start, source)
+    if family_of(start).serving(start, target, "", 1).commands():
+        _require_served(config, target)
+    return config
+
+
+def _require_served(config: DrafterConfig, target: TargetConfig) -> None:
+    serving = family_of(config).serving(config, target, "", 1)
+    if not serving.commands() and is_tapped(target):
+        raise UserError(console.Lines("No engine would serve this drafter.", *serving.warnings()))
 
 
 def serving_of(

@@ -17,11 +17,13 @@ from jaxdraft.drafters.config import (
     EMBEDDING,
     LM_HEAD,
     Config,
+    DrafterConfig,
     DraftModel,
     HostWeights,
     cast_weights,
 )
 from jaxdraft.drafters.engines import Serving
+from jaxdraft.drafters.extension import extended
 from jaxdraft.drafters.hf import Adapter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.models.architecture import TargetConfig
@@ -46,8 +48,9 @@ class Family(ABC, Generic[Config]):
     ) -> Config: ...
 
     @abstractmethod
-    def check_pretrained(self, settings: HeadSettings, config: Config, source: str) -> None:
-        """Refuses settings that contradict the pretrained drafter."""
+    def config_from(self, settings: HeadSettings, start: DrafterConfig, source: str) -> Config:
+        """For a run that begins as `start`, which `starts_from` has allowed. Refuses settings that contradict
+        its tensors. `source` names it."""
 
     @abstractmethod
     def resolve_defaults(self, settings: Resolved, config: Config) -> Resolved:
@@ -65,6 +68,10 @@ class Family(ABC, Generic[Config]):
     def title(self) -> str:
         return self.config_type.title
 
+    def starts_from(self, start: DrafterConfig) -> bool:
+        """Whether that drafter can go on as one of this family."""
+        return start.family == self.config_type.family
+
     def new_weights(
         self, config: Config, head: TargetHead, draft_ids: np.ndarray, seed: int, init: Init
     ) -> HostWeights:
@@ -78,6 +85,25 @@ class Family(ABC, Generic[Config]):
         weights = jax.device_get(jax.jit(random)()) | copied
         if init == "guided":
             weights |= self.module_type.guided_weights(config, weights) | {"norm.scale": head.final_norm / 3}
+        return weights
+
+    def weights_from(
+        self,
+        config: Config,
+        start: Mapping[str, np.ndarray],
+        head: TargetHead,
+        draft_ids: np.ndarray,
+        seed: int,
+        train_lm_head: bool,
+    ) -> HostWeights:
+        """Those of the `start`, for these draft tokens. What it lacks begins as under `--init guided`."""
+        weights = dict(start)
+        if len(draft_ids) > len(start[DRAFT_IDS]):
+            weights = extended(
+                weights, self.module_type.token_columns(config), draft_ids, head, train_lm_head
+            )
+        if self.weight_shapes(config).keys() - weights.keys():
+            weights = self.new_weights(config, head, draft_ids, seed, "guided") | weights
         return weights
 
     def weight_shapes(self, config: Config) -> dict[str, tuple[int, ...]]:

@@ -111,8 +111,6 @@ class Adapter(ABC, Generic[Config]):
         for name in (name for name in names if names[name] in tensors):
             tensor, order = tensors[names[name]], -1 if _is_transposed(name) else 1
             check_weight(str(source), names[name], tensor, shapes[name][::order])
-            if not np.isfinite(tensor).all():
-                raise UserError(f"{source} holds NaN or infinity in {names[name]}. Use another checkpoint.")
             weights[name] = tensor.T if _is_transposed(name) else tensor
         return weights | {DRAFT_IDS: draft_ids}
 

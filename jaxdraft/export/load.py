@@ -15,6 +15,7 @@ from jaxdraft.drafters.families import family_in_config, family_of
 from jaxdraft.drafters.hf import drafter_json, require_recorded
 from jaxdraft.errors import UserError
 from jaxdraft.export import save
+from jaxdraft.export.headers import read_headers
 from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.models.architecture import TargetConfig, describe_target
 from jaxdraft.models.target import read_stored_head
@@ -42,15 +43,14 @@ def load_with_target(
     target_config = describe_target(str(target)) if target else _own_target(source, recorded, known_as)
     if recorded and not target:
         note_new_place(source, save.recorded_names(stored)[0], recorded)
-    adapter = family_in_config(stored).adapter
-    chosen = None if isinstance(boundaries, Unconfirmed) else boundaries
-    config = adapter.read_config(drafter_json(stored, f"{source}/{CONFIG}"), target_config, chosen)
-    require_recorded(boundaries or config.boundaries, [config.boundaries], f"{source}/{CONFIG}")
+    config = _read_config(source, stored, target_config, boundaries)
     if exported and STAMP in stored:
-        original = adapter.read_config(drafter_json(exported, str(source)), target_config, chosen)
-        _require_same(config, original, source)
+        _require_same(config, _read_config(source, exported, target_config, boundaries), source)
     warn_of_other_target(source, recorded, target_config.name, known_as)
-    weights = adapter.from_hf(config, stored, _stored_tensors(source), source)
+    tensors = _stored_tensors(source)
+    weights = family_of(config).adapter.from_hf(config, stored, tensors, source)
+    if bad := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
+        raise UserError(f"{source} holds NaN or infinity in {bad[0]}. Use another checkpoint.")
     for name in [] if STAMP in stored else own_weights(config, weights, target_config.name):
         console.warn(
             f"The {SHARED_WEIGHTS[name]} in {source} is not that of {target_config.name}. Either it is "
@@ -60,6 +60,21 @@ def load_with_target(
         head = read_stored_head(target_config.name)
         weights = {EMBEDDING: head.embedding, LM_HEAD: head.head[weights[DRAFT_IDS]].T} | weights
     return config, weights, target_config
+
+
+def load_outline(
+    source: str | Path, target: TargetConfig, boundaries: tuple[int, ...] | None, vocabulary: bool
+) -> tuple[DrafterConfig, HostWeights]:
+    """Checks a drafter by its config and its headers. Of its weights it gives at most the `vocabulary`."""
+    stored = hub.read_config(source)
+    config = _read_config(source, stored, target, boundaries)
+    if (tensors := read_headers(source, ("d2t", "t2d") if vocabulary else ())) is None:
+        console.note(f"No safetensors of {source} are at hand, so only its {CONFIG} is checked.")
+        return config, {}
+    if not vocabulary and "t2d" in tensors:  # A mask of zeros would mark no token.
+        tensors["t2d"] = np.arange(config.vocab_size) < config.draft_vocab_size
+    weights = family_of(config).adapter.from_hf(config, stored, tensors, source)
+    return config, {DRAFT_IDS: weights[DRAFT_IDS]} if vocabulary else {}
 
 
 def origin_of(source: str | Path) -> save.Origin:
@@ -89,6 +104,15 @@ def own_weights(config: DrafterConfig, weights: Mapping[str, Any], target: str) 
         return []  # A whole drafter can be converted with only its target's config at hand.
     theirs = {EMBEDDING: head.embedding, LM_HEAD: head.head.T}
     return [name for name in held if _differ(weights[name], theirs[name])]
+
+
+def _read_config(
+    source: str | Path, stored: dict[str, Any], target: TargetConfig, boundaries: tuple[int, ...] | None
+) -> DrafterConfig:
+    chosen, name = None if isinstance(boundaries, Unconfirmed) else boundaries, f"{source}/{CONFIG}"
+    config = family_in_config(stored).adapter.read_config(drafter_json(stored, name), target, chosen)
+    require_recorded(boundaries or config.boundaries, [config.boundaries], name)
+    return config
 
 
 def _own_target(source: str | Path, recorded: str | None, known_as: str) -> TargetConfig:

@@ -52,7 +52,7 @@ def check(settings: RunSettings | PlanSettings, spec: RunSpec) -> None:
     """All that the settings show. Making the `spec` has checked the drafter, and any pretrained one."""
     if settings.loss_fn:
         parse_loss(settings.loss_fn)
-    check_base(settings)
+    check_base(spec.settings)
     require_loggers(settings.logger)
     spec.config.require_exportable(settings.format)
     backend = backend_for(settings, spec.config.boundaries)

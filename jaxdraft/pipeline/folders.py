@@ -34,6 +34,7 @@ from jaxdraft.storage.store import STORE
 from jaxdraft.text import folder as origin
 from jaxdraft.text.corpus import Corpus
 from jaxdraft.text.folder import earlier_manifest
+from jaxdraft.train.start import with_output_layer
 
 PREPARED, FEATURES = "prepared", "features"
 _RESULTS = (DRAFTER, EVALUATION, REPORT)
@@ -189,7 +190,7 @@ def check_fixed_settings(settings: RecipeSettings, training: Path) -> None:
     manifest = RUN.read(training)
     recorded, config = manifest["settings"], config_in_manifest(manifest)
     # A run records its settings as its family resolves them.
-    plain = family_of(config).resolve_defaults(settings, config).plain()
+    plain = family_of(config).resolve_defaults(with_output_layer(settings, manifest), config).plain()
     names = [name for name in FIXED_SETTINGS if name in recorded]
     before, now = ({flag(name): each[name] for name in names} for each in (recorded, plain))
     if changes := files.differences(before, now):

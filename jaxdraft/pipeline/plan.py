@@ -34,13 +34,12 @@ from jaxdraft.train.memory import GIB
 from jaxdraft.train.spec import (
     RunPlan,
     RunSpec,
-    asked_boundaries,
     new_info,
-    open_pretrained,
     plan_run,
     specify_run,
 )
 from jaxdraft.train.speed import Pace, Workload
+from jaxdraft.train.start import asked_boundaries, open_pretrained
 
 # Each further token wakes further experts. These are Kimi-K2.6's published steps on eight RTX PRO 6000, in
 # milliseconds by their tokens. The last one continues the line of the two before it.

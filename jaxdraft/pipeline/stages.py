@@ -30,7 +30,8 @@ from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, kind_of, open_
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.store import STORE
 from jaxdraft.text.corpus import open_corpora
-from jaxdraft.train.spec import new_info, open_pretrained
+from jaxdraft.train.spec import new_info
+from jaxdraft.train.start import open_pretrained
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -116,15 +116,17 @@ class Checkpoint:
         notes = files.with_checksum(snapshot.position._asdict() | snapshot.notes | {"checksums": sums})
         return orbax.save_checkpointables_async(self._for_orbax, contents, custom_metadata=notes)
 
-    def read_weights(self) -> HostWeights:
+    def read_weights(self, only: Collection[str] | None = None) -> HostWeights:
         """Into host memory, whatever devices wrote them."""
         with self._reading(), _ignoring_late_reads():
-            stored = orbax.metadata(self._for_orbax, "weights").metadata
-            on_host = {
-                name: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for name, leaf in stored.items()
+            stored, recorded = orbax.metadata(self._for_orbax, "weights").metadata, self.notes["checksums"]
+            names = recorded["weights"] if only is None else only
+            on_host = dict.fromkeys(stored, orbax.PLACEHOLDER) | {
+                name: np.broadcast_to(np.zeros((), stored[name].dtype), stored[name].shape) for name in names
             }
-            weights: Any = orbax.load(self._for_orbax, on_host, checkpointable_name="weights")
-            _verify(weights, self.notes["checksums"]["weights"])
+            loaded: Any = orbax.load(self._for_orbax, on_host, checkpointable_name="weights")
+            weights = {name: loaded[name] for name in names}
+            _verify(weights, {name: recorded["weights"][name] for name in names})
         self._require_sound(weights)
         return weights
 
@@ -358,12 +360,12 @@ def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
-def read_trained(folder: Path, step: str = "last") -> Trained:
+def read_trained(folder: Path, step: str = "last", only: Collection[str] | None = None) -> Trained:
     folder = training_folder(folder)
     manifest = RUN.read(folder)
     try:
         checkpoint = find_checkpoint(folder, step)
-        weights, validation = checkpoint.read_weights(), checkpoint.validation()
+        weights, validation = checkpoint.read_weights(only), checkpoint.validation()
     except Unusable as error:
         raise UserError(f"{error} Choose another --step, or run its command again to repair it.") from error
     config, target = config_in_manifest(manifest), TargetConfig.from_stored(manifest["target"])

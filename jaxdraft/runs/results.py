@@ -79,9 +79,8 @@ class Score:
     @classmethod
     def read(cls, path: Path) -> Self:
         record = files.verified(files.read_json(path), path)
-        return cls(
-            **record | {"keys": np.array(record["keys"], np.uint64), "counts": np.array(record["counts"])}
-        )
+        record["keys"], record["counts"] = np.array(record["keys"], np.uint64), np.array(record["counts"])
+        return cls(**record)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from jaxdraft import console, files
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.errors import DamagedFile, UserError
 
-_MAX_HEADER_BYTES = 1 << 20
+MAX_HEADER_BYTES = 1 << 20
 _SMALLEST_MAP = 1 << 19  # Below this a plain read is quicker, and holds no file open.
 _NEAR_BYTES = 1 << 17  # Reading over a gap of this size costs about as much as starting a read.
 _MAP_OPTIONS: dict[str, Any] = {
@@ -32,13 +32,13 @@ _MAP_OPTIONS: dict[str, Any] = {
     "prot": mmap.PROT_READ,
     **({"trackfd": False} if sys.version_info >= (3, 13) else {}),
 }
-_DTYPES: dict[str, np.dtype] = {
+DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
     **{f"F{8 * size}": np.dtype(f"f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _BLOCK = 1 << 14
 _BYTES_AT_ONCE = 1 << 25
@@ -132,7 +132,7 @@ def open_tensors(path: Path, header: bytes | None = None) -> dict[str, StoredArr
         for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
-            dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+            dtype, shape, (start, stop) = DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
             if any(type(size) is not int or size < 0 for size in (*shape, start, stop)):
                 raise ValueError(name)
             if stop - start != math.prod(shape) * dtype.itemsize:
@@ -251,7 +251,7 @@ def read_bytes(path: Path, offset: int, count: int) -> memoryview:
 
 def _read_header(path: Path) -> bytes:
     size = int.from_bytes(read_bytes(path, 0, 8), "little")
-    if size > _MAX_HEADER_BYTES:
+    if size > MAX_HEADER_BYTES:
         raise DamagedFile(path, "it is not a safetensors file of features")
     return bytes(read_bytes(path, 8, size))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import tokenize
 from collections.abc import Iterable
 from functools import partial
@@ -17,7 +18,7 @@ from jaxdraft.storage.tensor_files import DiskCache, read_bytes
 
 DraftIds = Int[np.ndarray, "draft_vocab"]
 
-_SAMPLES_AT_ONCE = 64
+_SAMPLES_AT_ONCE, _SAMPLES_FOR_COVERAGE = 64, 512
 
 
 def count_draft_ids(
@@ -26,6 +27,7 @@ def count_draft_ids(
     vocab_size: int,
     draft_vocab_size: int,
     weights: Float[np.ndarray, "samples"] | None = None,
+    kept: DraftIds | None = None,
 ) -> DraftIds:
     """The ids that the numbered samples supervise most often. Ties, and unused slots, go to lower ids.
 
@@ -36,7 +38,22 @@ def count_draft_ids(
     counts = np.zeros(vocab_size)
     for weight in np.unique(times):
         counts += weight * _kept_count(samples, chosen[times == weight], vocab_size)
-    return _most_frequent(counts, draft_vocab_size)
+    return most_frequent(counts, draft_vocab_size, kept)
+
+
+def most_frequent(counts: np.ndarray, draft_vocab_size: int, kept: DraftIds | None = None) -> DraftIds:
+    """The `kept` ids come before all others."""
+    if kept is not None:
+        counts = np.where(np.isin(np.arange(len(counts)), kept), np.inf, counts)
+    return np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
+
+
+def coverage(samples: Dataset, numbers: np.ndarray, draft_ids: DraftIds, vocab_size: int) -> float:
+    """The share of the numbered samples' reply tokens that can be drafted. Of many, it reads only some."""
+    if len(draft_ids) == vocab_size:
+        return 1.0
+    counts, _ = _count(samples, numbers[:: math.ceil(len(numbers) / _SAMPLES_FOR_COVERAGE)], vocab_size)
+    return float(counts[draft_ids].sum() / max(counts.sum(), 1))
 
 
 def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:
@@ -55,9 +72,7 @@ def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None
         found.setdefault(len(ids), ids)
     if draft_vocab_size is not None:
         counts = folder / "token_freq.pt"
-        return (
-            _most_frequent(_read_counts(counts, vocab_size), draft_vocab_size) if counts.is_file() else None
-        )
+        return most_frequent(_read_counts(counts, vocab_size), draft_vocab_size) if counts.is_file() else None
     if len(found) > 1:
         raise UserError(
             f"{folder} has draft vocabularies of the sizes {sorted(found)}. Choose with --draft-vocab-size."
@@ -139,10 +154,6 @@ def _count(samples: Dataset, numbers: np.ndarray, vocab_size: int) -> tuple[Int[
         np.add.at(counts, token_ids[np.concatenate([sample.loss_mask for _, sample in batch])], 1)
         read += len(batch)
     return counts, read
-
-
-def _most_frequent(counts: np.ndarray, draft_vocab_size: int) -> DraftIds:
-    return np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
 
 
 def _masked_ids(t2d: np.ndarray, vocab_size: int, source: str) -> DraftIds:

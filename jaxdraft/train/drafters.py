@@ -13,9 +13,15 @@ from jaxdraft import files, hub
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, cast_weights
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
-from jaxdraft.export.load import load_with_target, note_new_place, origin_of, warn_of_other_target
+from jaxdraft.export.load import (
+    load_outline,
+    load_with_target,
+    note_new_place,
+    origin_of,
+    warn_of_other_target,
+)
 from jaxdraft.hub import CONFIG
-from jaxdraft.models.architecture import TargetConfig, as_it_is_now, describe_target
+from jaxdraft.models.architecture import TargetConfig, as_it_is_now, bundled_target, describe_target
 from jaxdraft.report.card import Measured
 from jaxdraft.runs.folder import training_folder
 
@@ -46,21 +52,39 @@ def open_drafter(
 ) -> OpenedDrafter:
     """`target` defaults to the one that the source records. `step` is last, best or a number."""
     folder = Path(source).expanduser()
-    if (folder / files.MANIFEST).is_file() and not (folder / CONFIG).is_file():
+    if _is_run(folder):
         return _open_run(folder, target, step, boundaries)
     if step != "last":
         raise UserError(f"{source} is not a training run, so it has no step {step}. Leave --step out.")
     return OpenedDrafter(*load_with_target(source, target, boundaries), None, *origin_of(source))
 
 
+def outline_drafter(
+    source: str | Path, target: str, boundaries: tuple[int, ...] | None, vocabulary: bool
+) -> OpenedDrafter:
+    """With no weights but the draft ids, if the `vocabulary` is wanted and can be read alone."""
+    if _is_run(folder := Path(source).expanduser()):
+        return _open_run(folder, target, "last", boundaries, [DRAFT_IDS])
+    described = bundled_target(target) or describe_target(target)
+    return OpenedDrafter(*load_outline(source, described, boundaries, vocabulary), described)
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / files.MANIFEST).is_file() and not (folder / CONFIG).is_file()
+
+
 def _open_run(
-    folder: Path, target: str | None, step: str, boundaries: tuple[int, ...] | None
+    folder: Path,
+    target: str | None,
+    step: str,
+    boundaries: tuple[int, ...] | None,
+    only: list[str] | None = None,
 ) -> OpenedDrafter:
     # Orbax is slow to import, and only runs need it.
     from jaxdraft.runs.checkpoint import read_trained
     from jaxdraft.runs.split import seen_as_text
 
-    trained, run = read_trained(folder, step), training_folder(folder)
+    trained, run = read_trained(folder, step, only), training_folder(folder)
     config, target_config = trained.config, as_it_is_now(trained.target, folder, trained.fingerprint)
     if target is None:
         if hub.same_weights("", target_config.name, trained.fingerprint) is False:

@@ -35,7 +35,7 @@ from jaxdraft.data.schedule import (
 )
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, HostWeights
-from jaxdraft.drafters.families import config_in_manifest, family_named, family_of, new_drafter
+from jaxdraft.drafters.families import family_named, family_of, new_drafter
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -43,7 +43,7 @@ from jaxdraft.models.target import TargetHead, head_shape
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.report.summary import Summary, shares_of
 from jaxdraft.runs import manifest
-from jaxdraft.runs.folder import RUN, training_folder
+from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.manifest import Manifest
 from jaxdraft.runs.split import choose_split
 from jaxdraft.sharding import compute_dtype
@@ -51,7 +51,14 @@ from jaxdraft.storage import vocabulary
 from jaxdraft.storage.inputs import OpenInputs, inputs_of, open_inputs
 from jaxdraft.train import memory
 from jaxdraft.train.bst import apply_rule, is_warm_start
-from jaxdraft.train.drafters import OpenedDrafter, open_drafter
+from jaxdraft.train.drafters import OpenedDrafter
+from jaxdraft.train.start import (
+    adapted,
+    asked_boundaries,
+    given_draft_ids,
+    open_pretrained,
+    with_output_layer,
+)
 from jaxdraft.train.step import Step
 
 _MIX, _BEGAN_WITH = "the mix", "began with"
@@ -88,7 +95,7 @@ class RunSpec(Generic[Recipe]):
         return Step(
             in_chunks(objective, settings, objective.anchors_in(unrolled, supervised), platform),
             settings.as_settings(OptimizerSettings),
-            settings.train_lm_head,
+            bool(settings.train_lm_head),
             mesh,
             dtype,
             settings.seed,
@@ -101,18 +108,27 @@ class RunSpec(Generic[Recipe]):
         return memory.compile_to_fit(step, row_length, self.info, free, self.settings.chunk_size is None)
 
     def first_weights(self, head: TargetHead) -> HostWeights:
-        if self.pretrained:
-            return dict(self.pretrained.weights)
-        config, settings = self.config, self.settings
-        return family_of(config).new_weights(config, head, self._vocabulary(), settings.seed, settings.init)
+        config, settings, family = self.config, self.settings, family_of(self.config)
+        if not self.pretrained:
+            return family.new_weights(config, head, self.vocabulary(), settings.seed, settings.init)
+        start, learning = self.pretrained.weights, bool(settings.train_lm_head)
+        return family.weights_from(config, start, head, self.vocabulary(), settings.seed, learning)
+
+    def vocabulary(self) -> np.ndarray:
+        if self.draft_ids is not None:
+            return self.draft_ids
+        kept = self.pretrained.weights[DRAFT_IDS] if self.pretrained else None
+        whole, size = self.config.vocab_size, self.config.draft_vocab_size
+        return np.arange(whole) if size == whole else self._commonest(kept)
 
     def _row_counts(self, supervised_share: float) -> tuple[np.ndarray, np.ndarray]:
         """Each row's unrolled and supervised tokens. Without data, a row is taken to be full."""
         full = np.array([self.settings.total_seq_len])
         return full, full * supervised_share
 
-    def _vocabulary(self) -> np.ndarray:
-        return np.arange(self.config.draft_vocab_size)
+    def _commonest(self, kept: np.ndarray | None) -> np.ndarray:
+        """Without data, any tokens will do."""
+        return vocabulary.most_frequent(np.zeros(self.config.vocab_size), self.config.draft_vocab_size, kept)
 
 
 @dataclass(frozen=True)
@@ -139,14 +155,10 @@ class RunPlan(RunSpec[Recipe]):
         rows = self.data_schedule.first_epoch
         return rows.anchors, rows.targets[:, 0]
 
-    def _vocabulary(self) -> np.ndarray:
+    def _commonest(self, kept: np.ndarray | None) -> np.ndarray:
         data, whole, size = self.data, self.config.vocab_size, self.config.draft_vocab_size
-        if size == whole:
-            return np.arange(whole)
-        if self.draft_ids is not None:
-            return self.draft_ids
         weights = data.weights[data.owners]
-        return vocabulary.count_draft_ids(data.samples, self.split.training, whole, size, weights)
+        return vocabulary.count_draft_ids(data.samples, self.split.training, whole, size, weights, kept)
 
 
 def specify_run(settings: Recipe, target: TargetConfig) -> RunSpec[Recipe]:
@@ -200,15 +212,14 @@ def _specify(
     info: FeatureInfo,
     paths: Sequence[Path],
 ) -> RunSpec[Recipe]:
-    recorded, family = _recorded(settings), family_named(settings.speculator_type)
-    boundaries = target.boundaries(info.boundaries)
-    if not pretrained and family.whole_vocabulary and not (settings.d2t_path or settings.t2d_path):
-        settings = dataclasses.replace(
-            settings, draft_vocab_size=settings.draft_vocab_size or target.vocab_size
-        )
-    draft_ids = _given_draft_ids(settings, target, pretrained, paths[0] if len(paths) == 1 else None)
-    size = (settings.draft_vocab_size or DEFAULT_DRAFT_VOCAB_SIZE) if draft_ids is None else len(draft_ids)
-    config = pretrained.config if pretrained else new_drafter(settings, target, boundaries, size, recorded)
+    recorded, boundaries = _recorded(settings), target.boundaries(info.boundaries)
+    if pretrained:
+        config, draft_ids = adapted(settings, pretrained, target)
+    else:
+        draft_ids, size = _new_vocabulary(settings, target, paths[0] if len(paths) == 1 else None)
+        config = new_drafter(settings, target, boundaries, size, recorded)
+    extends = pretrained is not None and config.draft_vocab_size > pretrained.config.draft_vocab_size
+    settings = with_output_layer(settings, recorded, extends)
     defaults: dict[str, Any] = _APPROXIMATIONS if recorded is None else recorded.get(_BEGAN_WITH, _EXACT)
     unset = {name: defaults[name] for name in _APPROXIMATIONS if getattr(settings, name) is None}
     settings = dataclasses.replace(family_of(config).resolve_defaults(settings, config), **unset)
@@ -222,10 +233,6 @@ def _specify(
 def _recorded(settings: TrainSettings | PlanSettings) -> Manifest | None:
     folder = settings.save_path
     return RUN.read(folder) if folder and RUN.holds(folder) else None
-
-
-def asked_boundaries(settings: RecipeSettings, pretrained: OpenedDrafter | None) -> tuple[int, ...] | None:
-    return pretrained.config.boundaries if pretrained else settings.target_layer_ids
 
 
 def new_info(target: TargetConfig, boundaries: tuple[int, ...] | None) -> FeatureInfo:
@@ -244,46 +251,18 @@ def drafter_kernel(settings: StepSettings, config: DrafterConfig, sample_length:
     return suited_to_length(kernel, sample_length)
 
 
-def open_pretrained(settings: RecipeSettings) -> OpenedDrafter | None:
-    source = settings.from_pretrained or settings.continue_from
-    if source is None:
-        return None
-    drafter = open_drafter(source, settings.target, boundaries=_pretrained_layer_ids(settings))
-    if settings.speculator_type not in (None, drafter.config.family):
-        raise UserError(
-            f"--speculator-type is {settings.speculator_type}, but {source} is {drafter.config.family}. "
-            "A pretrained drafter keeps its family: leave the setting out."
-        )
-    family_of(drafter.config).check_pretrained(settings, drafter.config, str(source))
-    return drafter
-
-
-def _pretrained_layer_ids(settings: RecipeSettings) -> tuple[int, ...] | None:
-    """A run that has begun has decided what a foreign drafter's layer ids mean."""
-    chosen, folder = settings.target_layer_ids, getattr(settings, "save_path", None)
-    if not folder or not RUN.holds(run := training_folder(folder)):
-        return chosen
-    own = config_in_manifest(RUN.read(run)).boundaries
-    return own if chosen in (None, own) else chosen
-
-
-def _given_draft_ids(
-    settings: RecipeSettings, target: TargetConfig, pretrained: OpenedDrafter | None, data: Path | None
-) -> np.ndarray | None:
-    """A pretrained drafter's own map, or the given one, or a dump's. None leaves it to a count."""
-    size = settings.draft_vocab_size and min(settings.draft_vocab_size, target.vocab_size)
-    given = None
-    if path := settings.d2t_path or settings.t2d_path:
-        given = vocabulary.read_draft_ids(settings.d2t_path, settings.t2d_path, target.vocab_size)
-        if size not in (None, len(given)):
-            raise UserError(f"{path} has {len(given):,} draft tokens, and --draft-vocab-size is {size:,}.")
-    if pretrained:
-        if given is not None and not np.array_equal(given, pretrained.weights[DRAFT_IDS]):
-            raise UserError(f"{path} is not the vocabulary of the pretrained drafter. Leave it out.")
-        return pretrained.weights[DRAFT_IDS]
-    if given is None and data:
-        return vocabulary.stored_draft_ids(data, target.vocab_size, size)
-    return given
+def _new_vocabulary(
+    settings: RecipeSettings, target: TargetConfig, data: Path | None
+) -> tuple[np.ndarray | None, int]:
+    """The given draft ids, or a dump's, or None to leave them to a count; and how many there are."""
+    whole = target.vocab_size
+    size = settings.draft_vocab_size or (
+        whole if family_named(settings.speculator_type).whole_vocabulary else None
+    )
+    ids = given_draft_ids(settings, target)
+    if ids is None and data:
+        ids = vocabulary.stored_draft_ids(data, whole, size)
+    return ids, (size or DEFAULT_DRAFT_VOCAB_SIZE) if ids is None else len(ids)
 
 
 def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: FeatureDataset) -> Manifest:

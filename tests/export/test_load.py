@@ -15,7 +15,7 @@ from jaxdraft.drafters.eagle3.model import Drafter
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter
 from jaxdraft.models.hf_config import ConfigJson
-from jaxdraft.train.spec import open_pretrained
+from jaxdraft.train.start import open_pretrained
 from tests.support.heads import KIMI, TARGET, head, read_files, write_files
 from tests.support.paths import DATA, PARITY
 

@@ -13,7 +13,7 @@ from jaxdraft.drafters.blocks.hf import BlockAdapter
 from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DFlashConfig, DSparkConfig
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
-from jaxdraft.drafters.config import new_shape, require_same_shape
+from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape, windows_of
 from jaxdraft.drafters.engines import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, VLLM, Fault, Serving
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
@@ -23,6 +23,7 @@ from jaxdraft.ops.losses import parse_loss
 
 _LAYERS, _WINDOW, _MARKOV_RANK = 5, 2048, 256
 _EAGLE3_ONLY = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
+_SLOTS = ("block_size", "mask_token_id", "sample_from_anchor")
 _DEFAULTS = {"max_anchors": 512, "dflash_decay_gamma": 4.0, "dpace_alpha": 0.5, "confidence_head_alpha": 1.0}
 
 # SGLang taps a target for these families by other code than for EAGLE-3. It has none for these.
@@ -39,7 +40,8 @@ class BlockFamily(Family[BlockConfig]):
         self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
     ) -> BlockConfig:
         _refuse_other_shapes(settings)
-        dspark, windows = self.config_type is DSparkConfig, _windows(settings)
+        dspark, window = self.config_type is DSparkConfig, _or_else(settings.sliding_window, _WINDOW)
+        windows = windows_of(settings.num_layers or _LAYERS, window, settings.full_attention_indices)
         rank = dspark * _or_else(settings.markov_rank, _MARKOV_RANK)
         confidence = dspark and settings.enable_confidence_head is not False
         if not dspark and (settings.markov_rank or settings.enable_confidence_head):
@@ -56,7 +58,7 @@ class BlockFamily(Family[BlockConfig]):
             block_size=settings.block_size or self.config_type.default_block_size,
             mask_token_id=_or_else(settings.mask_token_id, target.vocab_size - 1),
             sample_from_anchor=bool(_or_else(settings.sample_from_anchor, dspark)),
-            causal=tuple(bool(window) and not settings.sliding_window_non_causal for window in windows),
+            causal=_causal(settings, windows),
             markov_rank=rank,
             confidence_head=confidence,
             confidence_with_markov=with_markov,
@@ -64,24 +66,24 @@ class BlockFamily(Family[BlockConfig]):
         config.require_usable("These settings give a drafter that")
         return config
 
-    def check_pretrained(self, settings: HeadSettings, config: BlockConfig, source: str) -> None:
+    def config_from(self, settings: HeadSettings, start: DrafterConfig, source: str) -> BlockConfig:
+        assert isinstance(start, BlockConfig)
         _refuse_other_shapes(settings)
-        sliding = [causal for causal, window in zip(config.causal, config.windows, strict=True) if window]
-        facts: dict[str, object] = {
-            "sliding_window": config.reach,
-            "block_size": config.block_size,
-            "mask_token_id": config.mask_token_id,
-            "sample_from_anchor": config.sample_from_anchor,
-            "markov_rank": config.markov_rank,
-            "enable_confidence_head": config.confidence_head,
+        heads: dict[str, object] = {
+            "markov_rank": start.markov_rank,
+            "enable_confidence_head": start.confidence_head,
         }
-        if sliding:
-            facts["sliding_window_non_causal"] = not all(sliding)
-        if config.confidence_head:
-            facts["confidence_head_with_markov"] = config.confidence_with_markov
-        if settings.full_attention_indices:
-            facts["full_attention_indices"] = tuple(n for n, size in enumerate(config.windows) if not size)
-        require_same_shape(settings, config, facts, source)
+        if start.confidence_head:
+            heads["confidence_head_with_markov"] = start.confidence_with_markov
+        fields = vars(start) | adapted_shape(settings, start, heads, source)
+        fields |= {name: value for name in _SLOTS if (value := getattr(settings, name)) is not None}
+        # A config.json can say that all layers are alike, or that those with a window are causal.
+        reversed_by_flag = any(fields["windows"]) and settings.sliding_window_non_causal == start.causal[0]
+        if len(set(start.causal)) > 1 or reversed_by_flag:
+            fields["causal"] = _causal(settings, fields["windows"])
+        config = self.config_type(**fields)
+        config.require_usable(f"With these settings, {source}")
+        return config
 
     def resolve_defaults(self, settings: Resolved, config: BlockConfig) -> Resolved:
         """A block's draft tokens stand for the unroll's steps, in cutting rows and in counting targets."""
@@ -102,7 +104,7 @@ class BlockFamily(Family[BlockConfig]):
         if getattr(settings, "train_lm_head", False) and config.draft_vocab_size == config.vocab_size:
             console.warn(
                 "SGLang and speculators would silently replace the output layer that --train-lm-head trains "
-                "with the target's. Serve this drafter with vLLM, or leave the flag out."
+                "with the target's. Serve this drafter with vLLM, or give --no-train-lm-head."
             )
         unroll = {"ttt_steps": config.draft_tokens, "ttt_step_loss_decay": 1, "ttt_keep": 1}
         for name, default in (unroll | {"ttt_steps": DEFAULT_TTT_STEPS}).items():
@@ -152,12 +154,8 @@ DFLASH, DSPARK = (
 )
 
 
-def _windows(settings: HeadSettings) -> tuple[int | None, ...]:
-    layers, full = settings.num_layers or _LAYERS, settings.full_attention_indices
-    if full and max(full) >= layers:
-        raise UserError(f"--full-attention-indices names layer {max(full)}, and the last is {layers - 1}.")
-    window = _or_else(settings.sliding_window, _WINDOW) or None
-    return tuple(None if number in full else window for number in range(layers))
+def _causal(settings: HeadSettings, windows: tuple[int | None, ...]) -> tuple[bool, ...]:
+    return tuple(bool(window) and not settings.sliding_window_non_causal for window in windows)
 
 
 def _refuse_other_shapes(settings: HeadSettings) -> None:

@@ -129,6 +129,10 @@ class BlockDrafter(DraftModel):
         silent = {MARKOV_KERNEL: np.zeros_like(random[MARKOV_KERNEL])} if config.markov_rank else {}
         return super().guided_weights(config, random) | silent
 
+    @classmethod
+    def token_columns(cls, config: BlockConfig) -> tuple[str, ...]:
+        return super().token_columns(config) + (MARKOV_KERNEL,) * bool(config.markov_rank)
+
     def __call__(
         self, token_ids: Int[Array, "tokens"], aux_states: Float[Array, "tokens boundaries target"]
     ) -> Float[Array, "drafted tokens draft_vocab"]:

@@ -8,9 +8,9 @@ from jaxdraft import console
 from jaxdraft.config.drafter import BLOCK_SETTINGS, HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.config import new_shape, require_same_shape
+from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape
 from jaxdraft.drafters.eagle3.hf import Eagle3Adapter, sglang_boundaries, sglang_ids
-from jaxdraft.drafters.eagle3.model import Drafter, Eagle3Config
+from jaxdraft.drafters.eagle3.model import NORM_FLAGS, Drafter, Eagle3Config
 from jaxdraft.drafters.eagle3.proposer import Eagle3Proposer
 from jaxdraft.drafters.eagle3.unroll import Unroll
 from jaxdraft.drafters.engines import SGLANG, SPECULATORS, VLLM, Fault, Serving, yarn_mismatch
@@ -39,10 +39,12 @@ class Eagle3Family(Family[Eagle3Config]):
             norm_output=settings.norm_output is not False,
         )
 
-    def check_pretrained(self, settings: HeadSettings, config: Eagle3Config, source: str) -> None:
-        given = dataclasses.replace(settings, sliding_window=_window(settings, config.num_layers))
-        facts = config.norm_flags | {"sliding_window": config.windows[0] or 0}
-        require_same_shape(given, config, facts, source)
+    def config_from(self, settings: HeadSettings, start: DrafterConfig, source: str) -> Eagle3Config:
+        assert isinstance(start, Eagle3Config)
+        given = dataclasses.replace(settings, sliding_window=_window(settings, start.num_layers))
+        shaping = {name: start.norm_flags[name] for name in ("norm_before_fc", "fc_norm")}
+        norms = {name: value for name in NORM_FLAGS if (value := getattr(settings, name)) is not None}
+        return dataclasses.replace(start, **adapted_shape(given, start, shaping, source), **norms)
 
     def resolve_defaults(self, settings: Resolved, config: Eagle3Config) -> Resolved:
         unused = [name for name in BLOCK_SETTINGS if getattr(settings, name, None) is not None]
