@@ -24,6 +24,7 @@ from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.drafters.engines import OWN_WEIGHTS, STAMP, STAMP_VERSION, ExportFormat
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import DamagedFile, UserError
+from jaxdraft.export.names import public_name
 from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.models.architecture import TargetConfig
 
@@ -135,18 +136,6 @@ def earlier_export(folder: Path) -> dict[str, str]:
     if checksums is None:
         files.require_empty(folder)
     return checksums or {}
-
-
-def public_name(model: str, export: Path | None = None) -> str:
-    """A hub name, or a folder's own name; with its parent's, if that is how `export` will find it."""
-    path = Path(model)
-    if not path.is_absolute():
-        return model
-    if path.parent.name == "snapshots" and path.parents[1].name.startswith("models--"):  # The hub's cache.
-        return path.parents[1].name.removeprefix("models--").replace("--", "/")
-    above = export.resolve().parents[:-1] if export else ()
-    needs_parent = path.parent not in above and path.parent.parent in above
-    return f"./{path.parent.name}/{path.name}" if needs_parent else f"./{path.name}"
 
 
 def recorded_names(stored: dict[str, Any]) -> list[str]:

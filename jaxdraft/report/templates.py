@@ -8,7 +8,7 @@ import jinja2
 
 from jaxdraft import console
 from jaxdraft.credentials import redact
-from jaxdraft.export.save import public_name
+from jaxdraft.export.names import public_name
 
 _FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
 
