@@ -96,7 +96,7 @@ def write_report(config: Config = None, **settings: Any) -> Path:
 
 
 def load_drafter(
-    path: str | Path, target: str | Path | None = None, *, step: int | str = "last"
+    path: str | Path, target: str | Path | None = None, *, step: int | str = "auto"
 ) -> "nnx.Module":
     """The Flax module of a run, an export or a published drafter. `target` defaults to the recorded one."""
     from jaxdraft.train.drafters import open_drafter

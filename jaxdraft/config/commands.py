@@ -22,7 +22,10 @@ from jaxdraft.errors import UserError
 
 DRAFT_TOKEN_COST = 0.1
 _DTYPE_HELP = "The type of the exported weights."
-_STEP_HELP = "Which checkpoint of a run: last, best or a step's number."
+_STEP_HELP = (
+    "Which checkpoint of a run: last, best or a step's number. auto is the last, or the best if held-out "
+    "samples show that the last is worse."
+)
 
 Storage = Literal["bfloat16", "float32", "int8", "int4"]
 Part = Literal[
@@ -136,7 +139,7 @@ class ExportSettings(FormatSettings):
         help="A training run's folder, or a drafter to convert: a folder or a hub name."
     )
     save_path: Path = setting(help="The folder for the exported drafter.")
-    step: str = setting("last", help=_STEP_HELP)
+    step: str = setting("auto", help=_STEP_HELP)
     # Only this command has the alias: in the others, --dtype is the type to compute in.
     export_dtype: Literal["bfloat16", "float16", "float32"] = setting(
         "bfloat16", help=_DTYPE_HELP, aliases=("dtype",)
@@ -195,7 +198,7 @@ class EvalSettings(
     drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
     prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
     data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
-    step: str = setting("last", help=_STEP_HELP)
+    step: str = setting("auto", help=_STEP_HELP)
     max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)
     draft_cost: float = setting(
         DRAFT_TOKEN_COST,
@@ -210,7 +213,7 @@ class EvalSettings(
     baseline: str | None = setting(
         None, help="A second drafter, to compare --drafter with on the same input."
     )
-    baseline_step: str = setting("last", help="As --step, for the baseline.")
+    baseline_step: str = setting("auto", help="As --step, for the baseline.")
     baseline_num_draft_tokens: int | None = setting(
         None, help="As --num-draft-tokens, which is its default, for the baseline.", minimum=1
     )

@@ -272,6 +272,13 @@ class ScheduleSettings(OptimizerSettings, RowSettings, title="Batches and length
     train_data_ratio: float = setting(
         0.9, help="The share of samples to train on. The rest is for validation.", minimum=0.001, maximum=1
     )
+    data_share: float | None = setting(
+        None,
+        help="Train on only this share of the training samples. A smaller share is part of a larger one, and "
+        "has the same held-out samples and vocabulary. Default: 1.",
+        minimum=1e-6,
+        maximum=1,
+    )
     max_validation_tokens: int | None = setting(
         None,
         help="The most tokens to hold out for validation; the samples beyond are trained on. "

@@ -24,7 +24,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.optim.schedule import Budget, default_peak, schedule
 
 # Keeps the random streams of the split and of the epochs apart.
-_SPLIT, _EPOCH, _DRAW = 0, 1, 2
+_SPLIT, _EPOCH, _DRAW, _SHARE = 0, 1, 2, 3
 
 
 class Position(NamedTuple):
@@ -65,6 +65,13 @@ class Split(NamedTuple):
         held_out = np.isin(usable, samples)
         return cls(usable[~held_out], usable[held_out])
 
+    def with_share(self, share: float, owners: Int[np.ndarray, "samples"], seed: int) -> "Split":
+        """Of each input's training samples, the first in an order that does not depend on the share."""
+        order = seeded(seed, _SHARE).permutation(self.training)
+        inputs = (order[owners[order] == owner] for owner in np.unique(owners[order]))
+        parts = [own[: max(round(share * len(own)), 1)] for own in inputs]
+        return self._replace(training=np.sort(np.concatenate(parts)))
+
 
 class Repeats(NamedTuple):
     """How often an epoch has the samples of each input."""
@@ -99,6 +106,13 @@ class DataSchedule:
     @property
     def last_step(self) -> int:
         return self.start.step + len(self.step_ends)
+
+    @property
+    def end(self) -> Position:
+        return Position(self.last_step, int(self.step_ends[-1])) if len(self.step_ends) else self.start
+
+    def tokens_before(self, position: Position) -> int:
+        return int(self.rows.tokens[: position.row].sum())
 
     @property
     def first_epoch(self) -> RowPlan:

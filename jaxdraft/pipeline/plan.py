@@ -24,7 +24,7 @@ from jaxdraft.drafters.engines import Host
 from jaxdraft.models.architecture import bundled_target
 from jaxdraft.models.target import head_shape, read_target_config
 from jaxdraft.pipeline.check import check
-from jaxdraft.pipeline.sizes import Footprint, Sizes, trained_tokens
+from jaxdraft.pipeline.sizes import Footprint, Sizes
 from jaxdraft.pipeline.stages import readable
 from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, open_inputs
@@ -59,7 +59,7 @@ def plan(settings: PlanSettings) -> Result:
         data, rates = _data(run, sizes), TargetRates.of(run)
         step = _step(run)
         needs = (step.figures[key] for key in ("tokens_per_second", "checkpoint_bytes", "fits"))
-        return _joined(data, step, Forecast(run, sizes, rates, *needs).result())
+        return _joined(data, _coverage(run), step, Forecast(run, sizes, rates, *needs).result())
     return _step(run)
 
 
@@ -107,6 +107,14 @@ def _data(run: RunPlan[PlanSettings], sizes: Sizes) -> Result:
     disk = sizes.whole.bytes + sizes.unshared(np.flatnonzero(stored))
     text = f"{run.summary.text()}\nAs {sizes.storage}, a store takes {console.format_bytes(disk)}."
     return Result(asdict(run.summary) | {"disk_bytes": disk}, text)
+
+
+def _coverage(run: RunPlan[PlanSettings]) -> Result:
+    """Made-up samples have no tokens, and a starting drafter without safetensors no vocabulary to read."""
+    if not run.data.samples.has_tokens or (run.pretrained and not run.pretrained.weights):
+        return Result({"vocabulary_coverage": None}, "")
+    coverage = run.coverage(run.vocabulary())
+    return Result({"vocabulary_coverage": coverage.share}, coverage.text())
 
 
 def _step(run: RunSpec[PlanSettings]) -> Result:
@@ -350,11 +358,12 @@ class Forecast:
         if rates.extraction and not (rates.generation and one_pass and footprint.limit_gib is None):
             stages["extracting"] = self._stored(rates.extraction.stage(footprint.extracted_tokens))
         step = Rate(self.tokens_per_second, "estimated from the compiled step")
-        stages["training"] = step.stage(trained_tokens(data_schedule))
+        stages["training"] = step.stage(data_schedule.tokens_before(data_schedule.end))
         between = settings.steps_between_saves(data_schedule.steps_per_epoch)
+        validations = math.ceil(data_schedule.last_step / between) + bool(run.pretrained)
         if held_out := int(run.data.samples.index.lengths[run.split.validation].sum()):
             rate = Rate(self.tokens_per_second / _VALIDATION_COST, "a guess")
-            stages["validating"] = rate.stage(math.ceil(data_schedule.last_step / between) * held_out)
+            stages["validating"] = rate.stage(validations * held_out)
         rotations = footprint.rotations or 1
         servers = ("generating" in stages) + rotations * ("extracting" in stages)
         return stages | {"starting": self._starting(1 if settings.online and servers else servers, rotations)}

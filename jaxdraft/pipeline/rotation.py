@@ -37,12 +37,12 @@ from jaxdraft.storage.inputs import OpenInputs
 from jaxdraft.storage.store import STORE, Store, as_stored
 from jaxdraft.train.memory import GIB
 from jaxdraft.train.spec import plan_run, require_same_run
-from jaxdraft.train.trainer import train
+from jaxdraft.train.trainer import train_on
 
 _FORMAT = files.Format("set of turns", 2)
 _STORE_NAMES = _HELD_OUT, _ROTATION = "held-out", "turn"
 # With the data and the devices, these decide which samples the first steps have.
-_ROW_SETTINGS = (*FIXED_SETTINGS, "rows_per_step", "tokens_per_step", "data_weights")
+_ROW_SETTINGS = (*FIXED_SETTINGS, "rows_per_step", "tokens_per_step", "data_weights", "data_share")
 
 
 def check_rotation(staging: Staging) -> None:
@@ -128,7 +128,7 @@ class _Rotations:
         if not at_hand or self.staging.settings.stop_after == "extract":
             return _Progress(False, False)
         features = self.cache.features()
-        train(self.training, self.greedy, replace(self.data, features=features, info=features.info))
+        train_on(self.training, self.greedy, replace(self.data, features=features, info=features.info))
         left, _ = self._plan(trained=True)
         return _Progress(resume_position(self.training) != start, not left)
 

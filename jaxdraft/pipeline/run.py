@@ -1,12 +1,14 @@
 """`jaxdraft run`: every stage in order. Each skips the work that it finds done."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from jaxdraft import console, files, timing
 from jaxdraft.backends.process import stop_leftover
 from jaxdraft.config.commands import EvalSettings, ExportSettings, RunSettings
 from jaxdraft.devices.hosts import claim_most_of_each_gpu
+from jaxdraft.drafters.families import config_in_manifest
 from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
@@ -17,8 +19,11 @@ from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data
 from jaxdraft.pipeline.stages import extract_inputs, prepare_inputs, stage_inputs
 from jaxdraft.report.card import Measured
 from jaxdraft.report.page import write_report
-from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, TRAINING
-from jaxdraft.train.trainer import train
+from jaxdraft.runs.checkpoint import best_of, checkpoints_of
+from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, RUN, TRAINING
+from jaxdraft.runs.results import Facts, against_start
+from jaxdraft.train.scoring import conclusion
+from jaxdraft.train.trainer import train_on
 
 
 @timing.job()
@@ -49,13 +54,13 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
             if settings.stop_after in ("prepare", "extract"):
                 return staging.paths(stored)[0] if len(staging.inputs) == 1 else folder
             data = staging.numbered(stored) if stored else staging.opened(stored)
-            train(continue_run(staging.training(stored), data), greedy, data)
+            train_on(continue_run(staging.training(stored), data), greedy, data)
+        if said := conclusion(folder / TRAINING):
+            show(said)
         if settings.stop_after == "train":
             return folder / TRAINING
 
-        exporting = settings.as_settings(
-            ExportSettings, checkpoint=folder / TRAINING, save_path=folder / DRAFTER
-        )
+        exporting = _best_export(settings, show)
         (folder / EVALUATION).unlink(missing_ok=True)
         with timing.stage("exporting", announce=True):
             export(exporting)
@@ -74,6 +79,22 @@ def _claim(folder: Path) -> None:
             raise
         console.warn(f"{error} It is written again.")
         PIPELINE.write(folder, {})
+
+
+def _best_export(settings: RunSettings, show: Callable[[str], None]) -> ExportSettings:
+    """The best checkpoint, unless flags changed the starting drafter and even that is worse than it was."""
+    run = settings.save_path / TRAINING
+    exporting = settings.as_settings(ExportSettings, checkpoint=run, save_path=settings.save_path / DRAFTER)
+    if not (best := best_of(checkpoints := checkpoints_of(run))):
+        return exporting
+    verdict, facts, chosen = against_start(run, best.step), Facts.of(run), best.step
+    if verdict and facts and facts.start and verdict.word == "worse":
+        show(f"Every checkpoint is worse than {facts.start}, so the export is that drafter as it was.")
+        boundaries = config_in_manifest(RUN.read(run)).boundaries
+        return replace(exporting, checkpoint=facts.start, target_layer_ids=boundaries)
+    if best != checkpoints[-1]:
+        show(f"The export is {f'step {chosen:,}' if chosen else 'the start'}, which validated best.")
+    return replace(exporting, step="best")
 
 
 @timing.stage("evaluating", announce=True)

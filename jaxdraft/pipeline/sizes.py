@@ -151,7 +151,10 @@ class Footprint:
         settings, lengths, data_schedule = run.settings, run.data.samples.index.lengths, run.data_schedule
         store, tokens = sizes.whole.bytes, sizes.whole.tokens
         if settings.online:
-            store, tokens = 0, trained_tokens(data_schedule) + int(lengths[run.split.validation].sum())
+            store, tokens = (
+                0,
+                data_schedule.tokens_before(data_schedule.end) + int(lengths[run.split.validation].sum()),
+            )
         prepared = _PREPARED_TOKEN_BYTES * int(lengths.sum()) if settings.samples else 0
         checkpoints = (settings.keep_checkpoints + _FURTHER_CHECKPOINTS) * checkpoint_bytes
         others, disk = prepared + checkpoints, (settings.disk_gib or math.inf) * GIB
@@ -178,10 +181,6 @@ def samples_by_step(data_schedule: DataSchedule) -> list[Numbers]:
     used = rows.segments.sample[rows.order]
     bounds = rows.bounds[[data_schedule.start.row, *data_schedule.step_ends]]
     return [np.unique(used[first:end]) for first, end in itertools.pairwise(bounds)]
-
-
-def trained_tokens(data_schedule: DataSchedule) -> int:
-    return int(data_schedule.rows.tokens[: data_schedule.step_ends[-1]].sum())
 
 
 def _rounded_down(value: float) -> float:

@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.config.training import RowSettings
-from jaxdraft.data.dataset import SampleIndex
+from jaxdraft.data.dataset import Dataset, SampleIndex
 from jaxdraft.data.schedule import DataSchedule, Split, usable_samples
 from jaxdraft.storage.inputs import OpenInputs
+from jaxdraft.storage.vocabulary import coverage
 
-_LOW_FILL = 0.9
+_LOW_FILL, _LOW_COVERAGE = 0.9, 0.97
 _IDLE_DEVICES = 0.15
 
 
@@ -45,6 +46,28 @@ def shares_of(data: OpenInputs, split: Split, data_schedule: DataSchedule) -> tu
         Share(each.name, each.weight, trained[n], held[n], int(tokens[n]), float(tokens[n] / tokens.sum()))
         for n, each in enumerate(data.inputs)
     )
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The share of reply tokens that are in the draft vocabulary."""
+
+    size: int
+    share: float
+    held_out: float | None  # A vocabulary that was counted on the training samples suits those best.
+
+    @classmethod
+    def of(cls, samples: Dataset, split: Split, draft_ids: np.ndarray, vocab_size: int) -> "Coverage":
+        if len(draft_ids) == vocab_size:
+            return cls(vocab_size, 1.0, None)
+        held_out = coverage(samples, split.validation, draft_ids) if len(split.validation) else None
+        return cls(len(draft_ids), coverage(samples, np.sort(np.concatenate(split)), draft_ids), held_out)
+
+    def text(self) -> str:
+        held_out = "" if self.held_out is None else f" ({self.held_out:.1%} in the held-out samples)"
+        text = f"The draft vocabulary of {self.size:,} covers {self.share:.1%} of the reply tokens{held_out}."
+        advice = " The others are never drafted; a larger --draft-vocab-size adds them."
+        return text + advice if self.share < _LOW_COVERAGE else text
 
 
 @dataclass(frozen=True)

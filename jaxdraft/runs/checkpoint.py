@@ -36,6 +36,7 @@ from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.layers import Weights
 from jaxdraft.runs.folder import CHECKPOINTS, RUN, training_folder
+from jaxdraft.runs.results import last_unless_worse, read_scores
 from jaxdraft.sharding import barrier
 
 _METADATA, _VALIDATION, _FILE_CHECKSUMS = "_CHECKPOINT_METADATA", "validation.json", "checksums.json"
@@ -272,13 +273,14 @@ class Checkpointer:
     def _disown(self, diverged: Diverged) -> UserError:
         with suppress(UserError):
             self.wait()
-        checkpoints = checkpoints_of(self._run)
-        self._set_aside((each for each in checkpoints if each.step >= diverged.since), "diverged")
-        sound = [each.step for each in checkpoints if each.step < diverged.since]
-        resumes = f"resumes after step {sound[-1]:,}" if sound else "starts again"
+        checkpoints, since = checkpoints_of(self._run), max(diverged.since, 1)
+        self._set_aside((each for each in checkpoints if each.step >= since), "diverged")
+        sound = max((each.step for each in checkpoints if each.step < since), default=None)
+        state = "is worse than the start, and " if sound == 0 else ""
+        resumes = f"resumes after step {sound:,}" if sound else "starts again"
         return UserError(
-            f"Training has diverged: {diverged}. That state is not kept. With a lower --lr, the same command "
-            f"{resumes}."
+            f"Training has diverged: {diverged}. That state {state}is not kept. With a lower --lr, the same "
+            f"command {resumes}."
         )
 
     def _set_aside(self, checkpoints: Iterable[Checkpoint], reason: str) -> None:
@@ -309,9 +311,11 @@ class Checkpointer:
                 scored.append(checkpoint)
             except Unusable as error:
                 console.warn(f"{error} It may be the best, so it is kept.")
-        best = _best(scored)
-        for checkpoint in checkpoints[: -self._keep]:
-            if checkpoint in scored and checkpoint != best:
+        best = best_of(scored)
+        # A fine-tune's start is kept only while no trained step is better.
+        latest = [each for each in checkpoints if each.step][-self._keep :] or checkpoints
+        for checkpoint in scored:
+            if checkpoint not in (*latest, best):
                 # Renamed first, so that a crash cannot leave half a checkpoint under a step's name.
                 checkpoint.path.rename(checkpoint.path.with_suffix(".removed"))
         for path in (self._run / CHECKPOINTS).glob("*"):
@@ -337,11 +341,13 @@ def checkpoints_of(run: Path) -> list[Checkpoint]:
 
 
 def find_checkpoint(run: Path, step: str, flag: str = "--step") -> Checkpoint:
-    """`step` is last, best or a number."""
+    """`step` is auto, last, best or a number."""
     if not (checkpoints := checkpoints_of(run)):
         raise UserError(f"{run} has no checkpoint yet.")
     named = {str(checkpoint.step): checkpoint for checkpoint in checkpoints}
-    if step == "best" and (best := _best(checkpoints)):
+    if step == "auto":
+        return _last_unless_worse(run, checkpoints)
+    if step == "best" and (best := best_of(checkpoints)):
         return best
     if step == "best":
         raise UserError(f"{run} was trained without validation, so no step is best. Use {flag} last.")
@@ -351,7 +357,17 @@ def find_checkpoint(run: Path, step: str, flag: str = "--step") -> Checkpoint:
     return named.get(step, checkpoints[-1])
 
 
-def _best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+def _last_unless_worse(run: Path, checkpoints: list[Checkpoint]) -> Checkpoint:
+    scores, last = read_scores(run), checkpoints[-1]
+    kept = {each.step: each for each in checkpoints if each.step in scores}
+    chosen = last_unless_worse([scores[step] for step in kept])
+    if not chosen or last.step not in kept or chosen.step == last.step:
+        return last
+    console.note(f"Taking step {chosen.step:,} of {run}, since its last is worse on the held-out samples.")
+    return kept[chosen.step]
+
+
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     scores = {
         checkpoint: (validation.get("acceptance_length", 0), -validation["loss"])
         for checkpoint in reversed(checkpoints)

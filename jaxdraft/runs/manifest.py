@@ -160,7 +160,7 @@ def last_step_to_keep(settings: TrainSettings) -> float:
             if _trained_with(folder, checkpoint) == recipe_of(settings):
                 return math.inf
             break
-    return 0 if wanted == "0" else find_checkpoint(folder, wanted, "--resume-from-step").step
+    return -1 if wanted == "0" else find_checkpoint(folder, wanted, "--resume-from-step").step
 
 
 def resume_position(settings: TrainSettings) -> Position:

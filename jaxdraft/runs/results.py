@@ -1,7 +1,7 @@
 """What a run was given, what each validation found in each held-out sample, and how that compares."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -14,6 +14,7 @@ from jaxdraft.errors import DamagedFile
 from jaxdraft.runs.folder import RUN, SCORES
 
 FACTS = "facts"  # their key in the manifest
+_ORIGINAL = "start"
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,19 @@ class Score:
 
     step: int
     trained_tokens: int  # up to this step
+    loss: float
     keys: UInt64[np.ndarray, "samples"]  # of the samples' content, so the same in any run
     counts: Int[np.ndarray, "samples lengths"]  # a sample's drafts of which 0, 1... tokens were accepted
 
     @classmethod
-    def of(cls, step: int, trained_tokens: int, drafts: Drafts, draft_tokens: int, keys: np.ndarray) -> Self:
+    def of(
+        cls, step: int, tokens: int, loss: float, drafts: Drafts, draft_tokens: int, keys: np.ndarray
+    ) -> Self:
         """`keys` are those of all samples, by their numbers. Copies of a sample count as one."""
         own, rows = np.unique(keys[drafts.prompt], return_inverse=True)
         counts = np.zeros((len(own), draft_tokens + 1), int)
         np.add.at(counts, (rows, drafts.accepted), 1)
-        return cls(step, trained_tokens, own, counts)
+        return cls(step, tokens, loss, own, counts)
 
     @property
     def num_draft_tokens(self) -> int:
@@ -56,14 +60,18 @@ class Score:
 
     @property
     def acceptance_length(self) -> float:
-        return 1 + float(self.drafts().accepted.mean())
+        return 1 + float(self.counts.sum(0) @ np.arange(self.num_draft_tokens + 1) / self.counts.sum())
+
+    def drafting(self, draft_tokens: int) -> Self:
+        """With its drafts cut to so many tokens, or filled up with ones that are rejected."""
+        counts = np.zeros((len(self.keys), draft_tokens + 1), int)
+        np.add.at(counts.T, np.minimum(np.arange(self.num_draft_tokens + 1), draft_tokens), self.counts.T)
+        return replace(self, counts=counts)
 
     def drafts(self, draft_tokens: int | None = None) -> Drafts:
-        """Cut to so many tokens. A draft's prompt is its sample's key, and its context is not known."""
-        rows, accepted = np.divmod(
-            np.arange(self.counts.size).repeat(self.counts.ravel()), len(self.counts.T)
-        )
-        accepted = np.minimum(accepted, draft_tokens or self.num_draft_tokens)
+        """Of so many tokens. A draft's prompt is its sample's key, and its context is not known."""
+        counts = self.drafting(draft_tokens or self.num_draft_tokens).counts
+        rows, accepted = np.divmod(np.arange(counts.size).repeat(counts.ravel()), counts.shape[1])
         return Drafts(self.keys.view(np.int64)[rows], np.zeros_like(rows), accepted)
 
     def against(self, baseline: "Score") -> Difference | None:
@@ -72,13 +80,25 @@ class Score:
         ours, theirs = on_common_prompts(self.drafts(common), baseline.drafts(common))
         return compare(ours, theirs) if len(ours) else None
 
-    def write(self, run: Path) -> None:
+    def is_worse_than(self, baseline: "Score") -> bool:
+        """By more than chance."""
+        difference = self.against(baseline)
+        return difference is not None and Verdict(self, baseline, difference).word == "worse"
+
+    def write(self, run: Path, original: bool = False) -> None:
+        """The `original` is a starting drafter before flags changed it."""
         record = vars(self) | {"keys": self.keys.tolist(), "counts": self.counts.tolist()}
-        files.write_json(run / SCORES / f"{self.step}.json", files.with_checksum(record))
+        files.write_json(
+            run / SCORES / f"{_ORIGINAL if original else self.step}.json", files.with_checksum(record)
+        )
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        record = files.verified(files.read_json(path), path)
+    def read(cls, path: Path) -> Self | None:
+        try:
+            record = files.verified(files.read_json(path), path)
+        except DamagedFile as error:
+            console.warn(f"{error} It is left out.")
+            return None
         record["keys"], record["counts"] = np.array(record["keys"], np.uint64), np.array(record["counts"])
         return cls(**record)
 
@@ -108,13 +128,13 @@ class Verdict:
 
 def read_scores(run: Path) -> dict[int, Score]:
     """By step, in order. A run of an earlier release has none, and a damaged one is left out."""
-    scores = {}
-    for step, path in _score_files(run):
-        try:
-            scores[step] = Score.read(path)
-        except DamagedFile as error:
-            console.warn(f"{error} It is left out.")
-    return scores
+    return {step: score for step, path in _score_files(run) if (score := Score.read(path))}
+
+
+def read_start(run: Path) -> Score | None:
+    """A fine-tune's starting drafter as it came. That is step 0, unless flags changed it."""
+    paths = (run / SCORES / f"{name}.json" for name in (_ORIGINAL, 0))
+    return next((Score.read(path) for path in paths if path.exists()), None)
 
 
 def forget_scores(run: Path, after: int) -> None:
@@ -126,17 +146,22 @@ def forget_scores(run: Path, after: int) -> None:
 
 def against_start(run: Path, step: int | None = None) -> Verdict | None:
     """Of this step, or else of the best that was trained. None unless it and the start were validated."""
-    scores = read_scores(run)
-    start = scores.pop(0, None)
-    score = _best(scores.values()) if step is None else scores.get(step)
+    scores, start = read_scores(run), read_start(run)
+    score = best(each for each in scores.values() if each.step) if step is None else scores.get(step)
     if start and score and (difference := score.against(start)):
         return Verdict(score, start, difference)
     return None
 
 
-def _best(scores: Collection[Score]) -> Score | None:
-    """The latest of equals."""
-    return max(scores, key=lambda score: (score.acceptance_length, score.step), default=None)
+def best(scores: Iterable[Score]) -> Score | None:
+    """By acceptance length, and then by loss."""
+    return max(scores, key=lambda score: (score.acceptance_length, -score.loss, score.step), default=None)
+
+
+def last_unless_worse(scores: Sequence[Score]) -> Score | None:
+    """Or else the best. That is often so by chance, and the last has had the whole schedule."""
+    top = best(scores)
+    return top and (top if scores[-1].is_worse_than(top) else scores[-1])
 
 
 def _score_files(run: Path) -> list[tuple[int, Path]]:

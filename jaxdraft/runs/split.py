@@ -50,7 +50,7 @@ def choose_split(settings: RecipeSettings, data: OpenInputs, manifest: Manifest 
     is validated on."""
     if manifest:
         return split_in(manifest, data.samples)
-    index, keys, seen = data.samples.index, _keys(data), _seen_before(settings, data)
+    index, keys, seen = data.samples.index, keys_of(data), _seen_before(settings, data)
     usable = np.bincount(usable_samples(index), minlength=len(keys)) > 0
     named, offered = usable & data.named_for_validation, usable & (data.weights[data.owners] > 0)
     trained, held_before = np.isin(keys, seen.trained), np.isin(keys, seen.validated)
@@ -108,7 +108,7 @@ def record_seen(run: Path, settings: RecipeSettings, data: OpenInputs, split: Sp
     with suppress(DamagedFile):
         _read_seen(run)
         return
-    keys, before = _keys(data), _seen_before(settings, data)
+    keys, before = keys_of(data), _seen_before(settings, data)
     seen = _joined(before, keys, split)
     write_checked(run / SAMPLES, {name: [part.view(np.int64)] for name, part in seen._asdict().items()}, {})
 
@@ -158,5 +158,5 @@ def seen_as_text(run: Path) -> str:
     return ""
 
 
-def _keys(data: OpenInputs) -> Keys:
+def keys_of(data: OpenInputs) -> Keys:
     return np.concatenate([sample_keys(part) for part in data.parts])

@@ -48,12 +48,13 @@ def most_frequent(counts: np.ndarray, draft_vocab_size: int, kept: DraftIds | No
     return np.sort(np.argsort(-counts, kind="stable")[:draft_vocab_size])
 
 
-def coverage(samples: Dataset, numbers: np.ndarray, draft_ids: DraftIds, vocab_size: int) -> float:
+def coverage(samples: Dataset, numbers: np.ndarray, draft_ids: DraftIds) -> float:
     """The share of the numbered samples' reply tokens that can be drafted. Of many, it reads only some."""
-    if len(draft_ids) == vocab_size:
-        return 1.0
-    counts, _ = _count(samples, numbers[:: math.ceil(len(numbers) / _SAMPLES_FOR_COVERAGE)], vocab_size)
-    return float(counts[draft_ids].sum() / max(counts.sum(), 1))
+    spread, sums = numbers[:: math.ceil(len(numbers) / _SAMPLES_FOR_COVERAGE)], np.zeros(2, int)
+    for _, sample in samples.samples(spread.tolist()):
+        replies = sample.token_ids[sample.loss_mask]
+        sums += (draft_ids.take(draft_ids.searchsorted(replies), mode="clip") == replies).sum(), len(replies)
+    return float(sums[0] / max(sums[1], 1))
 
 
 def stored_draft_ids(folder: Path, vocab_size: int, draft_vocab_size: int | None) -> DraftIds | None:

@@ -35,6 +35,7 @@ class OpenedDrafter:
     fingerprint: str = ""  # of the target that it was trained for
     samples: str = ""  # what it was trained and validated on, as `seen_as_text` gives it
     run: Path | None = None
+    step: int | None = None
 
     def module(self) -> nnx.Module:
         """In the widest type among its weights, since a run keeps the frozen ones in the type of its step."""
@@ -47,14 +48,14 @@ class OpenedDrafter:
 def open_drafter(
     source: str | Path,
     target: str | None = None,
-    step: str = "last",
+    step: str = "auto",
     boundaries: tuple[int, ...] | None = None,
 ) -> OpenedDrafter:
-    """`target` defaults to the one that the source records. `step` is last, best or a number."""
+    """`target` defaults to the one that the source records. `step` is auto, last, best or a number."""
     folder = Path(source).expanduser()
     if _is_run(folder):
         return _open_run(folder, target, step, boundaries)
-    if step != "last":
+    if step not in ("auto", "last"):
         raise UserError(f"{source} is not a training run, so it has no step {step}. Leave --step out.")
     return OpenedDrafter(*load_with_target(source, target, boundaries), None, *origin_of(source))
 
@@ -105,5 +106,12 @@ def _open_run(
         )
     acceptance = Measured.from_validation(trained.validation or {})
     return OpenedDrafter(
-        config, trained.weights, target_config, acceptance, trained.fingerprint, seen_as_text(run), run
+        config,
+        trained.weights,
+        target_config,
+        acceptance,
+        trained.fingerprint,
+        seen_as_text(run),
+        run,
+        trained.step,
     )

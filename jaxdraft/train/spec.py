@@ -41,10 +41,11 @@ from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import TargetHead, head_shape
 from jaxdraft.ops.attention import Kernel
-from jaxdraft.report.summary import Summary, shares_of
+from jaxdraft.report.summary import Coverage, Summary, shares_of
 from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.manifest import Manifest
+from jaxdraft.runs.results import Facts
 from jaxdraft.runs.split import choose_split
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.storage import vocabulary
@@ -136,8 +137,8 @@ class RunPlan(RunSpec[Recipe]):
     """A run and its way through its data. Its settings have the BST rule's batch and learning rate."""
 
     data: OpenInputs
-    split: Split
-    segments: Segments
+    split: Split  # whatever --data-share is
+    segments: Segments  # of the samples that it leaves
     grouping: Grouping
     data_schedule: DataSchedule  # from step 1
     summary: Summary
@@ -150,6 +151,22 @@ class RunPlan(RunSpec[Recipe]):
             return dataclasses.replace(whole, start=start, step_ends=ends, learning_rates=rates)
         repeats = Repeats(self.data.owners, self.data.weights)
         return plan_schedule(self.segments, self.settings, self.grouping, self.settings.seed, start, repeats)
+
+    def coverage(self, draft_ids: np.ndarray) -> Coverage:
+        return Coverage.of(self.data.samples, self.split, draft_ids, self.config.vocab_size)
+
+    def facts(self, schedule: DataSchedule, coverage: Coverage) -> Facts:
+        settings, samples = self.settings, np.unique(self.segments.sample)
+        start = settings.from_pretrained or settings.continue_from
+        return Facts(
+            start=hub.full_name(start) if start else None,
+            data_share=settings.data_share or 1.0,
+            samples=len(samples),
+            tokens=int(self.data.samples.index.lengths[samples].sum()),
+            supervised_tokens=int(self.segments.targets[:, 0].sum()),
+            trained_tokens=schedule.tokens_before(schedule.end),
+            coverage=coverage.share,
+        )
 
     def _row_counts(self, supervised_share: float) -> tuple[np.ndarray, np.ndarray]:
         rows = self.data_schedule.first_epoch
@@ -183,7 +200,8 @@ def plan_run(
     if data.features is not None:  # A rotation's budget may hold only some of the held-out samples.
         split = split._replace(validation=split.validation[data.features.at_hand(split.validation)])
     idle_segments = recorded is not None and recorded.get(manifest.IDLE_SEGMENTS, True)
-    segments = cut_for_rows(index, split.training, settings, spec.config.reach, idle_segments)
+    used = split.with_share(settings.data_share or 1, data.owners, settings.seed)
+    segments = cut_for_rows(index, used.training, settings, spec.config.reach, idle_segments)
     repeats = Repeats(data.owners, data.weights)
     if not repeats.weights[repeats.owners[segments.sample]].any():
         raise UserError(
@@ -192,7 +210,7 @@ def plan_run(
     settings = apply_rule(settings, repeats.supervised_tokens(segments))
     grouping = Grouping(**recorded["grouping"]) if recorded else Grouping.choose(settings, devices)
     schedule = plan_schedule(segments, settings, grouping, settings.seed, Position(), repeats)
-    summary = Summary.of(index, split, schedule, devices, shares_of(data, split, schedule))
+    summary = Summary.of(index, used, schedule, devices, shares_of(data, used, schedule))
     fields = vars(dataclasses.replace(spec, settings=settings))
     return RunPlan(
         **fields,
@@ -275,7 +293,7 @@ def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: Featu
         "target": asdict(plan.target),
         hub.FINGERPRINT: hub.fingerprint(plan.target.name),
         manifest.INPUTS: manifest.describe_inputs(data),
-        _MIX: _mix(data),
+        _MIX: _mix(plan),
         "grouping": plan.grouping._asdict(),
         manifest.IDLE_SEGMENTS: resuming,
         **manifest.record_split(split, features.index),
@@ -301,7 +319,7 @@ def require_same_run(plan: RunPlan[TrainSettings], head: TargetHead) -> None:
         return
     recorded, fixed = RUN.read(folder), _fixed_entries(plan, head)
     RUN.claim(folder, {key: value for key, value in fixed.items() if key in recorded})
-    files.require_same(folder, recorded.get(_MIX, {"--data-weights": [1.0]}), _mix(plan.data))
+    files.require_same(folder, recorded.get(_MIX, {"--data-weights": [1.0]}), _mix(plan))
     before, now = recorded["target"]["name"], plan.target.name
     if hub.same_weights(before, now, recorded.get(hub.FINGERPRINT, "")) is False:
         raise UserError(
@@ -310,11 +328,13 @@ def require_same_run(plan: RunPlan[TrainSettings], head: TargetHead) -> None:
         )
 
 
-def _mix(data: OpenInputs) -> Manifest:
+def _mix(plan: RunPlan[TrainSettings]) -> Manifest:
+    data, share = plan.data, plan.settings.data_share
     sizes = [len(part) for part in data.parts]
     weights = [each.weight for each in data.inputs if each.weight is not None]
     return {
         "--data-weights": weights,
+        "--data-share": None if share == 1 else share,
         "--val-data-path": f"sets of {sizes[len(weights) :]} samples" if sizes[len(weights) :] else None,
     }
 

@@ -6,7 +6,7 @@ import math
 import platform
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,7 @@ from jaxdraft.runs.folder import (
 )
 from jaxdraft.runs.logs import Log, Record, open_log, read_metrics
 from jaxdraft.runs.manifest import PROBE, Manifest, compare_recipes, last_step_to_keep
+from jaxdraft.runs.results import FACTS, forget_scores
 from jaxdraft.runs.split import record_seen, validation_sets
 from jaxdraft.sharding import AXIS, barrier
 from jaxdraft.storage.inputs import OpenInputs, no_states
@@ -61,6 +62,7 @@ from jaxdraft.train import memory, metrics
 from jaxdraft.train.estimates import Estimator
 from jaxdraft.train.loader import feed
 from jaxdraft.train.metrics import Monitor, Pruning
+from jaxdraft.train.scoring import conclusion, score_of, score_original, validation_settings
 from jaxdraft.train.signals import Interruption, interruptible
 from jaxdraft.train.spec import RunPlan, RunSpec, drafter_kernel, plan_run, run_manifest, vocabulary_entry
 from jaxdraft.train.step import Programs, Step, Sums
@@ -71,9 +73,16 @@ _PACKAGES = ("jaxdraft", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "
 _TRIAL_TOKENS = 256
 
 
+def train(settings: TrainSettings) -> Path:
+    train_on(settings)
+    if jax.process_index() == 0 and (said := conclusion(settings.save_path)):
+        console.note(said)
+    return settings.save_path
+
+
 @timing.job()
 @timing.stage("loading")
-def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None = None) -> Path:
+def train_on(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None = None) -> None:
     """`greedy` says that the target wrote every reply greedily, which allows a stricter check.
 
     `run` opens the `data` itself. If that has the states of only some samples, training ends where they do.
@@ -91,7 +100,6 @@ def train(settings: TrainSettings, greedy: bool = False, data: OpenInputs | None
         for part, each in zip(parts, plan.data.inputs, strict=False):
             check_features(part, target, head, greedy, each.name if len(parts) > 1 else "the data")
         _run(plan, mesh, head, features, skips)
-    return settings.save_path
 
 
 def _run(
@@ -122,7 +130,9 @@ def _run(
 
     # Compile, and put the weights on the devices.
     weights = restored.frozen if restored else plan.first_weights(head)
-    manifest |= vocabulary_entry(weights[DRAFT_IDS])
+    coverage = plan.coverage(weights[DRAFT_IDS])
+    console.note(coverage.text())
+    manifest |= vocabulary_entry(weights[DRAFT_IDS]) | {FACTS: asdict(plan.facts(schedule, coverage))}
     pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
     step = step.keeping(pruning.keep_at(schedule.start.step + 1))
     with timing.stage("compiling", announce=True):
@@ -133,10 +143,12 @@ def _run(
         lengths = np.unique(schedule.rows.lengths[schedule.step_ends - 1]).tolist()
         compiled = [memory.require_room(plan.compile(step, n, free), plan.info, free) for n in lengths]
         step = compiled[-1].step if compiled else step
+        original = None if restored else score_original(plan, features, head, skips, mesh)
         frozen = freeze(weights, set(step.roles), head, plan.info.last_state_normed, step.dtype, mesh)
         validator = None
         if sets := validation_sets(plan.data, plan.split):
-            validator = Validator(settings, step.objective, mesh, features, sets, skips, head.head, frozen)
+            judging = validation_settings(settings) if restored else settings
+            validator = Validator(judging, step.objective, mesh, features, sets, skips, head.head, frozen)
             if compiled:
                 memory.require_room_to_validate(validator.program, compiled[-1], plan.info, free)
     state = restored.state if restored else _first_state(settings, step, weights, abstract)
@@ -144,14 +156,15 @@ def _run(
 
     # Claim the folder, and train.
     barrier("folder checked")
-    with _records(plan, manifest, schedule, unscored) if leads else nullcontext(lambda _: None) as log:
+    records = _records(plan, manifest, schedule, unscored or not restored)
+    with records if leads else nullcontext(lambda _: None) as log:
+        if original and leads:
+            original.write(folder, original=True)
         reader = RowReader(features, schedule.rows, plan.config.vocab_size, skips)
         monitor = Monitor(step, reader, schedule, log, settings.log_freq, pruning)
         trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest)
-        if restored and unscored:
-            with interruptible() as interruption, checkpointer.rescuing():
-                figures = trainer.validate(state, schedule.start.step, interruption)
-                checkpointer.conclude(restored.checkpoint, figures)
+        if unscored or (validator and plan.pretrained and not restored):
+            trainer.score_first(state, restored and restored.checkpoint)
         if count:
             trainer.run(state, count)
         skips.report(len(features))
@@ -239,11 +252,24 @@ class Trainer:
         numbers = microbatches(rows, self._step.mesh.size)
         return self._programs(rows).sums(weights, self.frozen, numbers, fed, by_step, queued)
 
+    def score_first(self, state: State, checkpoint: Checkpoint | None) -> None:
+        """The step that training goes on from. A fine-tune's step 0 is saved too: it may stay the best."""
+        assert self.checkpointer
+        position = self.monitor.schedule.start
+        with interruptible() as interruption, self.checkpointer.rescuing():
+            checkpoint = checkpoint or self.checkpointer.save(self._snapshot(state, position))
+            self.checkpointer.conclude(checkpoint, self._validate(state, position, interruption))
+
     @timing.stage("validating")
-    def validate(self, state: State, step: int, interruption: Interruption) -> Record | None:
+    def _validate(self, state: State, position: Position, interruption: Interruption) -> Record | None:
         if not self.validator:
             return None
-        return self.monitor.validated(step, self.validator(state.weights, lambda: interruption.check(step)))
+        validation = self.validator(state.weights, lambda: interruption.check(position.step))
+        figures = self.monitor.validated(position.step, validation)
+        score = score_of(self.plan, validation, position.step, self.monitor.schedule.tokens_before(position))
+        if score and jax.process_index() == 0:
+            score.write(self.plan.settings.save_path)
+        return figures
 
     def _save(
         self, state: State, step: PlannedStep, due: bool, final: bool, interruption: Interruption
@@ -254,7 +280,7 @@ class Trainer:
             console.warn(f"step {step.number:,} is not saved, because {snapshot.diverged}")
         elif self.checkpointer:
             checkpoint = self.checkpointer.save(snapshot)
-            figures = self.validate(state, step.number, interruption) if due else None
+            figures = self._validate(state, snapshot.position, interruption) if due else None
             self.checkpointer.conclude(checkpoint, figures)
 
     def _snapshot(self, state: State, position: Position) -> Snapshot:
@@ -378,7 +404,7 @@ def _first_state(
     if not settings.continue_from:
         return step.start(weights)
     try:
-        return find_checkpoint(training_folder(settings.continue_from), "last").read_state(*abstract)[0]
+        return find_checkpoint(training_folder(settings.continue_from), "auto").read_state(*abstract)[0]
     except Unusable as error:
         raise UserError(f"{error} Run its command again to repair it.") from error
 
@@ -392,6 +418,7 @@ def _records(
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     (folder / BUDGET).unlink(missing_ok=True)
     RUN.write(folder, manifest)
+    forget_scores(folder, schedule.start.step - revalidating)
     timing.keep_in(folder)
     files.write_json(folder / VERSIONS, versions | {"python": platform.python_version()})
     files.write_text(folder / SETTINGS, yaml.safe_dump(settings.plain()))

@@ -61,7 +61,8 @@ class _Probabilities(NamedTuple):
 
     def replayed(self) -> Bool[np.ndarray, "tokens steps"]:
         """A sample's hits, if its own tokens are the target's draws."""
-        return (self.drafted >= 0) & (self.drafted == self._ahead(np.append(self.token_ids[1:], -1), -1))
+        following = np.pad(self.token_ids[1:], (0, 1), constant_values=-1)
+        return (self.drafted >= 0) & (self.drafted == self._ahead(following, -1))
 
     def drawn(self, seed: int, sample: int) -> Bool[np.ndarray, "tokens steps"]:
         """A sample's hits with new draws. Every drafter meets the same luck at a position."""

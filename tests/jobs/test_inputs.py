@@ -85,7 +85,7 @@ def test_a_false_start_on_new_data_leaves_the_old_run_to_go_back_to(jaxdraft, we
     out = tmp_path / "project" / "out"
     assert "--num-layers is 2" in jaxdraft(*run("out", "a.jsonl", "b.jsonl"), "--num-layers", 2, code=2).err
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxdraft.pipeline.run.train", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("jaxdraft.pipeline.run.train_on", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         jaxdraft(*run("out", "a.jsonl", "b.jsonl"), code=130)
     assert not (out / "drafter").exists() and not (out / "report.html").exists()
     assert "trained already" in jaxdraft(*run("out", "a.jsonl")).err

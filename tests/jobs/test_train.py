@@ -130,7 +130,7 @@ def test_validation_logs_and_profile(jaxdraft, store, tmp_path):
     printed = jaxdraft(*command(store, run, *flags, "--profile-steps", "2:3", "--logger", "tensorboard"))
 
     validations = [line for line in read_metrics(run) if "validation_loss" in line]
-    assert [line["step"] for line in validations] == steps(run, "step") == list(range(1, 8))
+    assert [line["step"] for line in validations] == [0, *steps(run, "step")] == list(range(8))
     best = max(validations, key=lambda line: (line["validation_acceptance_length"], -line["validation_loss"]))
     assert {int(path.name) for path in (run / "checkpoints").iterdir()} == {6, 7, best["step"]}
     assert read_trained(run, "best").step == best["step"]
@@ -170,7 +170,7 @@ def test_a_warm_start_keeps_the_drafters_vocabulary(reference):
     ("flags", "message"),
     [
         (["--num-layers", 2], "--num-layers is 2, but"),
-        (["--norm-output"], "--norm-output is True, but"),
+        (["--fc-norm"], "--fc-norm is True, but"),
         (["--loss-fn", "kl"], "--loss-fn must be one of kl_div"),
         (["--total-seq-len", 2], "--total-seq-len must be at least --ttt-steps"),
         (["--process-id", 1], "Several processes need --coordinator-address"),
