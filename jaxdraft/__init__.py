@@ -3,6 +3,7 @@
 import os
 
 from jaxdraft.api import (
+    compare_runs,
     evaluate_drafter,
     export_drafter,
     extract_features,
@@ -24,6 +25,7 @@ defer_cuda_plugin()
 
 __all__ = [
     "UserError",
+    "compare_runs",
     "evaluate_drafter",
     "export_drafter",
     "extract_features",

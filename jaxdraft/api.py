@@ -39,7 +39,7 @@ COMMANDS = {
     "bst": Command(training.BstSettings, "jaxdraft.train.bst:bst"),
     "export": Command(commands.ExportSettings, "jaxdraft.jobs.export:export", on_cpu=True),
     "eval": Command(commands.EvalSettings, "jaxdraft.jobs.evaluate:evaluate"),
-    "report": Command(commands.ReportSettings, "jaxdraft.report.page:report"),
+    "report": Command(commands.ReportSettings, "jaxdraft.jobs.report:report", on_cpu=True),
     "gpu-check": Command(commands.GpuCheckSettings, "jaxdraft.gpu_check.check:gpu_check"),
 }
 PROGRAMS = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
@@ -80,9 +80,12 @@ def train_drafter(config: Config = None, **settings: Any) -> Path:
     return _call("train", config, settings)
 
 
-def export_drafter(config: Config = None, **settings: Any) -> Path:
-    """`jaxdraft export`. Returns the drafter's folder."""
-    return _call("export", config, settings)
+def export_drafter(config: "Config | nnx.Module" = None, **settings: Any) -> Path:
+    """`jaxdraft export`. Returns the drafter's folder. A module from `load_drafter` may be the `checkpoint`,
+    or the first argument."""
+    if not callable(config):
+        return _call("export", config, settings)
+    return export_drafter(checkpoint=config, **settings)
 
 
 def evaluate_drafter(config: Config = None, **settings: Any) -> dict[str, Any]:
@@ -91,17 +94,22 @@ def evaluate_drafter(config: Config = None, **settings: Any) -> dict[str, Any]:
 
 
 def write_report(config: Config = None, **settings: Any) -> Path:
-    """`jaxdraft report`. Returns the path of report.html."""
-    return _call("report", config, settings)
+    """`jaxdraft report`. Returns the path of the page."""
+    return Path(_call("report", config, settings).figures["report"])
+
+
+def compare_runs(config: Config = None, **settings: Any) -> dict[str, Any]:
+    """`jaxdraft report`. Returns what `--json` prints."""
+    return _call("report", config, settings | {"json": True}).figures
 
 
 def load_drafter(
     path: str | Path, target: str | Path | None = None, *, step: int | str = "auto"
 ) -> "nnx.Module":
     """The Flax module of a run, an export or a published drafter. `target` defaults to the recorded one."""
-    from jaxdraft.train.drafters import open_drafter
+    from jaxdraft.train.modules import load_module
 
-    return open_drafter(path, None if target is None else str(target), str(step)).module()
+    return load_module(path, None if target is None else str(target), str(step))
 
 
 def open_rows(data_path: str | Path, total_seq_len: int = 8192, **settings: Any) -> "grain.MapDataset":

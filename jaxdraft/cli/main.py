@@ -51,10 +51,13 @@ def parse_command(arguments: Sequence[str]) -> tuple[str, Settings]:
     if name in ("train", "plan"):
         foreign, words = speculators.take_flags(_Parser(program, add_help=False), name, words)
     namespace, unknown = _command_parser(kind, program, "--help-all" in words).parse_known_args(words)
+    flags = vars(namespace)
+    if kind.positional and (loose := [word for word in unknown if not word.startswith("-")]):
+        flags[kind.positional] = [*loose, *flags.get(kind.positional, ())]
+        unknown = [word for word in unknown if word not in loose]
     if unknown:
         word, known = unknown[0].split("=")[0], map(flag, parse.by_spelling([kind]))
         raise UserError(f"{program} has no flag {word}.{parse.suggestion(word, known)}")
-    flags = vars(namespace)
     values = parse.resolve(kind, flags.pop("config", None), flags, ALL_SETTINGS)
     for note in speculators.apply_flags(foreign, values):
         console.note(f"note: {note}")

@@ -1,12 +1,13 @@
 """The settings of each command but `train` and `bst`, and the groups that only these take."""
 
 import json
+import re
 import typing
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from jaxdraft.config.fields import Settings, flag, setting
+from jaxdraft.config.fields import Custom, Settings, flag, setting
 from jaxdraft.config.target import (
     TARGET_ALIASES,
     TARGET_HELP,
@@ -126,6 +127,17 @@ class FormatSettings(Settings, title="Exporting"):
         False,
         help="Add modeling_drafter.py, which loads the export in plain PyTorch and computes its drafts.",
     )
+    license: str | None = setting(
+        None, help="The licence for the model card, such as apache-2.0. Give it for a drafter to be shared."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.license and not re.fullmatch(r"\w[\w .,+()-]*", self.license.strip()):
+            raise UserError(
+                f"--license takes a licence's name, such as apache-2.0, and not {self.license}. "
+                "Put its text in the drafter's folder, as LICENSE."
+            )
 
 
 class ExportSettings(FormatSettings):
@@ -134,8 +146,8 @@ class ExportSettings(FormatSettings):
     jaxdraft export --checkpoint run --save-path drafter
     """
 
-    usual = "step format export_dtype target torch_module"
-    checkpoint: str = setting(
+    usual = "step format export_dtype target license torch_module"
+    checkpoint: str | Custom = setting(
         help="A training run's folder, or a drafter to convert: a folder or a hub name."
     )
     save_path: Path = setting(help="The folder for the exported drafter.")
@@ -352,13 +364,19 @@ class RunSettings(PrepareSettings, StorageSettings, RecipeSettings, RotationSett
     )
 
 
-class ReportSettings(Settings):
-    """Write report.html for a run, finished or not.
+class ReportSettings(ResultSettings):
+    """Write a page on a run, finished or not, or compare several runs.
 
-    jaxdraft report --save-path job
+    jaxdraft report quarter half whole
     """
 
-    save_path: Path = setting(help="The run's folder.")
+    usual, positional = "out json", "save_path"
+    save_path: tuple[Path, ...] = setting(
+        help="The folders of runs or jobs, with or without this flag. The first is the baseline.", adds=True
+    )
+    out: Path | None = setting(
+        None, help="The page, or its folder. Default: report.html or comparison.html in the first run's."
+    )
 
 
 class GpuCheckSettings(Settings):

@@ -17,7 +17,7 @@ S = TypeVar("S", bound="Settings")
 
 @dataclass(frozen=True, eq=False)
 class Custom:
-    """A Python object in place of a setting's text: a loss function, or an Optax transformation.
+    """A Python object in place of a setting's text: a loss function, an Optax transformation or a module.
 
     No two are equal, so that each job traces its own: the variables that it reads may have changed.
     """
@@ -60,6 +60,7 @@ class Settings:
 
     title: ClassVar[str]  # a group's heading in --help-all and docs/settings.md; a command has its name
     usual: ClassVar[str] = ""  # the settings that a command's --help shows after the required ones
+    positional: ClassVar[str] = ""  # the setting that takes the words without a flag
 
     def __init_subclass__(cls, title: str = "") -> None:
         cls.title = title

@@ -205,6 +205,8 @@ def _from_python(field: dataclasses.Field, value: Any) -> Any:
             raise UserError(f"{field.name} must hold only what JSON can: {error}.") from None
     if field.name == "loss_fn" and callable(value):
         return Custom(functools.partial(value))  # Like `Custom`, it equals no earlier one.
+    if field.name == "checkpoint" and callable(value):
+        return Custom(value)
     return Custom(value) if field.name == "optimizer" and hasattr(value, "init") else value
 
 

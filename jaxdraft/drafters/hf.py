@@ -152,6 +152,10 @@ def is_speculators(stored: Json) -> bool:
     return "speculators_model_type" in stored or "transformer_layer_config" in stored
 
 
+def format_of(stored: Json) -> ExportFormat:
+    return "speculators" if is_speculators(stored) else "hf"
+
+
 def drafter_json(values: Json, source: str) -> ConfigJson:
     """Checks what every family's reader relies on."""
     stored = ConfigJson(values, source)
@@ -231,7 +235,6 @@ def speculators_json(config: DrafterConfig, target: TargetConfig, layer: Json, d
             "algorithm": config.family,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
-            # speculators opens this, so it is the one place where an export may have a local path.
             "verifier": {"architectures": list(target.architectures), "name_or_path": target.name},
         },
         "transformer_layer_config": layer,

@@ -3,6 +3,7 @@
 People share an export, so it names a local target without its path, which only this machine remembers.
 """
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -29,6 +30,7 @@ from jaxdraft.hub import CONFIG, WEIGHTS
 from jaxdraft.models.architecture import TargetConfig
 
 _STAGING = ".export.partial"
+_SEAL = "\n<!-- jaxdraft "
 _CHECKSUM, _CONFIG_COPY = "jaxdraft_checksum", "jaxdraft_config"
 _ORIGIN = ("jaxdraft_target_fingerprint", "jaxdraft_samples")
 
@@ -96,12 +98,19 @@ def export_drafter(
     beside: Mapping[str, str] | None = None,
     origin: Origin | None = None,
     own_weights: Collection[str] = (),
+    public: bool = False,
 ) -> None:
-    """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts."""
+    """Writes into a new or empty folder, or over an earlier export. `beside` has more files' texts.
+
+    speculators opens the target that its format names. So a target that is only a folder keeps its path
+    there, unless the export is to be `public`.
+    """
     config.require_exportable(format)
     adapter = family_of(config).adapter
     config, tensors = adapter.to_hf(config, weights, format)
-    stored = adapter.config_json(config, target, format, dtype, draft_tokens)
+    name = public_name(target.name)
+    shown = dataclasses.replace(target, name=name) if public or hub.is_hub_name(name) else target
+    stored = adapter.config_json(config, shown, format, dtype, draft_tokens)
     named = _name_in_stamp(target.name, folder)
     origin = origin or Origin(hub.fingerprint(target.name))
     stored[STAMP] = {"version": STAMP_VERSION, **named, OWN_WEIGHTS: sorted(own_weights)}
@@ -136,6 +145,20 @@ def earlier_export(folder: Path) -> dict[str, str]:
     if checksums is None:
         files.require_empty(folder)
     return checksums or {}
+
+
+def unedited(folder: Path, name: str) -> str | None:
+    """The text of a file of the export in this folder, if there is one and it is as jaxdraft wrote it."""
+    with suppress(DamagedFile, OSError):
+        checksums, content = Metadata(folder / WEIGHTS).file_checksums(), (folder / name).read_bytes()
+        if checksums and _is_as_written(content, checksums.get(name)):
+            return content.decode()
+    return None
+
+
+def sealed(markdown: str) -> str:
+    """With its own checksum, so that it can replace a card without a change to the weights' metadata."""
+    return f"{markdown}{_SEAL}{_sha256(markdown.encode())[:16]} -->\n"
 
 
 def recorded_names(stored: dict[str, Any]) -> list[str]:
@@ -185,12 +208,17 @@ def _replaceable_files(folder: Path, texts: dict[str, str]) -> list[str]:
     written = [path.name for path in folder.glob("*") if path.name in {*checksums, *texts}]
     for name in written:
         content = (folder / name).read_bytes()
-        if _sha256(content) != checksums.get(name) and content != texts.get(name, "").encode():
+        if not _is_as_written(content, checksums.get(name)) and content != texts.get(name, "").encode():
             raise UserError(
                 f"{folder / name} was changed after jaxdraft wrote it, and this export would overwrite it. "
                 "Move it away, or choose another --save-path."
             )
     return written
+
+
+def _is_as_written(content: bytes, checksum: str | None) -> bool:
+    text = content.decode(errors="replace")
+    return _sha256(content) == checksum or text == sealed(text.rpartition(_SEAL)[0])
 
 
 def _converted(name: str, weight: np.ndarray, dtype: str) -> np.ndarray:

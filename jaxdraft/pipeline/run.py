@@ -12,13 +12,13 @@ from jaxdraft.drafters.families import config_in_manifest
 from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
+from jaxdraft.jobs.report import report_on
 from jaxdraft.models.hf_config import require_supported, with_generation_config
 from jaxdraft.pipeline.check import check_run
 from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
 from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data
 from jaxdraft.pipeline.stages import extract_inputs, prepare_inputs, stage_inputs
 from jaxdraft.report.card import Measured
-from jaxdraft.report.page import write_report
 from jaxdraft.runs.checkpoint import best_of, checkpoints_of
 from jaxdraft.runs.folder import DRAFTER, EVALUATION, PIPELINE, ROTATIONS, RUN, TRAINING
 from jaxdraft.runs.results import Facts, against_start
@@ -64,10 +64,10 @@ def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Pa
         (folder / EVALUATION).unlink(missing_ok=True)
         with timing.stage("exporting", announce=True):
             export(exporting)
-        write_report(folder / TRAINING, folder)
+        report_on(folder)
         if settings.prompts:
             export(exporting, _measure(settings, show))
-            write_report(folder / TRAINING, folder)
+            report_on(folder)
         return folder / DRAFTER
 
 
@@ -111,4 +111,4 @@ def _measure(settings: RunSettings, show: Callable[[str], None]) -> Measured:
         f"{Path(str(settings.prompts)).name}, at {settings.sampling.text()}, "
         f"with up to {settings.max_new_tokens} new tokens."
     )
-    return Measured(figures["acceptance_length"], len(figures["accepted_per_position"]), method)
+    return Measured.of(figures, method)

@@ -1,25 +1,36 @@
-"""The model card of an export: what the drafter is, how to serve it, and what it reached."""
+"""The model card of an export: what the drafter is, what it learned from and reached, and how to serve it."""
 
 import html
-import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from jaxdraft import console, hub
+from jaxdraft.config.commands import DRAFT_TOKEN_COST
+from jaxdraft.credentials import redact
+from jaxdraft.decode.speedup import Recommendation
 from jaxdraft.drafters.config import LM_HEAD, DrafterConfig
 from jaxdraft.drafters.engines import ExportFormat, Serving
-from jaxdraft.drafters.families import family_of, serving_of
-from jaxdraft.export.save import public_name
+from jaxdraft.drafters.families import serving_of
+from jaxdraft.export.names import public_name
+from jaxdraft.export.timings import recommendation_for
 from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.runs.results import Facts, against_start, read_scores
 
 CARD = "README.md"
+SERVING = "\n## Serving\n"
 FOLDERS = "In these commands, a name that starts with ./ stands for that folder's path."
 
-_USUAL_DRAFT_TOKENS = 3
 _MARKUP = re.compile(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])")  # Within a word, _ is plain.
+# The usual ones among the hub's identifiers. It refuses a card whose `license` it does not know.
+_HUB_LICENSES = re.compile(
+    r"apache-2\.0|mit|isc|mpl-2\.0|bsd(-[23]-clause)?|l?gpl|gpl-2\.0|lgpl-2\.1|[al]?gpl-3\.0|unlicense"
+    r"|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|openrail(\+\+)?|llama(2|3|3\.[123]|4)|gemma|unknown|other"
+)
 
 
 @dataclass(frozen=True)
@@ -27,8 +38,18 @@ class Measured:
     """An acceptance length, as the card states it."""
 
     length: float
-    num_draft_tokens: int
+    rates: Sequence[float]  # the shares of drafts whose first 1, 2... tokens were all accepted
     method: str  # how it was measured, as a sentence
+    interval: Sequence[float] | None = None
+    draft_cost: float = DRAFT_TOKEN_COST  # as `eval` assumed it
+
+    @classmethod
+    def of(cls, figures: dict[str, Any], method: str = "") -> Self:
+        """From what `eval --json` prints."""
+        rates = [count / figures["num_drafts"] for count in figures["accepted_per_position"]]
+        cost = figures.get("assumed_draft_token_cost")
+        cost = cost if isinstance(cost, int | float) else DRAFT_TOKEN_COST
+        return cls(figures["acceptance_length"], rates, method, figures["interval"], cost)
 
     @classmethod
     def from_validation(cls, validation: dict[str, Any]) -> Self | None:
@@ -40,12 +61,58 @@ class Measured:
             else "An estimate from the stored features of held-out samples. They are not the target's own "
             "greedy replies, so an engine's figure will differ."
         )
-        return cls(validation["acceptance_length"], validation["num_draft_tokens"], method)
+        return cls.of(validation, method)
+
+    def markdown(self) -> str:
+        interval = " (95%: {:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return (
+            f"Acceptance length **{self.length:.2f}**{interval} with {len(self.rates)} draft tokens. "
+            f"{_text(self.method)}\n\n"
+            f"Accepted by draft position: {', '.join(f'{rate:.1%}' for rate in self.rates)}."
+        )
 
 
-def tokens_to_serve(measured: int | None) -> int:
-    """As many as were measured, so that the figure holds. A block drafter's family serves its whole block."""
-    return measured or _USUAL_DRAFT_TOKENS
+def history_of(run: Path, step: int | None) -> Iterator[str]:
+    """Sentences on the weights of this step. A run of an earlier release has none."""
+    if not (facts := Facts.of(run)):
+        return
+    yield f"Fine-tuned from {public_name(facts.start)}." if facts.start else "Trained from scratch."
+    yield (
+        f"The training data has {facts.samples:,} samples with {facts.tokens:,} distinct tokens, "
+        f"{facts.supervised_tokens:,} of them in replies. The draft vocabulary covers {facts.coverage:.1%} "
+        "of those."
+    )
+    if step and (score := read_scores(run).get(step)):
+        yield f"By step {step:,}, it was trained on {score.trained_tokens:,} tokens, counting repeats."
+    if verdict := against_start(run, step or None):
+        yield verdict.text()
+        if step == 0:
+            yield "So the drafter keeps the weights of its start."
+
+
+def advice_for(
+    config: DrafterConfig,
+    target: TargetConfig,
+    weights: Callable[[], Mapping[str, Any]],
+    acceptance: Measured | None,
+) -> Recommendation:
+    rates, cost = (acceptance.rates, acceptance.draft_cost) if acceptance else ((), DRAFT_TOKEN_COST)
+    return recommendation_for(config, target.name, weights, rates, cost)
+
+
+def speed_table(advice: Recommendation) -> list[tuple[str, ...]]:
+    """A heading and its rows, if a server was timed."""
+    if not (speedups := advice.speedups):
+        return []
+    table: list[tuple[str, ...]] = [("Requests in flight", "Draft tokens", "Speed-up of decoding")]
+    for requests in sorted(speedups.draft_costs):
+        speedup = "none"
+        if tokens := speedups.best(requests):
+            estimate = "extrapolated" if speedups.is_extrapolated(requests, tokens) else "predicted"
+            source = "timed" if tokens in speedups.timed else estimate
+            speedup = f"{speedups.at(requests, tokens):.2f}, {source}"
+        table.append((str(requests), str(tokens), speedup))
+    return table
 
 
 def trained_weights(manifest: dict[str, Any]) -> list[str]:
@@ -53,41 +120,70 @@ def trained_weights(manifest: dict[str, Any]) -> list[str]:
 
 
 def shared_serving(
-    config: DrafterConfig, target: TargetConfig, export: Path, draft_tokens: int, own_weights: Collection[str]
+    config: DrafterConfig, target: TargetConfig, export: Path, advice: Recommendation, own: Collection[str]
 ) -> Serving:
     """For a page that people share, so its commands name folders without their paths."""
     named = replace(target, name=public_name(target.name))
-    return serving_of(config, named, public_name(str(export.resolve())), draft_tokens, own_weights)
+    serving = serving_of(config, named, public_name(str(export.resolve())), advice.draft_tokens, own)
+    if advice.schedule:
+        serving.follow(advice.schedule)
+    return serving
 
 
-def model_card(
-    config: DrafterConfig, serving: Serving, format: ExportFormat, acceptance: Measured | None
+def description(
+    config: DrafterConfig,
+    target: str,
+    format: ExportFormat,
+    history: Sequence[str],
+    acceptance: Measured | None,
+    license: str | None,
 ) -> str:
-    target = serving.host.target.name
-    base_model = f"base_model: {json.dumps(target)}\n" if hub.is_hub_name(target) else ""
-    table = [
-        f"| Format | {format} |",
-        "| --- | --- |",
-        *(f"| {name} | {_text(value)} |" for name, value in config.facts().items()),
-    ]
-    blocks = [
-        f"---\n{base_model}tags: [{config.family}, speculative-decoding, jaxdraft]\n---",
-        f"# {family_of(config).title} drafter for {_text(target.removeprefix('./'))}",
-        "\n".join(table),
+    """The card up to its `serving_section`."""
+    metadata = ({"base_model": target} if hub.is_hub_name(target) else {}) | _license_keys(license)
+    tags = [config.family, "speculative-decoding", "jaxdraft"]
+    facts = {"Format": format} | config.facts() | ({"Licence": license} if license else {})
+    return _joined(
+        f"---\n{yaml.safe_dump(metadata | {'tags': tags}, default_flow_style=None)}---",
+        f"# {config.title} drafter for {_text(target.removeprefix('./'))}",
+        _table(list(facts.items())),
+        "## Training" if history else "",
+        " ".join(map(_text, history)),
         "## Acceptance",
-        f"Acceptance length **{acceptance.length:.2f}** with {acceptance.num_draft_tokens} draft tokens. "
-        f"{_text(acceptance.method)}"
-        if acceptance
-        else "Not measured. `jaxdraft eval` measures it.",
-        "## Serving",
-        FOLDERS if serving.commands(format) else "",
-        *(f"{engine}:\n\n```sh\n{command}\n```" for engine, command in serving.commands(format).items()),
+        acceptance.markdown() if acceptance else "Not measured. `jaxdraft eval` measures it.",
+    )
+
+
+def serving_section(serving: Serving, format: ExportFormat, advice: Recommendation) -> str:
+    commands = serving.commands(format)
+    return f"{SERVING}\n" + _joined(
+        advice.text(),
+        _table(speed_table(advice)),
+        FOLDERS if commands else "",
+        *(f"{engine}:\n\n```sh\n{command}\n```" for engine, command in commands.items()),
         *serving.remarks(format),
         "\n".join(f"- {warning}" for warning in serving.warnings(format)),
-    ]
+    )
+
+
+def _license_keys(license: str | None) -> dict[str, str]:
+    if not license:
+        return {}
+    name = "-".join(re.findall(r"[a-z0-9.+]+", license.lower()))
+    if _HUB_LICENSES.fullmatch(name):
+        return {"license": name}
+    return {"license": "other", "license_name": name.replace("+", "") or "other"}
+
+
+def _joined(*blocks: str) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [[_text(cell) for cell in row] for row in rows]
+    rule = [["---"] * len(heading) for heading in lines[:1]]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (*lines[:1], *rule, *lines[1:]))
 
 
 def _text(words: str) -> str:
     """For the middle of a line of Markdown."""
-    return html.escape(_MARKUP.sub(r"\\\g<0>", console.printable(words)), quote=False)
+    return html.escape(_MARKUP.sub(r"\\\g<0>", console.printable(redact(words))), quote=False)

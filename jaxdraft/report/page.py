@@ -1,33 +1,27 @@
-"""`jaxdraft report`: one self-contained HTML page on a run, finished or not.
+"""One self-contained HTML page on a run, finished or not."""
 
-A damaged part of the run's files is named and left out, and the rest is still shown.
-"""
-
-import functools
-import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import jinja2
 import numpy as np
-import yaml
-from pydantic import Field, TypeAdapter
 
 from jaxdraft import console, files, timing
-from jaxdraft.config.commands import ReportSettings
-from jaxdraft.credentials import redact
 from jaxdraft.devices.profiler import TIME_SHARES
-from jaxdraft.drafters.engines import OWN_WEIGHTS, STAMP, ExportFormat, Serving, quoted
-from jaxdraft.drafters.families import config_in_manifest, family_of
-from jaxdraft.drafters.hf import is_speculators
-from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.export.save import public_name
+from jaxdraft.drafters.engines import OWN_WEIGHTS, STAMP, quoted
+from jaxdraft.drafters.families import config_in_manifest
+from jaxdraft.drafters.hf import format_of
+from jaxdraft.errors import UserError
+from jaxdraft.export.names import public_name
 from jaxdraft.hub import CONFIG, FINGERPRINT
 from jaxdraft.models.architecture import TargetConfig, as_it_is_now
-from jaxdraft.report.card import FOLDERS, shared_serving, tokens_to_serve, trained_weights
+from jaxdraft.report import card, records
+from jaxdraft.report.charts import Chart, Line, Point, color
+from jaxdraft.report.comparison import paired_point
+from jaxdraft.report.templates import render
+from jaxdraft.runs import results
 from jaxdraft.runs.folder import (
     DRAFTER,
     EVALUATION,
@@ -38,9 +32,9 @@ from jaxdraft.runs.folder import (
     SETTINGS,
     TRAINING,
     VERSIONS,
-    training_folder,
 )
-from jaxdraft.runs.logs import METRICS, Record, read_metrics
+from jaxdraft.runs.logs import Record
+from jaxdraft.runs.results import Score
 
 _WAITING = "waiting for data"
 _ADVICE = {
@@ -57,51 +51,16 @@ _ADVICE = {
     "exporting": "It does not grow with the data.",
     "evaluating": "Fewer --prompts or a lower --max-new-tokens would shorten it.",
 }
-_OF_A_STEP = ("tokens", "step_seconds", "tokens_per_second", "fill", "data_wait_share", "peak_memory_gib")
-_VALIDATION = "validation_"
 _MOST_POINTS = 300
-_FOLDERS_ABOVE = re.compile(r"""(?<![^\s='"(])~?/(?:[^\s/'"]+/)+""")
+_ACCEPTANCE = "Validation acceptance length"
+# By title, the metrics that a chart draws and their labels.
 _CHARTS = {
-    "Loss": ("loss", "validation_loss"),
-    "Validation acceptance length": ("validation_acceptance_length",),
-    "Tokens a second": ("tokens_per_second",),
-    "Row fill": ("fill",),
-    "Share of time waiting for data": ("data_wait_share",),
-    "Learning rate": ("lr",),
+    "Loss": {"loss": "training", "validation_loss": "validation"},
+    "Tokens a second": {"tokens_per_second": ""},
+    "Row fill": {"fill": ""},
+    "Share of time waiting for data": {"data_wait_share": ""},
+    "Learning rate": {"lr": ""},
 }
-
-_Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
-_Count = Annotated[int, Field(strict=True, gt=0)]
-_adapter = functools.cache(TypeAdapter)  # A run has a line of metrics for each step.
-
-
-# What the page needs of each kind of record. A record may hold more.
-@dataclass
-class _Estimate:
-    acceptance_length: _Number
-    num_drafts: _Count
-    interval: tuple[_Number, _Number] | None
-
-
-@dataclass
-class _Acceptance(_Estimate):
-    accepted_per_position: Annotated[list[_Number], Field(min_length=1)]
-    by_context_length: dict[str, _Estimate]
-    by_category: dict[str, _Estimate]
-
-
-@dataclass
-class _Validation(_Acceptance):
-    exact: bool
-    teacher_agreement: _Number
-
-
-@dataclass
-class _Line:
-    step: Annotated[int, Field(strict=True, ge=0)]
-    loss: _Number | None = None  # A loss that was not finite is stored as null.
-    validation_loss: _Number | None = None
-    lr: _Number | None = None
 
 
 @dataclass(frozen=True)
@@ -136,157 +95,82 @@ class Times:
         return _ADVICE[self.limit]
 
 
-@dataclass(frozen=True)
-class _Chart:
-    """Points run from 0 to 1 on both axes."""
-
-    title: str
-    lines: dict[str, list[tuple[float, float]]]
-    ticks: list[float]
-    last_step: int
-
-
-def report(settings: ReportSettings) -> Path:
-    return write_report(training_folder(settings.save_path), settings.save_path)
-
-
-def write_report(run: Path, folder: Path | None = None) -> Path:
-    """`folder` is where the page goes, beside the export and its evaluation if there are any."""
+def write_report(
+    run: Path,
+    folder: Path | None = None,
+    page: Path | None = None,
+    weights: Callable[[int | None], Mapping[str, Any]] = lambda step: {},
+) -> Path:
+    """`folder` holds the export and its evaluation, if there are any, and by default gets the page.
+    `weights` gives those of a step, by which a server's timings are found."""
     folder = folder or run
-    manifest, records = RUN.read(run), _sound_metrics(run)
-    steps = [record for record in records if "tokens" in record]
-    validation = next(filter(None, map(_validation_in, reversed(records))), None)
-    evaluation, drafter = _read_json(folder / EVALUATION, _Acceptance), (folder / DRAFTER).absolute()
-    exported = _read_json(drafter / CONFIG)
-    format: ExportFormat = "speculators" if is_speculators(exported) else "hf"
-    serving = _serving(manifest, run, drafter, exported, evaluation or validation)
-    page = _template().render(
+    manifest, metrics = RUN.read(run), records.sound_metrics(run)
+    steps, validations = [record for record in metrics if "tokens" in record], records.validations_in(metrics)
+    scores = list(results.read_scores(run).values())
+    exported_by = results.last_unless_worse if folder == run else results.best  # `export`, or else `run`
+    validation = records.validation_of(exported_by(scores), validations)
+    step = validation["step"] if validation else None
+    evaluation, drafter = records.read_evaluation(folder / EVALUATION), (folder / DRAFTER).absolute()
+    exported, config = records.read_json(drafter / CONFIG), config_in_manifest(manifest)
+    target = as_it_is_now(TargetConfig.from_stored(manifest["target"]), run, manifest.get(FINGERPRINT, ""))
+    figures, format = evaluation or validation, format_of(exported)
+    measured = card.Measured.of(figures) if figures else None
+    advice = card.advice_for(config, target, lambda: weights(step), measured)
+    own = [*card.trained_weights(manifest), *exported.get(STAMP, {}).get(OWN_WEIGHTS, ())]
+    serving = card.shared_serving(config, target, drafter, advice, own)
+    text = render(
+        "run.html",
         name=folder.resolve().name,
-        family=family_of(config_in_manifest(manifest)).title,
+        family=config.title,
         target=serving.host.target.name.removeprefix("./"),
+        history=list(card.history_of(run, step)),
+        verdict=results.against_start(run, step or None),
         steps=steps,
         validation=validation,
-        validation_sets=_sets_in(validation),
+        validation_sets=records.sets_in(validation),
         evaluation=evaluation,
-        charts=[chart for title, keys in _CHARTS.items() if (chart := _chart(title, keys, records))],
+        charts=[*_acceptance_charts(results.read_start(run), scores, validations), *_metric_charts(metrics)],
         times=Times.of(run, steps),
         duration=console.format_seconds,
-        time_shares=_read_json(run / PROFILE / TIME_SHARES, dict[str, _Number]),
+        time_shares=records.read_shares(run / PROFILE / TIME_SHARES),
+        advice=advice.text(),
+        speeds=card.speed_table(advice),
         commands=[
             *([] if drafter.exists() else [_export_command(run, drafter)]),
             *serving.commands(format).values(),
         ],
-        remarks=[FOLDERS, *serving.remarks(format), *serving.warnings(format)],
-        settings=_read_settings(run / SETTINGS),
-        versions=_read_json(run / VERSIONS),
+        remarks=[card.FOLDERS, *serving.remarks(format), *serving.warnings(format)],
+        settings=records.read_settings(run / SETTINGS),
+        versions=records.read_json(run / VERSIONS),
     )
-    files.write_text(folder / REPORT, page)
-    return folder / REPORT
+    files.write_text(page := page or folder / REPORT, text)
+    return page
 
 
-def _sound_metrics(run: Path) -> list[Record]:
-    records = []
-    for record in read_metrics(run):
-        if _is_sound(record):
-            records.append(record)
-        else:
-            console.warn(f"{run / METRICS} has a damaged line for step {record['step']}, which is left out")
-    return records
+def _acceptance_charts(
+    start: Score | None, scores: list[Score], validations: list[Record]
+) -> Iterator[Chart]:
+    """A fine-tune's has its start, and the intervals of the differences from it."""
+    if start and scores:
+        paired = [
+            paired_point(each.step, each, each.against(start) if each.step else None) for each in scores
+        ]
+        yield Chart(_ACCEPTANCE, "step", [Line("", paired, color(1))], ("start", start.acceptance_length))
+    elif points := [Point(found["step"], found["acceptance_length"]) for found in validations]:
+        yield Chart(_ACCEPTANCE, "step", [Line("", points, color(1))], lowest=1)
 
 
-def _is_sound(record: Record) -> bool:
-    if not _is_a(_Line, record):
-        return False
-    if not record.keys().isdisjoint(_OF_A_STEP):
-        return "loss" in record and _is_a(list[_Number], [record.get(key) for key in _OF_A_STEP])
-    if validation := _validation_in(record):
-        return _is_a(_Validation, validation)
-    return f"{_VALIDATION}accepted_per_position" not in record
+def _metric_charts(metrics: list[Record]) -> Iterator[Chart]:
+    for title, labels in _CHARTS.items():
+        lines = [Line(labels[key], _smoothed(metrics, key), color(n)) for n, key in enumerate(labels)]
+        if drawn := [line for line in lines if line.points]:
+            yield Chart(title, "step", drawn, lowest=0)
 
 
-def _validation_in(record: Record) -> Record | None:
-    """Its acceptance figures, under the names that `eval` gives them."""
-    if f"{_VALIDATION}acceptance_length" not in record:
-        return None
-    return {key.removeprefix(_VALIDATION): value for key, value in record.items()}
-
-
-def _sets_in(validation: Record | None) -> dict[str, Record]:
-    """The validation sets that have acceptance figures, by name."""
-    sets = validation.get("sets") if validation else None
-    named = sets.items() if isinstance(sets, dict) else ()
-    return {name: figures for name, figures in named if _is_a(_Acceptance, figures)}
-
-
-def _read_settings(path: Path) -> Record:
-    try:
-        return dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
-    except (yaml.YAMLError, TypeError, ValueError):
-        console.warn(f"{path} does not hold settings as YAML. The report leaves them out.")
-        return {}
-
-
-def _read_json(path: Path, kind: Any = dict) -> Record:
-    """Empty if the file is absent or damaged."""
-    try:
-        if not path.exists():
-            return {}
-        if _is_a(kind, figures := files.read_json(path)):
-            return figures
-        raise DamagedFile(path, "it lacks some of its figures")
-    except DamagedFile as error:
-        console.warn(f"{error} The report leaves it out.")
-        return {}
-
-
-def _is_a(kind: Any, value: Any) -> bool:
-    return _adapter(kind).validator.isinstance_python(value)
-
-
-def _template() -> jinja2.Template:
-    def shown(value: Any) -> Any:
-        if isinstance(value, list):
-            return ", ".join(str(shown(item)) for item in value)
-        return console.printable(_without_paths(redact(value))) if type(value) is str else value
-
-    environment = jinja2.Environment(autoescape=True, finalize=shown, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string((resources.files(__package__) / "report.html.jinja").read_text("utf-8"))
-
-
-def _without_paths(text: str) -> str:
-    """People share the page, so of a path it has only the last name."""
-    return public_name(text) if text.startswith("/") and " -" not in text else _FOLDERS_ABOVE.sub("./", text)
-
-
-def _chart(title: str, keys: tuple[str, ...], records: list[Record]) -> _Chart | None:
-    series = {}
-    for key in keys:
-        if points := [(record["step"], record[key]) for record in records if record.get(key) is not None]:
-            parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
-            series[key.replace("_", " ")] = np.array([part.mean(0) for part in parts])
-    if not series:
-        return None
-    last_step = max(record["step"] for record in records) or 1
-    ticks = _ticks(max(points[:, 1].max() for points in series.values()), 1 if "acceptance" in title else 0)
-    origin, extent = np.array([0, ticks[0]]), np.array([last_step, ticks[-1] - ticks[0]])
-    lines = {name: ((points - origin) / extent).round(4).tolist() for name, points in series.items()}
-    return _Chart(title, lines, ticks, last_step)
-
-
-def _ticks(highest: float, lowest: float) -> list[float]:
-    """Up to six round values that span the range."""
-    span = highest - lowest or 1.0
-    power = 10 ** np.floor(np.log10(span / 5))
-    gap = next(size * power for size in (1, 2, 5, 10) if 5 * size * power >= span)
-    return (lowest + gap * np.arange(np.ceil(span / gap - 1e-9) + 1)).tolist()
-
-
-def _serving(manifest: Record, run: Path, drafter: Path, exported: Record, figures: Record | None) -> Serving:
-    config = config_in_manifest(manifest)
-    target = as_it_is_now(TargetConfig.from_stored(manifest["target"]), run, manifest.get(FINGERPRINT, ""))
-    measured = len(figures["accepted_per_position"]) if figures else None
-    own = [*trained_weights(manifest), *exported.get(STAMP, {}).get(OWN_WEIGHTS, ())]
-    return shared_serving(config, target, drafter, tokens_to_serve(measured), own)
+def _smoothed(metrics: list[Record], key: str) -> list[Point]:
+    points = [(record["step"], record[key]) for record in metrics if record.get(key) is not None]
+    parts = np.array_split(np.array(points, float), _MOST_POINTS)
+    return [Point(*part.mean(0).tolist()) for part in parts if len(part)]
 
 
 def _export_command(run: Path, drafter: Path) -> str:

@@ -19,7 +19,7 @@ def render(template: str, /, **values: Any) -> str:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.PackageLoader(__package__, ".")
+    loader = jinja2.PackageLoader("jaxdraft.report", ".")
     return jinja2.Environment(
         loader=loader, autoescape=True, finalize=_shown, trim_blocks=True, lstrip_blocks=True
     )

@@ -160,7 +160,7 @@ def test_speculators_format_keeps_vllm_from_making_a_block_causal(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "title", "tokens"), [("dflash", "DFlash", 3), ("dspark", "DSpark", 4)])
-@pytest.mark.parametrize("acceptance", [None, Measured(1.5, 2, "By hand.")])
+@pytest.mark.parametrize("acceptance", [None, Measured(1.5, [0.4, 0.1], "By hand.")])
 def test_an_export_serves_the_block_that_was_trained(name, title, tokens, acceptance, tmp_path):
     config = dataclasses.replace(HEADS[name], block_size=8)
     export(tmp_path, config, acceptance=acceptance)

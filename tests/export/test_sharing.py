@@ -7,7 +7,8 @@ import pytest
 from jaxdraft.drafters.config import EMBEDDING, LM_HEAD
 from jaxdraft.errors import UserError
 from jaxdraft.export.load import load_drafter, load_with_target, origin_of
-from jaxdraft.export.save import Origin, export_drafter, public_name
+from jaxdraft.export.names import public_name
+from jaxdraft.export.save import Origin, export_drafter
 from tests.support.heads import TARGET, head, random_weights, read_files, write_files
 from tests.support.paths import PARITY
 
@@ -19,10 +20,9 @@ def own_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def export(jaxdraft):
-    def run(target, folder, checkpoint=PARITY / "eagle3", code=0):
-        return jaxdraft(
-            "export", "--checkpoint", checkpoint, "--target", target, "--save-path", folder, code=code
-        )
+    def run(target, folder, checkpoint=PARITY / "eagle3", *flags, code=0):
+        places = "--checkpoint", checkpoint, "--target", target, "--save-path", folder
+        return jaxdraft("export", *places, *flags, code=code)
 
     return run
 
@@ -43,6 +43,31 @@ def test_no_file_has_a_local_path_and_the_target_is_found_all_the_same(export, t
     shutil.rmtree(tmp_path / "cache")
     with pytest.raises(UserError, match="--target"):
         load_drafter(out)
+
+
+@pytest.mark.parametrize(
+    ("place", "flags", "named"),
+    [
+        ("client/final", ["--license", "mit"], "./final"),
+        ("client/models--owner--model/snapshots/ab12", [], "owner/model"),
+        ("client/final", [], None),
+    ],
+)
+def test_speculators_format_has_a_path_only_where_it_needs_one(export, tmp_path, place, flags, named):
+    target, out = write_target(tmp_path / "private" / place), tmp_path / "out"
+    export(target, out, PARITY / "eagle3", "--format", "speculators", *flags)
+
+    assert read_files(out)[0]["speculators_config"]["verifier"]["name_or_path"] == (named or str(target))
+    assert any(b"client" in path.read_bytes() for path in out.iterdir()) is not bool(named)
+    assert load_with_target(out, None, None)[2].name == str(target)
+
+
+@pytest.mark.parametrize("license", ["./LICENSE", "https://example.org/terms", "mit\nbase_model: x"])
+def test_a_licence_is_a_name(export, jaxdraft, tmp_path, license):
+    flags = "--target", TARGET.name, "--save-path", tmp_path / "out", "--license", license
+    for command in (["export", "--checkpoint", PARITY / "eagle3"], ["run", "--data-path", "demo-prompts"]):
+        assert "a licence's name" in jaxdraft(*command, *flags, code=2).err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("place", ["final", "models/final"])

@@ -43,10 +43,12 @@ def served_draft_tokens(text):
     return re.findall(r'(?:"num_speculative_tokens":|--speculative-num-steps) (\d+)', html.unescape(text))
 
 
-def test_the_commands_ask_for_as_many_draft_tokens_as_were_measured(run, capsys):
-    assert served_draft_tokens(report(run)) == ["5", "5"]
-    (run / "evaluation.json").unlink()
-    assert served_draft_tokens(report(run)) == ["4", "4"]
+def test_the_commands_ask_for_the_draft_tokens_that_eval_suggests(run, capsys):
+    assert served_draft_tokens(report(run)) == ["1", "1"]
+    always = summarize(Drafts.of(0, [9, 20], [5, 4]), 5).plain() | {"prompts": "prompts.jsonl"}
+    for cost, suggested in [(None, "5"), (0.1, "5"), (2, "1")]:
+        files.write_json(run / "evaluation.json", always | {"assumed_draft_token_cost": cost})
+        assert served_draft_tokens(report(run)) == [suggested] * 2
     assert not capsys.readouterr().err
 
 
@@ -99,9 +101,8 @@ def test_a_damaged_part_is_named_and_left_out(run, capsys, name, old, new, lost)
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "evaluation.json", "versions.json"])
-def test_no_flipped_bit_ends_in_a_traceback(run, monkeypatch, name):
-    template, whole = page._template(), (run / name).read_bytes()
-    monkeypatch.setattr(page, "_template", lambda: template)
+def test_no_flipped_bit_ends_in_a_traceback(run, name):
+    whole = (run / name).read_bytes()
     for bit in random.Random(0).sample(range(8 * len(whole)), 60 if name == "metrics.jsonl" else 15):
         damaged = bytearray(whole)
         damaged[bit // 8] ^= 1 << bit % 8
