@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxdraft.config import commands, parse, training
+from jaxdraft.config import commands, parse, speedup, training
 from jaxdraft.config.fields import S, Settings
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ COMMANDS = {
     "export": Command(commands.ExportSettings, "jaxdraft.jobs.export:export", on_cpu=True),
     "eval": Command(commands.EvalSettings, "jaxdraft.jobs.evaluate:evaluate"),
     "report": Command(commands.ReportSettings, "jaxdraft.jobs.report:report", on_cpu=True),
+    "speedup": Command(speedup.SpeedupSettings, "jaxdraft.jobs.speedup:speedup"),
     "gpu-check": Command(commands.GpuCheckSettings, "jaxdraft.gpu_check.check:gpu_check"),
 }
 PROGRAMS = {command.settings: f"jaxdraft {name}" for name, command in COMMANDS.items()}
@@ -91,6 +92,11 @@ def export_drafter(config: "Config | nnx.Module" = None, **settings: Any) -> Pat
 def evaluate_drafter(config: Config = None, **settings: Any) -> dict[str, Any]:
     """`jaxdraft eval`. Returns what `--json` prints."""
     return _call("eval", config, settings).figures
+
+
+def measure_speedup(config: Config = None, **settings: Any) -> dict[str, Any]:
+    """`jaxdraft speedup`. Returns what `--json` prints."""
+    return _call("speedup", config, settings).figures
 
 
 def write_report(config: Config = None, **settings: Any) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import email.utils
 import functools
 import ipaddress
@@ -92,6 +93,12 @@ class Server:
         first, *peers = (cls(each, target, *limits) for each in distinct_endpoints(settings.vllm_endpoint))
         first.peers = tuple(peers)
         return first
+
+    def taking(self, concurrency: int) -> "Server":
+        """The same server, with another number of requests at once."""
+        other = copy.copy(self)
+        other.concurrency, other._slots = concurrency, threading.Semaphore(concurrency)
+        return other
 
     @property
     def with_peers(self) -> tuple["Server", ...]:

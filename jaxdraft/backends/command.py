@@ -15,7 +15,8 @@ import yaml
 
 from jaxdraft import console
 from jaxdraft.backends.connector import owner
-from jaxdraft.drafters.engines import VLLM, Host, quoted, untapped_in_vllm
+from jaxdraft.decode.speedup import SCHEDULE_KEY
+from jaxdraft.drafters.engines import VLLM, Host, Serving, quoted, untapped_in_vllm
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig, describe_target
 
@@ -89,6 +90,21 @@ class Command:
 
     def with_default(self, flag: str, value: str) -> "Command":
         return self if flag in self.options else Command((*self.words, flag, value))
+
+    def plain(self) -> "Command":
+        """A server with no drafter."""
+        if (plain := Command(tuple(self._without(_SPECULATING)))).speculates:
+            raise UserError(
+                f"The --config file of --server-command has {_SPECULATION}. Move that to the command itself, "
+                "so that jaxdraft can replace it."
+            )
+        return plain
+
+    def drafting(self, serving: Serving) -> "Command":
+        """A server with this drafter. It keeps the command's other keys for a drafter of the same method."""
+        own = {key: value for key, value in self._json(_SPECULATION).items() if key != SCHEDULE_KEY}
+        kept = own if own.get("method") in (None, serving.speculative["method"]) else {}
+        return Command((*self.plain().words, _SPECULATION, json.dumps(kept | serving.speculative)))
 
     def extracting(self, taps: list[int], skip_draft: bool = False) -> "Command":
         """A server of the states at these boundaries. It has no drafter, since vLLM takes one method.

@@ -1,7 +1,6 @@
 """Replies from any OpenAI-compatible server. Prompts travel as token ids, so no server's template applies."""
 
 import re
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -42,7 +41,6 @@ class OpenAIBackend(Backend):
     """The servers of --vllm-endpoint. Hidden states are no part of the protocol: a subclass adds them."""
 
     holds_gpus = True
-    has_own_drafter = True
 
     @cached_property
     def server(self) -> Server:
@@ -94,12 +92,17 @@ class Completer:
     """Asks for one completion a call, from any thread. Leaving it deletes what the server left behind."""
 
     def __init__(
-        self, server: Server, max_new_tokens: int, sampling: Sampling, seed: int, own_cache: bool = False
+        self,
+        server: Server,
+        max_new_tokens: int,
+        sampling: Sampling,
+        seed: int,
+        extensions: dict[str, Any] | None = None,
     ) -> None:
-        """With `own_cache`, the server reuses no prompt that it read for anyone else."""
+        """`extensions` are more fields for each request, which a server need not know."""
         self._server, self._max_new_tokens, self._seed = server, max_new_tokens, seed
         self._sampling = sampling
-        self._extensions = _EXTENSIONS | ({"cache_salt": uuid.uuid4().hex} if own_cache else {})
+        self._extensions = _EXTENSIONS | (extensions or {})
         self.connector = HiddenStatesConnector(server)
 
     def __enter__(self) -> Self:
@@ -153,6 +156,11 @@ class Completer:
                 raise
             counted = re.search(r"(\d+) tokens from the input", str(refusal))
             return ask(self._most_tokens(int(counted[1]) if counted else len(token_ids), int(context[1])))
+
+    def tokens_in(self, choice: Choice) -> int:
+        if not isinstance(choice.get("token_ids"), list):
+            raise ServerError(f"{self._server.address} returns no token ids, so they cannot be counted.")
+        return len(choice["token_ids"])
 
     def _most_tokens(self, prompt_tokens: int, context: int | None) -> int:
         """A sample must leave room for one more token, or the server would not extract it."""

@@ -22,7 +22,9 @@ from jaxdraft.backends.client import Server, ServerError, is_loopback, require_t
 from jaxdraft.backends.command import SHARED_FOLDER, SKIP_DRAFT, Command, split_assignments, tapped_boundaries
 from jaxdraft.backends.connector import owner, remove_orphans
 from jaxdraft.backends.vllm import VllmBackend, require_no_min_p
-from jaxdraft.config.commands import PlanSettings, RunSettings
+from jaxdraft.config.commands import EvalSettings, PlanSettings, RunSettings
+from jaxdraft.config.speedup import SpeedupSettings
+from jaxdraft.config.target import ServerSettings
 from jaxdraft.drafters.engines import untapped_in_vllm
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -50,16 +52,12 @@ class ManagedVllmBackend(VllmBackend):
 
     @cached_property
     def server(self) -> Server:
-        endpoints = self.settings.vllm_endpoint or (self._command.endpoint,)
-        settings = dataclasses.replace(self.settings, vllm_endpoint=endpoints)
-        return Server.from_settings(settings, settings.target)
+        return _server_of(self._command, self.settings, self.settings.target)
 
     def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
         super().check(job, target)
         command, taps = self._command, tapped_boundaries(target, self.boundaries)
-        if loaded := command.model:
-            served_as = command.options.get("--served-model-name", loaded)
-            require_target(target.name, loaded, served_as, "--server-command")
+        check_command(command, target.name)
         command.extracting(taps)
         for problem in untapped_in_vllm(target, tuple(taps)):
             raise UserError(
@@ -72,7 +70,7 @@ class ManagedVllmBackend(VllmBackend):
             )
         if command.speculates and job.regenerate:
             require_no_min_p(job, "the speculative config of --server-command")
-        _check_environment(command)
+        _check_allocator(command)
 
     @property
     def _command(self) -> Command:
@@ -99,11 +97,31 @@ class ManagedVllmBackend(VllmBackend):
         self._run(command.extracting(taps) if self.boundaries else command)
 
     def _run(self, command: Command) -> None:
-        # An endpoint on another address asks for a server that other hosts can reach.
-        if is_loopback(host := root_url(self.server.address).host):
-            command = command.with_default("--host", "::1" if host == "::1" else "127.0.0.1")
         folder, timeout = self.settings.save_path, self.settings.server_timeout
-        self.enter_context(running_server(command, self.server, folder, timeout))
+        self.enter_context(running_server(_listening(command, self.server), self.server, folder, timeout))
+
+
+def check_command(command: Command, target: str) -> None:
+    """Refuses a command that would serve another model, or none."""
+    if loaded := command.model:
+        served_as = command.options.get("--served-model-name", loaded)
+        require_target(target, loaded, served_as, "--server-command")
+    variables, (program, *_) = split_assignments(command.words)
+    if not shutil.which(program, path=(os.environ | variables).get("PATH")):
+        raise UserError(
+            f"--server-command names {program}, which is not a program here. If the engine has its own "
+            "environment, give the whole path, such as /opt/vllm/bin/vllm."
+        )
+
+
+@contextmanager
+def managed_server(
+    command: Command, settings: EvalSettings | SpeedupSettings, target: str, folder: Path
+) -> Iterator[Server]:
+    """As `running_server`, for a job that measures the server."""
+    server = _server_of(command, settings, target)
+    with running_server(_listening(command, server), server, folder, settings.server_timeout):
+        yield server
 
 
 @contextmanager
@@ -147,14 +165,20 @@ def stop_leftover(folder: Path) -> None:
         remove_orphans(SHARED_FOLDER)
 
 
-def _check_environment(command: Command) -> None:
-    variables, (program, *_) = split_assignments(command.words)
-    environment = os.environ | variables
-    if not shutil.which(program, path=environment.get("PATH")):
-        raise UserError(
-            f"--server-command names {program}, which is not a program here. If vLLM has an environment of "
-            "its own, give the whole path, such as /opt/vllm/bin/vllm."
-        )
+def _server_of(command: Command, settings: ServerSettings, target: str) -> Server:
+    endpoints = settings.vllm_endpoint or (command.endpoint,)
+    return Server.from_settings(dataclasses.replace(settings, vllm_endpoint=endpoints), target)
+
+
+def _listening(command: Command, server: Server) -> Command:
+    """Only on this host, unless the endpoint's address asks for a server that others can reach."""
+    if is_loopback(host := root_url(server.address).host):
+        return command.with_default("--host", "::1" if host == "::1" else "127.0.0.1")
+    return command
+
+
+def _check_allocator(command: Command) -> None:
+    environment = os.environ | split_assignments(command.words)[0]
     exempt = command.options.keys() & {"--enable-cumem-allocator", "--enable-sleep-mode"}
     if "expandable_segments:True" in environment.get("PYTORCH_CUDA_ALLOC_CONF", "") and not exempt:
         raise UserError(

@@ -169,19 +169,22 @@ class ExportSettings(FormatSettings):
     )
 
 
-class RotationSettings(Settings, title="Rotation and a managed server"):
+class ManagedServerSettings(Settings, title="A managed server"):
+    server_command: str | None = setting(
+        None,
+        help="Starts the target's server, such as 'vllm serve TARGET'. jaxdraft adds the flags for "
+        "extraction or for the drafter, starts it when it needs it, and stops it again.",
+    )
+    server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
+
+
+class RotationSettings(ManagedServerSettings, title="Rotation"):
     max_store_gib: float | None = setting(
         None,
         help="The most disk for features. If they need more, the run rotates: it extracts what fits, "
         "trains on it, frees it and goes on.",
         minimum=1e-9,
     )
-    server_command: str | None = setting(
-        None,
-        help="Starts the target's vLLM server, such as 'vllm serve TARGET'. The run adds the flags for "
-        "extraction, starts it when it needs it, and stops it before training.",
-    )
-    server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
     one_pass: bool = setting(
         False,
         help="Take the hidden states while the server writes the replies, and not in a second pass. "
@@ -198,15 +201,21 @@ class RotationSettings(Settings, title="Rotation and a managed server"):
 
 
 class EvalSettings(
-    ConversationSettings, ResultSettings, StepSettings, BoundarySettings, GenerationSettings, ServerSettings
+    ConversationSettings,
+    ResultSettings,
+    StepSettings,
+    BoundarySettings,
+    GenerationSettings,
+    ServerSettings,
+    ManagedServerSettings,
 ):
     """Measure a drafter's acceptance length, by speculative decoding or from stored features.
 
     jaxdraft eval --target Qwen/Qwen3-8B --drafter drafter --prompts test.jsonl
     """
 
-    usual = """drafter prompts data_path baseline vllm_endpoint num_draft_tokens max_samples max_new_tokens
-        temperature json"""
+    usual = """drafter prompts data_path baseline vllm_endpoint server_command num_draft_tokens max_samples
+        max_new_tokens temperature json"""
     drafter: str | None = setting(None, help="An exported drafter, a training run's folder or a hub name.")
     prompts: str | None = setting(None, help="Prompts to decode with the drafter.")
     data_path: str | None = setting(None, help="Features to compute the loss and predict acceptance on.")
@@ -214,7 +223,8 @@ class EvalSettings(
     max_samples: int | None = setting(None, help="Use only the first so many prompts or samples.", minimum=1)
     draft_cost: float = setting(
         DRAFT_TOKEN_COST,
-        help="What drafting and verifying one more token costs, as a share of a pass of the target.",
+        help="What drafting and verifying one more token is assumed to cost, as a share of a pass of the "
+        "target. The timings of `jaxdraft speedup` take its place.",
         minimum=0,
     )
     per_prompt: bool = setting(False, help="Give the figures of each prompt or sample too.")
@@ -239,11 +249,15 @@ class EvalSettings(
         None, help="A second server, with another drafter or none, to compare --vllm-endpoint's speed with."
     )
 
+    @property
+    def is_served(self) -> bool:
+        return bool(self.prompts and (self.vllm_endpoint or self.server_command))
+
     def check_inputs(self) -> None:
         """Nothing that asks for a comparison is passed over."""
         if bool(self.prompts) == bool(self.data_path):
             raise UserError("jaxdraft eval needs either --prompts, to decode, or --data-path, for features.")
-        served = bool(self.prompts and self.vllm_endpoint)
+        served = self.is_served
         if served and self.baseline:
             raise UserError("A server has its own drafter. Give --baseline-endpoint in place of --baseline.")
         if served and self.per_prompt:
@@ -251,10 +265,10 @@ class EvalSettings(
         if served and self.throughput and not self.concurrencies:
             raise UserError("--concurrencies is empty. To time nothing, give --no-throughput.")
         if self.baseline_endpoint and not served:
-            raise UserError("--baseline-endpoint needs --prompts, and a --vllm-endpoint to compare it with.")
+            raise UserError("--baseline-endpoint needs --prompts, and a server to compare it with.")
         if not (served or self.drafter):
             raise UserError(
-                "jaxdraft eval needs --drafter, unless --vllm-endpoint names a server that has one."
+                "jaxdraft eval needs --drafter, unless --vllm-endpoint or --server-command has one."
             )
         allowed = ("baseline_endpoint", "baseline_draft_cost") if self.baseline_endpoint else ()
         for field in fields(self):

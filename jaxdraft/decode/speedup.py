@@ -13,10 +13,13 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from jaxdraft.config.commands import DRAFT_TOKEN_COST
+from jaxdraft.config.speedup import SpeedupSettings
 
+USUAL_REQUESTS = (1, 2, 4, 8, 16, 32)
+SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"  # in vLLM's speculative config
 _USUAL_DRAFT_TOKENS = 3
 # The model is no better than this, so a smaller predicted gain is not worth a server's start to confirm it.
 _DOUBT = 1.03
@@ -35,15 +38,30 @@ class Speedups:
     block: int | None = None  # the one length that a block drafter is served at
     timed: Mapping[int, ByRequests] = field(default_factory=dict)  # speed-ups, by draft tokens
 
+    @classmethod
+    def supposing(cls, settings: SpeedupSettings, step_ms: ByRequests, rows: Sequence[int] = ()) -> Self:
+        """For a drafter with the given acceptance and cost."""
+        costs = dict.fromkeys(rows or settings.concurrencies or step_ms, settings.draft_cost or 0.0)
+        return cls(step_ms, settings.acceptance_rates[: settings.num_draft_tokens], costs)
+
+    @property
+    def requests(self) -> list[int]:
+        return sorted(self.draft_costs)
+
     @property
     def lengths(self) -> Sequence[int]:
         return [self.block] if self.block else range(1, len(self.rates) + 1)
 
     def break_even(self, requests: int, draft_tokens: int) -> float:
         """The acceptance length at which the drafter gains nothing."""
-        verifying = interpolate(self.step_ms, requests * (draft_tokens + 1))
-        drafting = 1 + self.draft_costs[requests] * draft_tokens
-        return verifying * drafting / interpolate(self.step_ms, requests)
+        cost, fitted = self.draft_costs[requests], len(self.rates)
+        if cost >= 0:
+            return _verifying(self.step_ms, requests, draft_tokens) * (1 + cost * draft_tokens)
+        # Drafting takes no time away. Verifying was cheaper than T says, and is so at every length.
+        expected = _verifying(self.step_ms, requests, fitted)
+        if (found := expected * (1 + cost * fitted)) <= 1:
+            return 1.0
+        return 1 + (_verifying(self.step_ms, requests, draft_tokens) - 1) * (found - 1) / (expected - 1)
 
     def predicted(self, requests: int, draft_tokens: int) -> float:
         return acceptance_length(self.rates[:draft_tokens]) / self.break_even(requests, draft_tokens)
@@ -64,7 +82,7 @@ class Speedups:
     @property
     def schedule(self) -> Schedule:
         """A row holds up to the geometric middle between it and the next. vLLM carries the last one on."""
-        rows, schedule = sorted(self.draft_costs), Schedule()
+        rows, schedule = self.requests, Schedule()
         ends = [*(math.isqrt(row * following) for row, following in itertools.pairwise(rows)), rows[-1]]
         for draft_tokens, group in itertools.groupby(zip(rows, ends, strict=True), lambda r: self.best(r[0])):
             schedule.append((schedule[-1][1] + 1 if schedule else 1, max(group)[1], draft_tokens))
@@ -72,14 +90,14 @@ class Speedups:
 
     @property
     def helps(self) -> bool:
-        return any(map(self.best, self.draft_costs))
+        return any(map(self.best, self.requests))
 
     @property
     def draft_tokens(self) -> int:
         """The most in the schedule, which is what vLLM must be started with; or else the least harmful."""
         if self.helps:
-            return max(map(self.best, self.draft_costs))
-        return max(self.lengths, key=lambda length: self._trusted(min(self.draft_costs), length))
+            return max(map(self.best, self.requests))
+        return max(self.lengths, key=lambda length: self._trusted(self.requests[0], length))
 
     def _trusted(self, requests: int, draft_tokens: int) -> float:
         doubted = self.timed and draft_tokens not in self.timed
@@ -145,10 +163,11 @@ def assumed_speedup(rates: Sequence[float], cost: float) -> float:
 def fit_draft_costs(step_ms: ByRequests, drafting_ms: ByRequests, draft_tokens: int) -> dict[int, float]:
     """d, from the times of steps with so many draft tokens. It is negative where verifying a token costs
     less than serving one more request, as with long contexts."""
-    return {
-        requests: (ms / interpolate(step_ms, requests * (draft_tokens + 1)) - 1) / draft_tokens
-        for requests, ms in drafting_ms.items()
-    }
+    costs = {}
+    for requests, ms in drafting_ms.items():
+        verifying_ms = interpolate(step_ms, requests) * _verifying(step_ms, requests, draft_tokens)
+        costs[requests] = (ms / verifying_ms - 1) / draft_tokens
+    return costs
 
 
 def interpolate(step_ms: ByRequests, requests: int) -> float:
@@ -161,15 +180,22 @@ def interpolate(step_ms: ByRequests, requests: int) -> float:
     return step_ms[nearest] * (requests / nearest) ** (slope if low <= requests <= high else max(slope, 0))
 
 
+def _verifying(step_ms: ByRequests, requests: int, draft_tokens: int) -> float:
+    """In plain steps, of which it takes at least one, however noisy the timings are."""
+    return max(interpolate(step_ms, requests * (draft_tokens + 1)) / interpolate(step_ms, requests), 1.0)
+
+
 def _verdict(speedups: Speedups) -> str:
-    length, rows = speedups.draft_tokens, sorted(speedups.draft_costs)
-    speeds = ", and ".join(
-        f"{speedups.at(row, length):.2f} times as fast with {row} request{'s' * (row > 1)} in flight"
-        for row in sorted({rows[0], rows[-1]})
-    )
-    verdict = f"With that many, decoding {'was timed' if length in speedups.timed else 'would be'} {speeds}."
+    length = speedups.draft_tokens
+    rows = [row for row in speedups.requests if not speedups.is_extrapolated(row, length)]
+    source = "timed" if length in speedups.timed else "predicted" if rows else "extrapolated"
+    ends = sorted({extreme(rows or speedups.requests) for extreme in (min, max)})
+    speeds = ", and ".join(f"{speedups.at(row, length):.2f} at {row}" for row in ends)
+    sentences = [f"The {source} speed-up of decoding with that many is {speeds} in flight."]
     if not speedups.helps:
-        return f"{verdict} This drafter slows the server down: serve without it."
-    if slowed := [str(row) for row in rows if not speedups.best(row)]:
-        return f"{verdict} Any draft slows the server down with {', '.join(slowed)} in flight."
-    return verdict
+        sentences.append("This drafter slows the server down: serve without it.")
+    elif slowed := [str(row) for row in speedups.requests if not speedups.best(row)]:
+        sentences.append(f"Any draft slows the server down with {', '.join(slowed)} in flight.")
+    if len(speedups.schedule) > 1:
+        sentences.append("vLLM's schedule drafts fewer wherever that is faster.")
+    return " ".join(sentences)

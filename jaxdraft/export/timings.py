@@ -38,17 +38,13 @@ def recommendation_for(
     assumed_cost: float = DRAFT_TOKEN_COST,
 ) -> Recommendation:
     """`weights` is called only if some drafter of this shape was timed."""
-    return recommend(rates, _find(config, target, weights), block_of(config), assumed_cost)
+    return recommend(rates, _find(config, target, weights), config.draft_tokens, assumed_cost)
 
 
 def keep_speedups(config: DrafterConfig, target: str, weights: Mapping[str, Any], speedups: Speedups) -> None:
     record = _Record(target, hub.fingerprint(target), speedups)
     stored = TypeAdapter(_Record).dump_python(record, mode="json")
     files.write_json(_folder(config) / f"{digest_of(weights)}.json", files.with_checksum(stored))
-
-
-def block_of(config: DrafterConfig) -> int | None:
-    return getattr(config, "draft_tokens", None)
 
 
 def digest_of(weights: Mapping[str, Any], exported_as: Any = np.float32) -> str:
@@ -61,7 +57,7 @@ def digest_of(weights: Mapping[str, Any], exported_as: Any = np.float32) -> str:
 
 
 def _folder(config: DrafterConfig) -> Path:
-    shape = (config.family, config.num_layers, config.layer.hidden_size, block_of(config) or 0)
+    shape = (config.family, config.num_layers, config.layer.hidden_size, config.draft_tokens or 0)
     return files.cache_folder() / "speedups" / "-".join(map(str, shape))
 
 

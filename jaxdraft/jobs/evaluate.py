@@ -1,19 +1,21 @@
 """`jaxdraft eval`: acceptance by real decoding, from a server's counters, or predicted from features."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxdraft import console
-from jaxdraft.backends import backend_for
+from jaxdraft import console, files
 from jaxdraft.backends.checks import check_features
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.command import Command
 from jaxdraft.backends.measure import evaluate_server, indented
+from jaxdraft.backends.process import check_command, managed_server
 from jaxdraft.config.commands import EvalSettings
 from jaxdraft.console import Result
 from jaxdraft.data.dataset import FeatureDataset, Skips
@@ -29,12 +31,12 @@ from jaxdraft.decode.acceptance import (
     sums_by_prompt,
 )
 from jaxdraft.decode.generation import speculate
-from jaxdraft.decode.speedup import Recommendation, assumed_speedup
+from jaxdraft.decode.speedup import Recommendation, assumed_speedup, recommend
 from jaxdraft.devices.gpus import keep_compiled_programs
 from jaxdraft.drafters.families import family_of
-from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
 from jaxdraft.export.timings import recommendation_for
+from jaxdraft.jobs.served import ServedDrafter
 from jaxdraft.models.hf_config import with_generation_config
 from jaxdraft.models.target import Target, TargetHead, load_target, read_target_head
 from jaxdraft.runs.split import HELD_OUT_SET, Seen, seen_by
@@ -43,8 +45,8 @@ from jaxdraft.storage.inputs import open_features, sample_keys
 from jaxdraft.text.chat import open_chat
 from jaxdraft.text.transcript import Prompt, read_prompts
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
-from jaxdraft.train.spec import drafter_kernel, in_chunks
-from jaxdraft.train.validation import Validation, Validator
+from jaxdraft.train.scoring import validate_drafter
+from jaxdraft.train.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -79,14 +81,34 @@ def evaluate(settings: EvalSettings) -> Result:
     chat = open_chat(settings.target, settings)
     read = read_prompts(settings.prompts, chat, skips, settings.subset, settings.split)
     prompts = list(itertools.islice(read, settings.max_samples))
-    if backend_for(settings).has_own_drafter:
-        return evaluate_server(settings, [prompt.token_ids.tolist() for prompt in prompts])
+    if settings.is_served:
+        return _on_a_server(settings, [prompt.token_ids.tolist() for prompt in prompts])
     drafters = _drafters(settings)
     target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
     target = target.stopping_at(chat.end_token_ids)
     measured = [_decode(own, drafter, target, prompts) for own, drafter in drafters]
     categories = [prompt.category for prompt in prompts]
     return _result_of(settings, measured, categories, lambda number: prompts[number].place)
+
+
+def _on_a_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
+    """A running server has its own drafter, and --drafter only says which. A managed one is given it."""
+    settings, drafter = _open(settings) if settings.drafter else (settings, None)
+    advise = functools.partial(_recommendation, drafter, draft_cost=settings.draft_cost)
+    if not settings.server_command:
+        return evaluate_server(Server.from_settings(settings, settings.target), settings, prompts, advise)
+    command = Command.parse(settings.server_command)
+    check_command(command, settings.target)
+    if drafter:
+        assert settings.drafter and settings.num_draft_tokens, "`resolve_defaults` sets it"
+        if (block := drafter.config.draft_tokens) not in (None, settings.num_draft_tokens):
+            raise UserError(f"A server drafts the whole block of {block}. Leave --num-draft-tokens out.")
+        command = ServedDrafter(settings.drafter, drafter).command(command, settings.num_draft_tokens)
+    elif not command.has_drafter:
+        raise UserError("--server-command has no drafter. Give one as --drafter.")
+    folder = files.cache_folder() / "servers" / command.endpoint.rpartition(":")[2]
+    with managed_server(command, settings, settings.target, folder) as server:
+        return evaluate_server(server, settings, prompts, advise)
 
 
 def _drafters(settings: EvalSettings) -> list[tuple[EvalSettings, OpenedDrafter]]:
@@ -108,7 +130,9 @@ def _open(settings: EvalSettings) -> tuple[EvalSettings, OpenedDrafter]:
     return family_of(drafter.config).resolve_defaults(settings, drafter.config), drafter
 
 
-def _recommendation(drafter: OpenedDrafter, rates: list[float], draft_cost: float) -> Recommendation:
+def _recommendation(drafter: OpenedDrafter | None, rates: list[float], draft_cost: float) -> Recommendation:
+    if not drafter:
+        return recommend(rates, assumed_cost=draft_cost)
     return recommendation_for(drafter.config, drafter.target.name, lambda: drafter.weights, rates, draft_cost)
 
 
@@ -186,16 +210,8 @@ def _predict(
     skips: Skips,
 ) -> _Measurement:
     assert settings.num_draft_tokens, "`resolve_defaults` sets it"
-    mesh, dtype = device_mesh(), compute_dtype(settings.dtype)
-    anchors = np.array([min(features.index.lengths[samples].sum(), settings.total_seq_len)])
-    kernel = drafter_kernel(settings, drafter.config, features.index.lengths.mean())
-    family, eps = family_of(drafter.config), drafter.target.layer.rms_norm_eps
-    objective = family.objective(drafter.config, settings, kernel, eps)
-    objective = in_chunks(objective, settings, anchors, jax.default_backend())
-    frozen = freeze(dict(drafter.weights), set(), head, features.info.last_state_normed, dtype, mesh)
-    sampling = settings.sampling.without_penalties()
-    sets = {HELD_OUT_SET: samples}
-    validation = Validator(settings, objective, mesh, features, sets, skips, head.head, frozen, sampling)({})
+    sampling, sets = settings.sampling.without_penalties(), {HELD_OUT_SET: samples}
+    validation = validate_drafter(settings, drafter, features, sets, head, skips, device_mesh(), sampling)
     return _Measurement(
         validation.drafts, settings.num_draft_tokens, settings.draft_cost, drafter, validation
     )

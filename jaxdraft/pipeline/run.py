@@ -102,7 +102,7 @@ def _measure(settings: RunSettings, show: Callable[[str], None]) -> Measured:
     drafter = settings.save_path / DRAFTER
     console.note(f"Decoding {settings.prompts} with {drafter}.")
     # These are of the training data and its server. The prompts are decoded with the built-in target.
-    unset = dict.fromkeys(("data_path", "max_samples", "subset", "split", "vllm_endpoint"))
+    unset = dict.fromkeys(("data_path", "max_samples", "subset", "split", "vllm_endpoint", "server_command"))
     figures, text = evaluate(settings.as_settings(EvalSettings, drafter=drafter, **unset))
     show(text)
     files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})

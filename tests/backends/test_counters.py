@@ -1,8 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 
-from jaxdraft.backends.measure import measure_acceptance
+from jaxdraft.backends.client import Server
+from jaxdraft.backends.counters import Counts
+from jaxdraft.backends.measure import count_drafts
 from jaxdraft.config.commands import EvalSettings
 from jaxdraft.errors import UserError
 from tests.support.standin import StandIn
@@ -20,20 +20,18 @@ def standin():
 def measure(standin, prompts=PROMPTS, max_new_tokens=8, timeout=5.0):
     server = {"vllm_endpoint": standin.endpoint, "request_timeout": timeout, "concurrency": 4}
     settings = EvalSettings(target="served-model", max_bad_share=0.5, max_new_tokens=max_new_tokens, **server)
-    return SimpleNamespace(**measure_acceptance(settings, prompts).figures)
+    return count_drafts(Server.from_settings(settings, settings.target), settings, prompts)
 
 
 @pytest.mark.parametrize("lag", [0, 5])
 def test_only_these_prompts_count_however_late(standin, capsys, lag):
     standin.lag = lag
-    result = measure(standin)
-    assert (result.num_drafts, result.accepted_per_position) == (30, (24, 12, 0))
-    assert result.acceptance_length == pytest.approx(2.2)
+    assert measure(standin) == Counts(30, (24, 12, 0))
     assert "warning" not in capsys.readouterr().err
 
 
 def test_a_refused_prompt_is_listed_and_not_waited_for(standin, capsys):
-    assert measure(standin, [*PROMPTS, [1] * 5000]).num_drafts == 30
+    assert measure(standin, [*PROMPTS, [1] * 5000]).drafts == 30
     assert "skipped prompt 7" in capsys.readouterr().err
 
 
@@ -63,7 +61,7 @@ def test_counters_that_never_catch_up(standin):
 
 def test_another_client_is_an_error_and_a_retry_is_not(standin):
     standin.faults = lambda prompt, tries: "wrong ids" if prompt == [12] and not tries else None
-    assert measure(standin).acceptance_length == pytest.approx(2.2)
+    assert measure(standin).rates == pytest.approx([0.8, 0.4, 0])
     standin.faults = lambda prompt, tries: standin.counted.update(requests=2 * (prompt == [12]))
     with pytest.raises(UserError, match="include 2 request"):
         measure(standin)

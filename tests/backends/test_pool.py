@@ -7,7 +7,7 @@ import pytest
 
 from jaxdraft.backends import client
 from jaxdraft.backends.client import Server, ServerError
-from jaxdraft.backends.measure import measure_acceptance
+from jaxdraft.backends.measure import count_drafts
 from jaxdraft.cli.main import parse_command
 from jaxdraft.config.commands import EvalSettings
 from jaxdraft.config.parse import read_keywords
@@ -149,5 +149,6 @@ def test_the_shortest_context_holds_for_all(two):
 
 
 def test_eval_says_why_it_needs_one():
-    with pytest.raises(UserError, match="takes one --vllm-endpoint"):
-        measure_acceptance(EvalSettings(target=CONFIG.name, vllm_endpoint=[A, B]), [[5, 6]])
+    with pytest.raises(UserError, match="on one --vllm-endpoint"):
+        settings = EvalSettings(target=CONFIG.name, vllm_endpoint=[A, B])
+        count_drafts(Server.from_settings(settings, CONFIG.name), settings, [[5, 6]])

@@ -28,13 +28,19 @@ def test_the_fitted_cost_gives_the_timing_back():
     assert costs[8] < 0 < costs[1]
 
 
+def test_a_cheap_verification_never_makes_a_step_shorter_than_a_plain_one():
+    step_ms = {1: 10, 2: 11, 4: 40}
+    speedups = Speedups(step_ms, KIMI.rates, fit_draft_costs(step_ms, {1: 16}, 3))
+    assert [speedups.break_even(1, length) for length in (1, 3)] == pytest.approx([1.02, 1.6])
+
+
 def test_the_schedule_covers_every_load_and_stops_drafting_where_that_slows():
     step_ms = {1: 10, 4: 10, 16: 16, 32: 24, 64: 48, 256: 192}
     speedups = Speedups(step_ms, (0.8, 0.3, 0.1), dict.fromkeys([1, 16, 32, 64], 0.02))
     assert speedups.schedule == [(1, 4, 3), (5, 22, 1), (23, 64, 0)]
     advice = recommend([0.1], speedups)
     assert advice.draft_tokens == 3 and advice.schedule == speedups.schedule
-    assert "would be" in advice.text() and "slows the server down with 32, 64" in advice.text()
+    assert "predicted speed-up" in advice.text() and "slows the server down with 32, 64" in advice.text()
 
 
 def test_a_drafter_that_never_pays():
@@ -53,7 +59,7 @@ def test_a_timed_length_gives_way_only_to_a_clear_gain(timed, best):
 )
 def test_with_no_timings_tokens_are_suggested_while_they_pay(rates, best):
     advice = recommend(rates)
-    assert advice.draft_tokens == best and "times as fast" not in advice.text()
+    assert advice.draft_tokens == best and "speed-up" not in advice.text()
 
 
 def test_a_block_is_served_whole():

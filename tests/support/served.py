@@ -5,7 +5,8 @@
     assert served.starts() == 4 and not served.alive()
 
 Like vLLM it has a worker process, echoes its arguments, and extracts only if it gets the flags for that. Its
-states are made up, or with `--target FOLDER` the built-in target's.
+states are made up, or with `--target FOLDER` the built-in target's. With a drafter, it soon dies if its
+folder has a file named `doomed`.
 """
 
 import argparse
@@ -74,6 +75,7 @@ def _arguments():
     parser.add_argument("--fault", choices=["crash", "hang", "ignore-sigterm"])
     parser.add_argument("--die-after", type=int, help="requests")
     parser.add_argument("--stall-after", type=int, help="requests; then it leaves a file, and never answers")
+    parser.add_argument("--rates", type=float, nargs="+", help="of any drafter that it is given")
     parser.add_argument("--old", action="store_true", help="like vLLM before 0.36")
     for flag in ("--host", "--max-model-len", "--api-key"):
         parser.add_argument(flag)
@@ -113,9 +115,13 @@ def _serve(arguments):
         standin.states = lambda token_ids: made_up_states(token_ids, len(boundaries), arguments.hidden)
         if arguments.target:
             standin.states = _real_states(arguments.target, boundaries)
+    if arguments.rates:
+        tokens = (arguments.speculative_config or {}).get("num_speculative_tokens", 0)
+        standin.rates, standin.reply = arguments.rates[:tokens], lambda prompt: [7] * 200 + [2]
 
     def die_when_due(prompt, tries):
-        if len(standin.requests) == arguments.die_after:
+        doomed = standin.rates and len(standin.requests) > 23 and (arguments.folder / "doomed").exists()
+        if doomed or len(standin.requests) == arguments.die_after:
             print("RuntimeError: the stand-in's engine died", flush=True)
             os._exit(3)
 

@@ -11,6 +11,7 @@ never writes, die. `tries` counts the earlier requests with the same prompt.
 import fcntl
 import itertools
 import json
+import math
 import socket
 import threading
 import time
@@ -52,6 +53,7 @@ class StandIn:
         self.retry_after = "0"
         self.delay = 0.05  # of the faults "slow" and "late"
         self.accepted = None  # with a drafter: what each request adds at each position, over five drafts
+        self.rates = None  # in place of `accepted`: a drafter whose counters follow the replies' lengths
         self.lag = 0  # readings of /metrics before a request is counted
         self.requests, self.tries, self.most_at_once = [], Counter(), 0
         self.counted = Counter(requests=100, drafting=100)
@@ -89,6 +91,11 @@ class StandIn:
             for position, count in enumerate(self.accepted):
                 counters.append(("spec_decode_num_accepted_tokens_per_pos", f'position="{position}"', count))
         lines = []
+        if self.rates:
+            lines.append(f"vllm:spec_decode_num_drafts_total {(drafts := self.counted['drafts'])}")
+            for position, rate in enumerate(self.rates):
+                name = f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{position}"}}'
+                lines.append(f"{name} {round(rate * drafts)}")
         for name, label, each in counters:
             lines.append(f"# TYPE vllm:{name}_total counter")
             total = self.counted["requests" if name == "request_success" else "drafting"]
@@ -123,14 +130,17 @@ class StandIn:
         if len(prompt) + body["max_tokens"] > self.context:
             message = f"This model's maximum context length is {self.context} tokens."
             return send(400, {"error": {"message": message}})
-        whole = self.reply(prompt)
+        whole = [7] * (body["max_tokens"] + 1) if body.get("ignore_eos") else self.reply(prompt)
         reply = whole[: body["max_tokens"]]
         choice = {"text": self.decode(reply), "finish_reason": "stop" if reply == whole else "length"}
+        rates = self.rates or ()
+        choice |= {"steps": math.ceil((len(reply) - 1) / (1 + sum(rates))), "draft_tokens": len(rates)}
         other = [*prompt[:-1], prompt[-1] + 1]
         if body.get("return_token_ids"):
             choice |= {"prompt_token_ids": other if fault == "wrong ids" else prompt, "token_ids": reply}
         answer = {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}, "kv_transfer_params": None}
         with self._guard:
+            self.counted["drafts"] += choice["steps"]
             self._uncounted += [(self.lag, "requests")] + [(self.lag, "drafting")] * (len(reply) > 1)
         if self.folder is None:
             return send(200, self.rewrite(answer))
@@ -242,5 +252,5 @@ def replies_from(backend, prompts, tokenizer, on_refusal=lambda key, reason: Non
 def shorten_pauses(monkeypatch):
     monkeypatch.setattr("jaxdraft.backends.client._FIRST_PAUSE", 0.002)
     monkeypatch.setattr("jaxdraft.backends.connector._SECONDS_TO_APPEAR", 0.2)
-    monkeypatch.setattr("jaxdraft.backends.measure._SECONDS_BETWEEN_READINGS", 0.002)
+    monkeypatch.setattr("jaxdraft.backends.counters._SECONDS_BETWEEN_READINGS", 0.002)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
