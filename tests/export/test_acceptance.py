@@ -54,7 +54,8 @@ def compare(label, checkpoint, format, new_tokens, folder):
     prompts = read_prompts(PROMPTS, Chat(load_tokenizer(TARGET, False)), Skips(0))
     (folder / "prompts.json").write_text(json.dumps([prompt.token_ids.tolist() for prompt in prompts]))
     script = ROOT / "tests" / "support" / "acceptance_in_vllm.py"
-    printed = run(VLLM, script, TARGET, drafter, folder / "prompts.json", new_tokens, **QUIET_ON_A_CPU)
+    lengths = new_tokens, len(ours["accepted_per_position"])
+    printed = run(VLLM, script, TARGET, drafter, folder / "prompts.json", *lengths, **QUIET_ON_A_CPU)
     theirs = json.loads(next(line for line in printed.splitlines() if line.startswith('{"num_drafts"')))
     (folder / "vllm.json").write_text(json.dumps(theirs))
     served = 1 + sum(theirs["accepted_per_position"]) / theirs["num_drafts"]

@@ -219,7 +219,8 @@ def test_two_exports_cannot_write_one_folder(tmp_path):
 
 def test_the_card_has_commands_that_a_shell_reads_and_says_how_acceptance_was_measured(tmp_path):
     folder = tmp_path / "it's here"
-    estimate = Measured.from_validation({"acceptance_length": 2.5, "num_draft_tokens": 5, "exact": False})
+    figures = {"acceptance_length": 2.5, "accepted_per_position": [3] * 5, "num_drafts": 10, "interval": None}
+    estimate = Measured.from_validation(figures | {"exact": False})
     export(folder, head(windows=(8,)), acceptance=estimate)
     card = (folder / "README.md").read_text()
 

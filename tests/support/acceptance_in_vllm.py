@@ -49,7 +49,7 @@ def first_block(engine, request, sampling):
     return outputs[0]
 
 
-def main(target, drafter, prompts, new_tokens):
+def main(target, drafter, prompts, new_tokens, draft_tokens):
     if triton := os.environ.get("JAXDRAFT_TRITON"):
         interpret_triton(triton)
     if os.environ.get("JAXDRAFT_OWN_KEY_NORMS"):
@@ -57,6 +57,7 @@ def main(target, drafter, prompts, new_tokens):
     from vllm import LLM, SamplingParams
 
     card = (Path(drafter) / "README.md").read_text()
+    speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1])
     engine = LLM(
         target,
         dtype="float32",
@@ -64,7 +65,7 @@ def main(target, drafter, prompts, new_tokens):
         enforce_eager=True,
         enable_prefix_caching=False,
         disable_log_stats=False,
-        speculative_config=json.loads(re.search(r"--speculative-config '(.*)'", card)[1]),
+        speculative_config=speculative | {"num_speculative_tokens": int(draft_tokens)},
     )
     requests = [{"prompt_token_ids": ids} for ids in json.loads(Path(prompts).read_text())]
     replies = engine.generate(requests, SamplingParams(temperature=0, max_tokens=int(new_tokens)))
