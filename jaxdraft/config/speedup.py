@@ -46,8 +46,8 @@ class SpeedupSettings(
     )
     concurrencies: tuple[int, ...] = setting(
         (),
-        help="The numbers of requests in flight to give a speed-up for. Default: those of --step-ms, or "
-        "1 2 4 8 16 32.",
+        help="The numbers of requests in flight to give a speed-up for. Default: 1 2 4 8 16 32, or with no "
+        "server those of --step-ms.",
         minimum=1,
         maximum=_MOST_REQUESTS,
     )

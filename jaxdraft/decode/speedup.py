@@ -18,7 +18,6 @@ from typing import Any, Self
 from jaxdraft.config.commands import DRAFT_TOKEN_COST
 from jaxdraft.config.speedup import SpeedupSettings
 
-USUAL_REQUESTS = (1, 2, 4, 8, 16, 32)
 SCHEDULE_KEY = "num_speculative_tokens_per_batch_size"  # in vLLM's speculative config
 _USUAL_DRAFT_TOKENS = 3
 # The model is no better than this, so a smaller predicted gain is not worth a server's start to confirm it.
@@ -71,8 +70,9 @@ class Speedups:
         return timed[requests] if timed else self.predicted(requests, draft_tokens)
 
     def is_extrapolated(self, requests: int, draft_tokens: int) -> bool:
-        within = min(self.step_ms) <= requests and requests * (draft_tokens + 1) <= max(self.step_ms)
-        return not within and draft_tokens not in self.timed
+        """A timed length rests only on the plain step of its own row."""
+        most = requests if draft_tokens in self.timed else requests * (draft_tokens + 1)
+        return requests < min(self.step_ms) or most > max(self.step_ms)
 
     def best(self, requests: int) -> int:
         """The fastest number of draft tokens, or 0 if plain decoding is faster."""

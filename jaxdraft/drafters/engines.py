@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from jaxdraft import console
+from jaxdraft.decode.speedup import SCHEDULE_KEY
 from jaxdraft.drafters.config import EMBEDDING, LM_HEAD, DrafterConfig
 from jaxdraft.models.architecture import LayerConfig, TargetConfig
 from jaxdraft.ops.rope import Rope
@@ -152,7 +153,7 @@ class Serving:
 
     def follow(self, schedule: Sequence[tuple[int, int, int]]) -> None:
         """Makes vLLM draft fewer tokens under load. An entry has the fewest and most requests, and theirs."""
-        self.speculative["num_speculative_tokens_per_batch_size"] = schedule
+        self.speculative[SCHEDULE_KEY] = schedule
         self.flags[VLLM][0] = _speculative_flag(self.speculative)
 
     def warnings(self, format: ExportFormat = "hf") -> list[str]:

@@ -118,7 +118,7 @@ def _speedup_lines(speedups: Speedups) -> list[str]:
     ]
     if any("*" in row for row in rows):
         span = f"{min(speedups.step_ms)} to {max(speedups.step_ms)}"
-        lines.append(f"  * is extrapolated: verifying it lies beyond the timings, of {span} requests.")
+        lines.append(f"  * is extrapolated: it lies beyond the plain server's timings, of {span} requests.")
     return lines
 
 

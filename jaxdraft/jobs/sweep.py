@@ -25,7 +25,6 @@ from jaxdraft.config.speedup import SpeedupSettings
 from jaxdraft.credentials import redact
 from jaxdraft.data.dataset import Skips
 from jaxdraft.decode.speedup import (
-    USUAL_REQUESTS,
     ByRequests,
     Speedups,
     acceptance_length,
@@ -42,6 +41,7 @@ from jaxdraft.text.chat import open_chat
 from jaxdraft.text.transcript import read_prompts
 from jaxdraft.train.drafters import open_drafter
 
+_USUAL_REQUESTS = (1, 2, 4, 8, 16, 32)
 _MOST_DRAFT_TOKENS = 5
 
 Value = TypeVar("Value")
@@ -69,7 +69,7 @@ def sweep(settings: SpeedupSettings) -> tuple[Speedups, Path, str | None]:
     with files.locked(folder):
         timer = _Timer(settings, target, prompts, _Journal(folder / f"timings-{key}.json"))
         given = settings.given_step_ms()
-        rows = sorted(set(settings.concurrencies or given or USUAL_REQUESTS))
+        rows = sorted(set(settings.concurrencies or _USUAL_REQUESTS))
         step_ms = given or timer.plain(command.plain(), _plain_requests(rows, most))
         rows = rows if given else _within(rows, step_ms)
         if not served:

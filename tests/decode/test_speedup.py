@@ -21,6 +21,11 @@ def test_timings_are_joined_in_logarithms_and_never_fall_beyond_the_last(request
     assert interpolate({2: 10, 8: 40, 16: 30}, requests) == pytest.approx(ms)
 
 
+def test_a_timed_length_is_extrapolated_only_where_its_plain_step_is():
+    speedups = Speedups({2: 10, 4: 12}, (0.5,), {}, timed={1: {}})
+    assert [speedups.is_extrapolated(row, 1) for row in (1, 4, 8)] == [True, False, True]
+
+
 def test_the_fitted_cost_gives_the_timing_back():
     costs = fit_draft_costs(STEP_MS, {1: 20.0, 8: 30.0}, 3)
     fitted = Speedups(STEP_MS, KIMI.rates, costs)
