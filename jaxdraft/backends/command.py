@@ -82,6 +82,10 @@ class Command:
         return self.speculates and self._json(_SPECULATION).get("method") != "extract_hidden_states"
 
     @property
+    def drafter(self) -> str | None:
+        return self._json(_SPECULATION).get("model") or self.options.get("--spec-model")
+
+    @property
     def states_folder(self) -> Path | None:
         match self._json(_TRANSFER):
             case {"kv_connector_extra_config": {"shared_storage_path": str(folder)}}:

@@ -18,7 +18,7 @@ from jaxdraft.errors import UserError
 
 _EXAMPLE = """'{"1": 10.8, "2": 13.2, "4": 16.7}'"""
 _MOST_REQUESTS = 100_000
-_NOISE = 1.2  # A step of fewer requests may be timed this much slower.
+STEP_NOISE = 1.2  # A step with less work may be timed this much slower.
 
 
 class SpeedupSettings(
@@ -141,7 +141,7 @@ class SpeedupSettings(
             if timings.setdefault(int(key), ms) != ms:
                 raise UserError(f"--step-ms has two timings for {int(key)}. Keep one.")
         for (few, slow), (many, quick) in itertools.combinations(sorted(timings.items()), 2):
-            if slow > _NOISE * quick:
+            if slow > STEP_NOISE * quick:
                 raise UserError(
                     f"--step-ms falls from {slow:g} at {few} to {quick:g} at {many}, but more requests make "
                     "no step shorter. A step takes 1000 ms times the requests, over their tokens a second."

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -94,9 +95,17 @@ def evaluate(settings: EvalSettings) -> Result:
 def _on_a_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
     """A running server has its own drafter, and --drafter only says which. A managed one is given it."""
     settings, drafter = _open(settings) if settings.drafter else (settings, None)
-    advise = functools.partial(_recommendation, drafter, draft_cost=settings.draft_cost)
+
+    def measure(server: Server) -> Result:
+        if not drafter:
+            console.note(
+                "Give --drafter too, or the suggested draft tokens ignore its block and its timings."
+            )
+        advise = functools.partial(_recommendation, drafter, draft_cost=settings.draft_cost)
+        return evaluate_server(server, settings, prompts, advise)
+
     if not settings.server_command:
-        return evaluate_server(Server.from_settings(settings, settings.target), settings, prompts, advise)
+        return measure(Server.from_settings(settings, settings.target))
     command = Command.parse(settings.server_command)
     check_command(command, settings.target)
     if drafter:
@@ -106,9 +115,12 @@ def _on_a_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
         command = ServedDrafter(settings.drafter, drafter).command(command, settings.num_draft_tokens)
     elif not command.has_drafter:
         raise UserError("--server-command has no drafter. Give one as --drafter.")
+    elif command.drafter:
+        with suppress(UserError):  # The engine may serve a kind that jaxdraft does not read.
+            drafter = open_drafter(command.drafter, settings.target)
     folder = files.cache_folder() / "servers" / command.endpoint.rpartition(":")[2]
     with managed_server(command, settings, settings.target, folder) as server:
-        return evaluate_server(server, settings, prompts, advise)
+        return measure(server)
 
 
 def _drafters(settings: EvalSettings) -> list[tuple[EvalSettings, OpenedDrafter]]:

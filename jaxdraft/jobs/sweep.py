@@ -21,7 +21,7 @@ from jaxdraft.backends.command import Command
 from jaxdraft.backends.measure import count_drafts
 from jaxdraft.backends.process import check_command, managed_server
 from jaxdraft.backends.steps import StepTimer
-from jaxdraft.config.speedup import SpeedupSettings
+from jaxdraft.config.speedup import STEP_NOISE, SpeedupSettings
 from jaxdraft.credentials import redact
 from jaxdraft.data.dataset import Skips
 from jaxdraft.decode.speedup import (
@@ -91,8 +91,7 @@ def _with_drafter(
 
     def timed(length: int) -> tuple[list[float], ByRequests, ByRequests]:
         rates, drafting_ms = timer.drafting(served.command(command, length), length, step_ms, rows)
-        gain = acceptance_length(rates)
-        return rates, drafting_ms, {row: gain * interpolate(step_ms, row) / drafting_ms[row] for row in rows}
+        return rates, drafting_ms, _timed_speedups(acceptance_length(rates), step_ms, drafting_ms)
 
     rates, drafting_ms, column = timed(most)
     costs = fit_draft_costs(step_ms, drafting_ms, most)
@@ -101,6 +100,17 @@ def _with_drafter(
         length = min(untimed)
         speedups = dataclasses.replace(speedups, timed={**speedups.timed, length: timed(length)[2]})
     return speedups
+
+
+def _timed_speedups(length: float, step_ms: ByRequests, drafting_ms: ByRequests) -> dict[int, float]:
+    """None is above the acceptance `length`, since a step that verifies is no shorter than a plain one."""
+    ratios = {row: interpolate(step_ms, row) / ms for row, ms in drafting_ms.items()}
+    if suspect := [str(row) for row, ratio in ratios.items() if ratio > STEP_NOISE]:
+        console.warn(
+            f"with {', '.join(suspect)} in flight, a step is much shorter with the drafter than without. So "
+            "--step-ms is another server's, or the host was busy, and the speed-up is too high."
+        )
+    return {row: length * min(ratio, 1.0) for row, ratio in ratios.items()}
 
 
 def _most_draft_tokens(settings: SpeedupSettings, served: ServedDrafter | None) -> int:

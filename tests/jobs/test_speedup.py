@@ -201,5 +201,16 @@ def test_before_training_only_the_plain_server_is_timed_as_far_as_it_goes(on_ser
     assert json.loads(printed.out)["extrapolated"]["2"] == {"1": False, "2": True, "3": True}
 
 
+def test_steps_that_cannot_be_this_servers_promise_no_more_than_the_acceptance_length(on_server):
+    printed = on_server("--drafter", "dflash", "--step-ms", '{"1": 90, "8": 99}', "--json", rates=[0.1] * 4)
+    assert json.loads(printed.out)["speedup"]["1"]["4"] == pytest.approx(1.4, abs=0.01)
+    assert "another server's" in printed.err
+
+
+def test_eval_knows_the_block_of_the_commands_own_drafter(on_server):
+    own = ["--speculative-config", '{"method": "dflash", "model": "dflash", "num_speculative_tokens": 4}']
+    assert "Suggested draft tokens: 4." in on_server("--no-throughput", command="eval", own=own).out
+
+
 def test_eval_starts_no_server_that_has_no_drafter(on_server, served):
     assert "has no drafter" in on_server(command="eval", code=2).err and not served.starts()
