@@ -12,7 +12,6 @@ from jaxdraft.drafters.hf import format_of
 from jaxdraft.errors import UserError
 from jaxdraft.export import save
 from jaxdraft.export.load import own_weights
-from jaxdraft.export.names import public_name
 from jaxdraft.export.save import Origin
 from jaxdraft.report import card
 from jaxdraft.report.card import CARD, Measured
@@ -75,11 +74,11 @@ def _open(settings: ExportSettings) -> tuple[OpenedDrafter, list[str]]:
         if settings.step != ExportSettings.step:
             raise UserError("A module has no steps. Give step to load_drafter.")
         drafter = open_module(source.value, settings.target)
-        return drafter, [f"Began as {public_name(source.value.source.name)}, and exported from Python."]
+        return drafter, [f"Began as {card.drafter_name(source.value.source.name)}, and exported from Python."]
     drafter = open_drafter(source, settings.target, settings.step, settings.target_layer_ids)
     if drafter.run:
         return drafter, list(card.history_of(drafter.run, drafter.step))
-    return drafter, [f"Converted from {public_name(hub.full_name(source))}."]
+    return drafter, [f"Converted from {card.drafter_name(hub.full_name(source))}."]
 
 
 def _own_weights(drafter: OpenedDrafter) -> Collection[str]:

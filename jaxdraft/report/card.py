@@ -19,6 +19,7 @@ from jaxdraft.drafters.families import serving_of
 from jaxdraft.export.names import public_name
 from jaxdraft.export.timings import recommendation_for
 from jaxdraft.models.architecture import TargetConfig
+from jaxdraft.runs.folder import DRAFTER, TRAINING
 from jaxdraft.runs.results import Facts, against_start, read_scores
 
 CARD = "README.md"
@@ -72,11 +73,19 @@ class Measured:
         )
 
 
+def drafter_name(source: str) -> str:
+    """Its public name, with that of its job if it is in one, since every job has these two folders."""
+    path = Path(source)
+    if path.is_absolute() and path.name in (DRAFTER, TRAINING) and (path.parent / TRAINING).is_dir():
+        return f"{public_name(str(path.parent))}/{path.name}"
+    return public_name(source)
+
+
 def history_of(run: Path, step: int | None) -> Iterator[str]:
     """Sentences on the weights of this step. A run of an earlier release has none."""
     if not (facts := Facts.of(run)):
         return
-    yield f"Fine-tuned from {public_name(facts.start)}." if facts.start else "Trained from scratch."
+    yield f"Fine-tuned from {drafter_name(facts.start)}." if facts.start else "Trained from scratch."
     yield (
         f"The training data has {facts.samples:,} samples with {facts.tokens:,} distinct tokens, "
         f"{facts.supervised_tokens:,} of them in replies. The draft vocabulary covers {facts.coverage:.1%} "

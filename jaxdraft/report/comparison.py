@@ -17,6 +17,7 @@ from jaxdraft.decode.acceptance import Difference
 from jaxdraft.drafters.config import DrafterConfig
 from jaxdraft.drafters.families import config_in_manifest
 from jaxdraft.export.names import public_name
+from jaxdraft.report.card import drafter_name
 from jaxdraft.report.charts import GREY, Chart, Line, Point, color
 from jaxdraft.report.records import sound_metrics, validation_of, validations_in
 from jaxdraft.report.templates import render
@@ -72,7 +73,7 @@ class Run:
     @property
     def drafter(self) -> str:
         start = self.facts.start if self.facts else None
-        return self.config.title + (f" from {public_name(start)}" if start else "")
+        return self.config.title + (f" from {drafter_name(start)}" if start else "")
 
     def pairs_with(self, other: Self) -> bool:
         names, fingerprints = zip(self.target, other.target, strict=True)
@@ -87,7 +88,7 @@ class Run:
             "run": str(self.folder),
             "family": self.config.family,
             "finished": self.finished,
-            **{key: facts.get(key) for key in ("start", "data_share", "samples")},
+            **{key: facts.get(key) for key in ("start", "data_share", "samples", "tokens")},
             "distinct_tokens": self.distinct_tokens if self.is_scored else facts.get("tokens"),
             "trained_tokens": self.best.trained_tokens if self.is_scored else None,
             **{key: found.get(key) for key in ("step", "acceptance_length", "interval")},
@@ -142,10 +143,19 @@ class Group:
     """Runs that can be paired, all cut to one number of draft tokens. The first is the baseline."""
 
     runs: list[Run]
+    differences: dict[tuple[Path, int], Difference | None]  # from the baseline's best, by folder and step
 
     @classmethod
     def of(cls, runs: list[Run]) -> Self:
-        return cls([run.cut_to(min(each.best.num_draft_tokens for each in runs)) for run in runs])
+        runs = [run.cut_to(min(each.best.num_draft_tokens for each in runs)) for run in runs]
+        baseline = runs[0].best
+        differences = {
+            (run.folder, step): score.against(baseline)
+            for run in runs
+            for step, score in run.scores.items()
+            if score is not baseline and np.array_equal(score.keys, baseline.keys)
+        }
+        return cls(runs, differences)
 
     @property
     def baseline(self) -> Run:
@@ -156,12 +166,8 @@ class Group:
         score, target = self.baseline.best, public_name(self.baseline.target[0]).removeprefix("./")
         return f"{target} on {len(score.keys):,} held-out samples, with {score.num_draft_tokens} draft tokens"
 
-    def difference(self, score: Score) -> Difference | None:
-        """From the baseline's best. A run may have had other held-out samples at another step."""
-        baseline = self.baseline.best
-        if score is baseline or not np.array_equal(score.keys, baseline.keys):
-            return None
-        return score.against(baseline)
+    def difference(self, run: Run, score: Score) -> Difference | None:
+        return self.differences.get((run.folder, score.step))
 
     def findings(self) -> Iterator[Finding]:
         for runs in self._by_amount():
@@ -171,7 +177,7 @@ class Group:
             yield from (Finding("drafter", leader, other) for other in others)
 
     def table(self) -> list[list[str]]:
-        paired = ((run, self.difference(run.best)) for run in self.runs)
+        paired = ((run, self.difference(run, run.best)) for run in self.runs)
         rows = [[*run.cells(), found.text() if found else ""] for run, found in paired]
         return _without_empty_columns([[*_COLUMNS, f"Against {self.baseline.name}"], *rows])
 
@@ -192,8 +198,8 @@ class Group:
         ]
         bests, curves = [], []
         for run in self.runs:
-            bests.append(Line(run.name, [self._point(run.distinct_tokens, run.best)], run.color))
-            points = [self._point(score.trained_tokens, score) for score in run.scores.values()]
+            bests.append(Line(run.name, [self._point(run.distinct_tokens, run, run.best)], run.color))
+            points = [self._point(score.trained_tokens, run, score) for score in run.scores.values()]
             curves.append(Line(run.name, points, run.color))
         by_data = Chart(f"{title} by data", "distinct tokens", trends + bests, level, log_x=True)
         by_training = Chart(f"{title} by training", "tokens trained on", curves, level)
@@ -201,7 +207,7 @@ class Group:
 
     def plain(self, run: Run) -> dict[str, Any]:
         def paired(score: Score) -> dict[str, Any]:
-            found = self.difference(score)
+            found = self.difference(run, score)
             return asdict(found) if found else {}
 
         curve = [
@@ -218,8 +224,8 @@ class Group:
             leaders = _best_of_each(runs, lambda run: run.distinct_tokens)
             yield sorted(leaders, key=lambda run: run.distinct_tokens)
 
-    def _point(self, x: float, score: Score) -> Point:
-        return paired_point(x, score, self.difference(score))
+    def _point(self, x: float, run: Run, score: Score) -> Point:
+        return paired_point(x, score, self.difference(run, score))
 
 
 @dataclass(frozen=True)

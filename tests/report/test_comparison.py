@@ -94,9 +94,10 @@ def test_a_folder_that_is_no_run_is_named_before_anything_is_written(runs, tmp_p
 
 @pytest.mark.parametrize(("skill", "word"), [(0.2, "better"), (0.0, "worse"), (0.1, "no different")])
 def test_a_fine_tunes_page_has_its_start_and_the_verdict(tmp_path, skill, word):
-    run = scored_run(tmp_path / "run", {0: 0.1, 1: skill, 2: skill}, start=str(tmp_path / "published"))
+    (tmp_path / "old" / "training").mkdir(parents=True)
+    run = scored_run(tmp_path / "run", {0: 0.1, 1: skill, 2: skill}, start=str(tmp_path / "old" / "drafter"))
     page = api.write_report(save_path=run).read_text()
 
-    assert f"against the start: {word}" in page and "Fine-tuned from ./published." in page
+    assert f"against the start: {word}" in page and "Fine-tuned from ./old/drafter." in page
     assert ("keeps the weights of its start" in page) is (word == "worse")
     assert ">start</text>" in page and len(re.findall(r'<path d="M[\d. ]+V', page)) == 2

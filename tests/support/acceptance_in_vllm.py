@@ -1,4 +1,4 @@
-"""Run by vLLM's Python: TARGET DRAFTER PROMPTS NEW_TOKENS. Prints the replies and vLLM's counters as JSON.
+"""Run by vLLM's Python: TARGET DRAFTER PROMPTS NEW_TOKENS [DRAFT_TOKENS]. Prints replies and counters.
 
 The drafter is served as its model card says. Two variables work around the CPU build:
 JAXDRAFT_TRITON names a folder that holds Triton, whose interpreter then runs the second model runner.
@@ -49,7 +49,7 @@ def first_block(engine, request, sampling):
     return outputs[0]
 
 
-def main(target, drafter, prompts, new_tokens, draft_tokens):
+def main(target, drafter, prompts, new_tokens, draft_tokens=None):
     if triton := os.environ.get("JAXDRAFT_TRITON"):
         interpret_triton(triton)
     if os.environ.get("JAXDRAFT_OWN_KEY_NORMS"):
@@ -58,6 +58,8 @@ def main(target, drafter, prompts, new_tokens, draft_tokens):
 
     card = (Path(drafter) / "README.md").read_text()
     speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1])
+    if draft_tokens:
+        speculative["num_speculative_tokens"] = int(draft_tokens)
     engine = LLM(
         target,
         dtype="float32",
@@ -65,7 +67,7 @@ def main(target, drafter, prompts, new_tokens, draft_tokens):
         enforce_eager=True,
         enable_prefix_caching=False,
         disable_log_stats=False,
-        speculative_config=speculative | {"num_speculative_tokens": int(draft_tokens)},
+        speculative_config=speculative,
     )
     requests = [{"prompt_token_ids": ids} for ids in json.loads(Path(prompts).read_text())]
     replies = engine.generate(requests, SamplingParams(temperature=0, max_tokens=int(new_tokens)))
