@@ -2,10 +2,10 @@
 
 from jaxdraft.backends.base import Backend, BackendSettings
 from jaxdraft.backends.builtin import BuiltinBackend
-from jaxdraft.backends.process import ManagedVllmBackend
+from jaxdraft.backends.process import ManagedBackend
 from jaxdraft.backends.vllm import VllmBackend
 
-BACKENDS: tuple[type[Backend], ...] = (ManagedVllmBackend, VllmBackend, BuiltinBackend)
+BACKENDS: tuple[type[Backend], ...] = (ManagedBackend, VllmBackend, BuiltinBackend)
 
 
 def backend_for(

@@ -22,7 +22,7 @@ from jaxdraft.data.dataset import Example, FeatureInfo, Sample, stray_id
 from jaxdraft.decode.generation import Reply
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import read_target_config
+from jaxdraft.models.target import Target, read_target_config
 from jaxdraft.storage.prepared import Prepared
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.prepare import Prompts
@@ -44,7 +44,6 @@ class Backend(ExitStack, ABC):
     needs_free_gpus = False  # jaxdraft starts it as another process, so this one must leave the GPUs alone.
     has_states_at_hand = False  # A reply's states cost nothing more than the reply.
     pads_end_token = False  # In a reply's states, the end token's row is only padding.
-    has_own_drafter = False  # It speculates by itself, so `eval` reads its counters.
 
     def __init__(self, settings: BackendSettings, boundaries: tuple[int, ...], reply_states: bool) -> None:
         super().__init__()
@@ -79,6 +78,14 @@ class Backend(ExitStack, ABC):
 
     def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
         """Raises for whatever would stop the job, as far as that shows without starting."""
+
+    def has_own_drafter(self) -> bool:
+        """Whether it may speculate by itself, so that `eval` counts its drafts."""
+        return False
+
+    def jax_target(self) -> Target | None:
+        """The model, if it is in this process, where `eval` can decode with a drafter."""
+        return None
 
     def flags(self) -> list[str]:
         """Those that choose this backend in a command that is recorded. They hold no secret."""

@@ -46,6 +46,9 @@ class BuiltinBackend(Backend):
         examples = compute_examples(self._target, (sample for _, sample in again), self.boundaries)
         return zip((number for number, _ in numbered), examples, strict=True)
 
+    def jax_target(self) -> Target:
+        return self._target
+
     @cached_property
     def _target(self) -> Target:
         settings, writes_replies = self.settings, self.reply_states or not self.boundaries

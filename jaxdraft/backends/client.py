@@ -1,19 +1,14 @@
 """Requests to OpenAI-compatible servers: many at once, each with a time-out and bounded retries."""
 
-import asyncio
-import concurrent.futures
 import copy
 import email.utils
 import functools
-import ipaddress
 import os
 import queue
 import random
 import re
-import resource
 import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +17,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from jaxdraft import console, hub
+from jaxdraft.backends.connection import KEY_VARIABLE, Connection
 from jaxdraft.config.target import ServerSettings
 from jaxdraft.credentials import redact, secrets_in
 from jaxdraft.errors import BadSample, UserError
@@ -30,18 +26,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Worker = TypeVar("Worker")
 
-_KEY_VARIABLE = "VLLM_API_KEY"
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 _SECONDS_BETWEEN_EQUAL_WARNINGS = 30.0
 _SECONDS_TO_PROBE = 5.0
 _UNREACHED = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 _SECONDS_BETWEEN_RETURNS = 60.0
-# One of these moves with each step of vLLM's engine.
-_COUNTERS = re.compile(r"^vllm:(?:generation_tokens|prompt_tokens|kv_cache_usage).*", re.MULTILINE)
-_READINGS_A_TIMEOUT = 4
-# A server without those shows nothing until a reply ends. It gets one time-out for so many tokens.
-_TOKENS_A_TIMEOUT = 1024
 
 
 class ServerError(UserError):
@@ -83,7 +73,7 @@ class Server:
         self._showing = threading.Lock()
         self._secrets = secrets_in(endpoint)
         self._slots = threading.Semaphore(concurrency)
-        self.connection = _Connection(root, request_timeout)
+        self.connection = Connection(root, request_timeout)
 
     @classmethod
     def from_settings(cls, settings: ServerSettings, target: str) -> "Server":
@@ -297,7 +287,7 @@ class Server:
             raise BadSample(f"the server {cause}")
         if status in (408, 409, 425, 429) or status >= 500:
             raise Failure(cause, pause=_retry_after(response), sample_suspected=status == 500)
-        advice = f"Set {_KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
+        advice = f"Set {KEY_VARIABLE} to its key" if status in (401, 403) else "Check --vllm-endpoint"
         kind = _NotFound if status == 404 else ServerError
         raise kind(f"The server at {self.address} {cause} to {response.url.path}. {advice}.")
 
@@ -411,73 +401,6 @@ class Pool(Generic[Worker]):
             self._lost[member] = time.monotonic()
 
 
-class _Connection:
-    """HTTP to one server, which threads can share. A completion waits for as long as the server works.
-
-    Requests run on an event loop, since only there can one be cancelled, which makes the server drop it too.
-    """
-
-    def __init__(self, root: httpx.URL, timeout: float) -> None:
-        self._timeout, self._loop = timeout, _event_loop()
-        self._client = httpx.AsyncClient(
-            base_url=root,
-            headers=_authorization(),
-            # vLLM drops a connection that has idled for five seconds.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=2.0),
-            trust_env=not is_loopback(root.host),
-        )
-        self._pending: dict[str, concurrent.futures.Future[httpx.Response]] = {}
-        self._progressed = self._read = 0.0
-        self._counters: list[str] = []
-        self._reading = threading.Lock()
-        weakref.finalize(self, _close, self._client).atexit = False
-
-    def request(self, method: str, path: str, timeout: float, body: Any = None) -> httpx.Response:
-        request = self._client.request(method, path, json=body, timeout=timeout)
-        return asyncio.run_coroutine_threadsafe(request, self._loop).result()
-
-    def complete(self, body: dict[str, Any], request_id: str) -> httpx.Response:
-        """Times out once the server has neither completed any request nor moved its counters for a time."""
-        request = self._client.post(
-            "v1/completions",
-            json=body,
-            headers={"X-Request-Id": request_id},
-            timeout=httpx.Timeout(None, connect=self._timeout),
-        )
-        self._pending[request_id] = answer = asyncio.run_coroutine_threadsafe(request, self._loop)
-        sent = time.monotonic()
-        try:
-            while (response := self._wait_briefly(answer)) is None:
-                timeouts = 1 if self._counters else max(body["max_tokens"] / _TOKENS_A_TIMEOUT, 1)
-                if time.monotonic() - max(sent, self._progressed) > timeouts * self._timeout:
-                    raise httpx.ReadTimeout("no progress")
-        finally:
-            self._pending.pop(request_id).cancel()
-        if response.is_success:
-            self._progressed = time.monotonic()
-        return response
-
-    def cancel(self, request_ids: Iterable[str]) -> None:
-        for answer in filter(None, map(self._pending.get, request_ids)):
-            answer.cancel()
-
-    def _wait_briefly(self, answer: concurrent.futures.Future[httpx.Response]) -> httpx.Response | None:
-        pause = self._timeout / _READINGS_A_TIMEOUT
-        with suppress(TimeoutError):
-            return answer.result(pause)
-        with self._reading:
-            if time.monotonic() - max(self._progressed, self._read) >= pause:
-                self._read_counters(pause)
-        return answer.result() if answer.done() else None
-
-    def _read_counters(self, timeout: float) -> None:
-        with suppress(httpx.RequestError):
-            counters = _COUNTERS.findall(self.request("GET", "metrics", timeout).text)
-            if counters and counters != self._counters:
-                self._counters, self._progressed = counters, time.monotonic()
-        self._read = time.monotonic()
-
-
 def require_target(target: str, loaded: str, served_as: str, server: str) -> None:
     """Weights decide, where both are on this host. An alias, or a path on another host, says nothing."""
     message, same = f"{server} serves {loaded}, which is not {target}.", hub.same_weights(loaded, target)
@@ -506,21 +429,6 @@ def root_url(endpoint: str) -> httpx.URL:
     return url.copy_with(path=path + "/", fragment=None)
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return address.is_loopback or address.is_unspecified  # vLLM logs its address as 0.0.0.0.
-
-
-def _authorization() -> dict[str, str]:
-    key = os.environ.get(_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"{_KEY_VARIABLE} holds characters that a key cannot have.")
-    return {"Authorization": f"Bearer {key}"} if key else {}
-
-
 def _first_cause(error: BaseException) -> str:
     """The event loop's libraries wrap a refused connection in errors that do not name it."""
     if cause := error.__cause__ or error.__context__:
@@ -535,18 +443,3 @@ def _retry_after(response: httpx.Response) -> float:
     except ValueError:
         date = email.utils.parsedate_tz(value)
         return email.utils.mktime_tz(date) - time.time() if date else 0.0
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    # Each request holds a socket, and then a file or two. The usual soft limit is 1,024 in all.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _close(client: httpx.AsyncClient) -> None:
-    asyncio.run_coroutine_threadsafe(client.aclose(), _event_loop())

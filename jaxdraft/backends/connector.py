@@ -29,7 +29,7 @@ import safetensors
 from jaxdraft.backends.client import Failure, Server, ServerError
 from jaxdraft.backends.supervisor import remove
 
-Choice = dict[str, Any]  # an entry of an answer's `choices`
+Choice = dict[str, Any]  # an entry of an answer's `choices`, over the answer's own fields
 
 _SUFFIX = ".safetensors"
 _TENSORS = ("token_ids", "hidden_states")
@@ -78,7 +78,7 @@ class HiddenStatesConnector:
                         self._take(path, ())
         if (choice := answer["choices"][0]).get("prompt_token_ids") not in (prompt, None):
             raise Failure("read other token ids than were sent", sample_suspected=True)
-        return choice, tensors
+        return answer | choice, tensors
 
     def close(self) -> None:
         """Cancels the requests under way. vLLM still writes their files, so it waits to delete those."""

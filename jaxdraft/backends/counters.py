@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxdraft.backends.client import Server, ServerError
+from jaxdraft.backends.connector import Choice
+from jaxdraft.backends.engine import Counters, Counts
 
 _DRAFTS = "vllm:spec_decode_num_drafts"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos"
@@ -21,29 +23,19 @@ ADVICE = (
 _Reading = Counter[tuple[str, int]]
 
 
-@dataclass(frozen=True)
-class Counts:
-    drafts: int
-    accepted: tuple[int, ...]  # the drafts whose first 1, 2... tokens were all accepted
+class VllmCounters(Counters):
+    def has_drafter(self) -> bool:
+        return (_DRAFTS, 0) in _read(self._server)
 
-    @property
-    def rates(self) -> list[float]:
-        return [count / self.drafts for count in self.accepted]
-
-
-class Counters:
-    """Counts from the moment that it is made."""
-
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def start(self) -> None:
         self._before = self._settled(requests=0)
         if (_DRAFTS, 0) not in self._before:
             is_vllm = (_REQUESTS, 0) in self._before
             cause = "runs without a drafter" if is_vllm else "keeps none of vLLM's counters"
-            raise ServerError(f"The server at {server.address} {cause}. {ADVICE}")
+            raise ServerError(f"The server at {self._server.address} {cause}. {ADVICE}")
 
-    def counts(self, answered: int, sent: int) -> Counts:
-        """`sent` includes the requests that were refused, or sent again."""
+    def counts(self, choices: Sequence[Choice], sent: int) -> Counts:
+        answered = len(choices) + 1  # The opening request drafts nothing, but is counted.
         moved, address = self._settled(self._before[_REQUESTS, 0] + answered), self._server.address
         moved.subtract(self._before)
         if min(moved.values()) < 0:
@@ -73,10 +65,6 @@ class Counters:
                 fault = "keep moving. Stop its other clients" if counted else missing
                 raise ServerError(f"The counters of the server at {server.address} {fault}.")
             earlier = reading
-
-
-def has_drafter(server: Server) -> bool:
-    return (_DRAFTS, 0) in _read(server)
 
 
 def _read(server: Server) -> _Reading:

@@ -10,7 +10,9 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends.client import Pool, Server, ServerError
-from jaxdraft.backends.counters import ADVICE, Counters, Counts, has_drafter
+from jaxdraft.backends.counters import ADVICE
+from jaxdraft.backends.engine import Counts
+from jaxdraft.backends.engines import counters_of
 from jaxdraft.backends.openai import Completer
 from jaxdraft.backends.vllm import VllmBackend
 from jaxdraft.config.commands import EvalSettings, PlanSettings
@@ -76,10 +78,12 @@ def count_drafts(
     """Has the server answer the prompts."""
     if server.peers:
         raise UserError("A drafter is measured on one --vllm-endpoint, by its counters. Give one at a time.")
-    counters, skips = Counters(server), Skips(settings.max_bad_share)
-    answered = 1  # The completer opens with a request of its own, which drafts nothing but is counted.
+    counters, skips, choices = counters_of(server), Skips(settings.max_bad_share), []
+    counters.start()
     with (
-        Completer(server, settings.max_new_tokens, settings.sampling, settings.seed) as complete,
+        Completer(
+            server, settings.max_new_tokens, settings.sampling, settings.seed, counters.fields
+        ) as complete,
         console.progress("Decoding on the server", len(prompts)) as advance,
     ):
         if complete.connector.extracts:
@@ -90,10 +94,10 @@ def count_drafts(
             if isinstance(choice, BadSample):
                 skips.add(f"prompt {number}", choice)
             else:
-                answered += 1
+                choices.append(choice)
             advance()
     skips.report(len(prompts))
-    if not (counts := counters.counts(answered, complete.connector.requests)).drafts:
+    if not (counts := counters.counts(choices, complete.connector.requests)).drafts:
         raise UserError("The server drafted nothing: no reply went past its first token.")
     return counts
 
@@ -148,7 +152,7 @@ def _check_baseline(server: Server, settings: EvalSettings) -> bool:
         with Completer(server, 1, settings.sampling, settings.seed) as complete:
             if complete.connector.extracts:
                 raise UserError(f"The server at {server.address} extracts hidden states, which slows it.")
-        return has_drafter(server)
+        return counters_of(server).has_drafter()
     except UserError as error:
         raise UserError(
             console.Lines("--baseline-endpoint is of no use:", console.message_of(error))

@@ -1,4 +1,4 @@
-"""The backend of `--server-command`: a vLLM server that jaxdraft starts and stops itself."""
+"""The backend of `--server-command`: a server that jaxdraft starts and stops itself."""
 
 import dataclasses
 import fcntl
@@ -18,15 +18,17 @@ from typing import BinaryIO
 from jaxdraft import console, timing
 from jaxdraft.backends import supervisor
 from jaxdraft.backends.base import BackendSettings
-from jaxdraft.backends.client import Server, ServerError, is_loopback, require_target, root_url
-from jaxdraft.backends.command import SHARED_FOLDER, SKIP_DRAFT, Command, split_assignments, tapped_boundaries
+from jaxdraft.backends.client import Server, ServerError, require_target, root_url
+from jaxdraft.backends.command import SHARED_FOLDER, SKIP_DRAFT, tapped_boundaries
+from jaxdraft.backends.connection import is_loopback
 from jaxdraft.backends.connector import owner, remove_orphans
+from jaxdraft.backends.engine import Command, split_assignments
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.vllm import VllmBackend, require_no_min_p
-from jaxdraft.config.commands import EvalSettings, PlanSettings, RunSettings
-from jaxdraft.config.speedup import SpeedupSettings
-from jaxdraft.config.target import ServerSettings
+from jaxdraft.config.commands import ManagedServerSettings, PlanSettings, PrepareSettings, RunSettings
 from jaxdraft.drafters.engines import untapped_in_vllm
 from jaxdraft.errors import UserError
+from jaxdraft.files import cache_folder
 from jaxdraft.models.architecture import TargetConfig
 
 LOG = "server.log"
@@ -40,15 +42,15 @@ class _FailedToStart(ServerError):
     """The server ended before it was ready."""
 
 
-class ManagedVllmBackend(VllmBackend):
+class ManagedBackend(VllmBackend):
     holds_gpus = False
     needs_free_gpus = True
-    settings: RunSettings
+    settings: PrepareSettings
     _is_running = False
 
     @staticmethod
     def is_chosen(settings: BackendSettings) -> bool:
-        return isinstance(settings, RunSettings | PlanSettings) and settings.server_command is not None
+        return isinstance(settings, ManagedServerSettings) and settings.server_command is not None
 
     @cached_property
     def server(self) -> Server:
@@ -72,9 +74,15 @@ class ManagedVllmBackend(VllmBackend):
             require_no_min_p(job, "the speculative config of --server-command")
         _check_allocator(command)
 
+    def require_runnable(self) -> None:
+        """`check` has seen to it."""
+
+    def has_own_drafter(self) -> bool:
+        return True
+
     @property
     def _command(self) -> Command:
-        return Command.parse(self.settings.server_command or "")
+        return parse_command(self.settings.server_command or "")
 
     def _running_server(self) -> Server:
         if not self._is_running:
@@ -83,7 +91,11 @@ class ManagedVllmBackend(VllmBackend):
         return self.server
 
     def _start(self) -> None:
-        command, taps = self._command, tapped_boundaries(self.config, self.boundaries)
+        check_command(command := self._command, self.settings.target)
+        if not self.boundaries:
+            self._run(command)
+            return
+        taps = tapped_boundaries(self.config, self.boundaries)
         if self.reply_states:
             # A script or a container shows its version only by failing, which it does before it loads.
             try:
@@ -94,11 +106,12 @@ class ManagedVllmBackend(VllmBackend):
                     f"The server did not start with {SKIP_DRAFT}, which needs vLLM 0.36. It is started "
                     "without, and then computes two tokens for each that it writes."
                 )
-        self._run(command.extracting(taps) if self.boundaries else command)
+        self._run(command.extracting(taps))
 
     def _run(self, command: Command) -> None:
-        folder, timeout = self.settings.save_path, self.settings.server_timeout
-        self.enter_context(running_server(_listening(command, self.server), self.server, folder, timeout))
+        settings = self.settings
+        folder = settings.save_path if isinstance(settings, RunSettings) else None
+        self.enter_context(managed_server(command, settings, settings.target, folder))
 
 
 def check_command(command: Command, target: str) -> None:
@@ -116,11 +129,16 @@ def check_command(command: Command, target: str) -> None:
 
 @contextmanager
 def managed_server(
-    command: Command, settings: EvalSettings | SpeedupSettings, target: str, folder: Path
+    command: Command, settings: ManagedServerSettings, target: str, folder: Path | None = None
 ) -> Iterator[Server]:
-    """As `running_server`, for a job that measures the server."""
+    """As `running_server`. A job with no `folder` for the log has the cache's."""
     server = _server_of(command, settings, target)
-    with running_server(_listening(command, server), server, folder, settings.server_timeout):
+    address = root_url(server.address)
+    folder = folder or cache_folder() / "servers" / str(address.port)
+    # An endpoint on another address asks for a server that other hosts can reach.
+    if is_loopback(address.host):
+        command = command.with_default("--host", "::1" if address.host == "::1" else "127.0.0.1")
+    with running_server(command, server, folder, settings.server_timeout):
         yield server
 
 
@@ -165,16 +183,9 @@ def stop_leftover(folder: Path) -> None:
         remove_orphans(SHARED_FOLDER)
 
 
-def _server_of(command: Command, settings: ServerSettings, target: str) -> Server:
+def _server_of(command: Command, settings: ManagedServerSettings, target: str) -> Server:
     endpoints = settings.vllm_endpoint or (command.endpoint,)
     return Server.from_settings(dataclasses.replace(settings, vllm_endpoint=endpoints), target)
-
-
-def _listening(command: Command, server: Server) -> Command:
-    """Only on this host, unless the endpoint's address asks for a server that others can reach."""
-    if is_loopback(host := root_url(server.address).host):
-        return command.with_default("--host", "::1" if host == "::1" else "127.0.0.1")
-    return command
 
 
 def _check_allocator(command: Command) -> None:

@@ -15,7 +15,8 @@ import numpy as np
 
 from jaxdraft import console
 from jaxdraft.backends.client import Server, ServerError
-from jaxdraft.backends.counters import Counters
+from jaxdraft.backends.connector import Choice
+from jaxdraft.backends.engines import counters_of
 from jaxdraft.backends.openai import Completer
 from jaxdraft.config.target import Sampling
 from jaxdraft.errors import BadSample
@@ -119,24 +120,29 @@ class StepTimer:
 
     def _wave(self, prompts: list[list[int]], tokens: int, drafting: bool) -> _Wave:
         """A retry's pause would count as decoding, so a wave that had one is sent again."""
+        counters = counters_of(self.server)
+        fields = counters.fields | {"ignore_eos": True}
         for _ in range(self.server.max_retries + 1):
-            counters = Counters(self.server) if drafting else None
-            with Completer(self.server, tokens, self.sampling, self.seed, {"ignore_eos": True}) as complete:
+            if drafting:
+                counters.start()
+            with Completer(self.server, tokens, self.sampling, self.seed, fields) as complete:
                 opening = complete.connector.requests
-                ends, written = self._send(complete, prompts)
-            if (sent := complete.connector.requests) == opening + len(prompts):
-                # A reply's first token comes from its prefill.
-                steps = counters.counts(len(prompts) + 1, sent).drafts if counters else written - len(prompts)
-                return _Wave(np.sort(ends), steps)
+                ends, choices = self._send(complete, prompts)
+            if (sent := complete.connector.requests) > opening + len(prompts):
+                continue
+            if drafting:
+                return _Wave(np.sort(ends), counters.counts(choices, sent).drafts)
+            # A reply's first token comes from its prefill.
+            return _Wave(np.sort(ends), sum(complete.tokens_in(choice) - 1 for choice in choices))
         raise ServerError(f"Some of {len(prompts)} requests at once keep failing, so they cannot be timed.")
 
-    def _send(self, complete: Completer, prompts: list[list[int]]) -> tuple[list[float], int]:
-        """The time of each request's end, and the tokens written in all."""
-        start, ends, written = time.perf_counter(), [], 0
+    def _send(self, complete: Completer, prompts: list[list[int]]) -> tuple[list[float], list[Choice]]:
+        """The time of each request's end, and its answer."""
+        start, ends, choices = time.perf_counter(), [], []
         timed = self.server.map(lambda item: (complete(*item), time.perf_counter()), enumerate(prompts))
         for (_, prompt), result in timed:
             if isinstance(result, BadSample):
                 raise ServerError(f"A prompt of {len(prompt):,} tokens cannot be timed: {result}.")
-            written += complete.tokens_in(result[0])
+            choices.append(result[0])
             ends.append(result[1] - start)
-        return ends, written
+        return ends, choices

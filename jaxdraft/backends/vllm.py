@@ -18,8 +18,9 @@ from jaxdraft.backends.client import Failure, Pool, Server, ServerError, distinc
 from jaxdraft.backends.command import tapped_boundaries, warn_of_boundaries
 from jaxdraft.backends.connector import Choice, HiddenStatesConnector
 from jaxdraft.backends.openai import Completer, OpenAIBackend
+from jaxdraft.backends.sglang import require_states
 from jaxdraft.config.commands import PlanSettings, RunSettings
-from jaxdraft.config.target import GenerationSettings
+from jaxdraft.config.target import GREEDY, GenerationSettings
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, Sample
 from jaxdraft.decode.generation import Reply
@@ -69,6 +70,17 @@ class VllmBackend(OpenAIBackend):
         if job.one_pass:
             require_no_min_p(job, "--one-pass")
 
+    def require_runnable(self) -> None:
+        """A server that is not up yet is asked later."""
+        for server in self.server.with_peers:
+            if server.is_ready():
+                require_states(server)
+
+    def has_own_drafter(self) -> bool:
+        """vLLM cannot both draft and give hidden states."""
+        with Completer(self.server, 1, GREEDY, 0) as complete:
+            return not complete.connector.extracts
+
     def other_states(self, owner: object, difference: str) -> UserError:
         message = (
             f"The server does not give the states that {owner} was begun with: {difference}. "
@@ -89,6 +101,7 @@ class VllmBackend(OpenAIBackend):
         return room
 
     def _admit(self, server: Server) -> "_Extractor":
+        require_states(server)
         extractor = self.enter_context(closing(_Extractor(self, server)))
         first = self._extractors[0] if self._extractors else extractor
         if difference := probe_difference(first.probe, extractor.probe, self.boundaries):

@@ -59,7 +59,16 @@ class ConversationSettings(InputSettings, title="Reading conversations"):
         return options
 
 
-class PrepareSettings(ConversationSettings, TargetSettings, GenerationSettings, ServerSettings):
+class ManagedServerSettings(ServerSettings, title="A managed server"):
+    server_command: str | None = setting(
+        None,
+        help="Starts the target's server, such as 'vllm serve TARGET', or SGLang's. jaxdraft adds the flags "
+        "for extraction or for the drafter, starts it when it needs it, and stops it again.",
+    )
+    server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
+
+
+class PrepareSettings(ConversationSettings, TargetSettings, GenerationSettings, ManagedServerSettings):
     """Turn conversations into token ids and loss masks.
 
     jaxdraft prepare --target Qwen/Qwen3-8B --data-path chats.jsonl
@@ -169,15 +178,6 @@ class ExportSettings(FormatSettings):
     )
 
 
-class ManagedServerSettings(Settings, title="A managed server"):
-    server_command: str | None = setting(
-        None,
-        help="Starts the target's server, such as 'vllm serve TARGET'. jaxdraft adds the flags for "
-        "extraction or for the drafter, starts it when it needs it, and stops it again.",
-    )
-    server_timeout: float = setting(3600.0, help="Seconds to wait for that server to come up.", minimum=0.001)
-
-
 class RotationSettings(ManagedServerSettings, title="Rotation"):
     max_store_gib: float | None = setting(
         None,
@@ -206,7 +206,6 @@ class EvalSettings(
     StepSettings,
     BoundarySettings,
     GenerationSettings,
-    ServerSettings,
     ManagedServerSettings,
 ):
     """Measure a drafter's acceptance length, by speculative decoding or from stored features.
@@ -249,15 +248,10 @@ class EvalSettings(
         None, help="A second server, with another drafter or none, to compare --vllm-endpoint's speed with."
     )
 
-    @property
-    def is_served(self) -> bool:
-        return bool(self.prompts and (self.vllm_endpoint or self.server_command))
-
-    def check_inputs(self) -> None:
-        """Nothing that asks for a comparison is passed over."""
+    def check_inputs(self, served: bool) -> None:
+        """Nothing that asks for a comparison is passed over. `served` is whether a server will draft."""
         if bool(self.prompts) == bool(self.data_path):
             raise UserError("jaxdraft eval needs either --prompts, to decode, or --data-path, for features.")
-        served = self.is_served
         if served and self.baseline:
             raise UserError("A server has its own drafter. Give --baseline-endpoint in place of --baseline.")
         if served and self.per_prompt:

@@ -12,7 +12,6 @@ from jaxdraft.config.target import (
     BoundarySettings,
     GenerationSettings,
     ResultSettings,
-    ServerSettings,
 )
 from jaxdraft.errors import UserError
 
@@ -26,7 +25,6 @@ class SpeedupSettings(
     ResultSettings,
     BoundarySettings,
     GenerationSettings,
-    ServerSettings,
     ManagedServerSettings,
 ):
     """Say how much faster a drafter makes a server, and with how many draft tokens.

@@ -36,6 +36,7 @@ class Speedups:
     draft_costs: ByRequests  # d
     block: int | None = None  # the one length that a block drafter is served at
     timed: Mapping[int, ByRequests] = field(default_factory=dict)  # speed-ups, by draft tokens
+    follows_schedule: bool = True  # whether the engine can
 
     @classmethod
     def supposing(cls, settings: SpeedupSettings, step_ms: ByRequests, rows: Sequence[int] = ()) -> Self:
@@ -94,10 +95,10 @@ class Speedups:
 
     @property
     def draft_tokens(self) -> int:
-        """The most in the schedule, which is what vLLM must be started with; or else the least harmful."""
-        if self.helps:
+        """The most in the schedule, which vLLM must be started with; or else the best on the whole."""
+        if self.helps and self.follows_schedule:
             return max(map(self.best, self.requests))
-        return max(self.lengths, key=lambda length: self._trusted(self.requests[0], length))
+        return max(self.lengths, key=lambda k: math.prod(self._trusted(row, k) for row in self.requests))
 
     def _trusted(self, requests: int, draft_tokens: int) -> float:
         doubted = self.timed and draft_tokens not in self.timed
@@ -116,7 +117,7 @@ class Recommendation:
     @property
     def schedule(self) -> Schedule | None:
         """None if the engine is to draft the same number of tokens under any load."""
-        schedule = self.speedups.schedule if self.speedups else []
+        schedule = self.speedups.schedule if self.speedups and self.speedups.follows_schedule else []
         return schedule if len(schedule) > 1 else None
 
     def plain(self) -> dict[str, Any]:
@@ -196,6 +197,6 @@ def _verdict(speedups: Speedups) -> str:
         sentences.append("This drafter slows the server down: serve without it.")
     elif slowed := [str(row) for row in speedups.requests if not speedups.best(row)]:
         sentences.append(f"Any draft slows the server down with {', '.join(slowed)} in flight.")
-    if len(speedups.schedule) > 1:
+    if speedups.follows_schedule and len(speedups.schedule) > 1:
         sentences.append("vLLM's schedule drafts fewer wherever that is faster.")
     return " ".join(sentences)

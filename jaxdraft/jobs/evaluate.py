@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -11,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdraft import console, files
+from jaxdraft import console
+from jaxdraft.backends import backend_for
 from jaxdraft.backends.checks import check_features
 from jaxdraft.backends.client import Server
-from jaxdraft.backends.command import Command
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.measure import evaluate_server, indented
 from jaxdraft.backends.process import check_command, managed_server
 from jaxdraft.config.commands import EvalSettings
@@ -37,17 +39,20 @@ from jaxdraft.devices.gpus import keep_compiled_programs
 from jaxdraft.drafters.families import family_of
 from jaxdraft.errors import UserError
 from jaxdraft.export.timings import recommendation_for
+from jaxdraft.jobs.replay import store_replies
 from jaxdraft.jobs.served import ServedDrafter
 from jaxdraft.models.hf_config import with_generation_config
-from jaxdraft.models.target import Target, TargetHead, load_target, read_target_head
+from jaxdraft.models.target import Target, TargetHead, read_target_head
 from jaxdraft.runs.split import HELD_OUT_SET, Seen, seen_by
-from jaxdraft.sharding import compute_dtype, device_mesh
+from jaxdraft.sharding import device_mesh
 from jaxdraft.storage.inputs import open_features, sample_keys
-from jaxdraft.text.chat import open_chat
+from jaxdraft.text.chat import Chat, open_chat
 from jaxdraft.text.transcript import Prompt, read_prompts
 from jaxdraft.train.drafters import OpenedDrafter, open_drafter
 from jaxdraft.train.scoring import validate_drafter
 from jaxdraft.train.validation import Validation
+
+_Drafters = list[tuple[EvalSettings, OpenedDrafter]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,10 @@ class _Measurement:
 
 
 def evaluate(settings: EvalSettings) -> Result:
-    settings.check_inputs()
+    # With no --drafter, only a server can have one.
+    served = bool(settings.prompts and (settings.vllm_endpoint or settings.server_command))
+    served = served and (not settings.drafter or backend_for(settings).has_own_drafter())
+    settings.check_inputs(served)
     settings = with_generation_config(settings, settings.target)
     keep_compiled_programs()
     skips = Skips(settings.max_bad_share)
@@ -82,12 +90,27 @@ def evaluate(settings: EvalSettings) -> Result:
     chat = open_chat(settings.target, settings)
     read = read_prompts(settings.prompts, chat, skips, settings.subset, settings.split)
     prompts = list(itertools.islice(read, settings.max_samples))
-    if settings.is_served:
+    if served:
         return _on_a_server(settings, [prompt.token_ids.tolist() for prompt in prompts])
+    return _on_prompts(settings, chat, prompts, skips)
+
+
+def _on_prompts(settings: EvalSettings, chat: Chat, prompts: list[Prompt], skips: Skips) -> Result:
+    """By real decoding if the target is in this process, and else by replaying the backend's replies."""
     drafters = _drafters(settings)
-    target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
-    target = target.stopping_at(chat.end_token_ids)
-    measured = [_decode(own, drafter, target, prompts) for own, drafter in drafters]
+    boundaries = tuple(sorted({each for _, drafter in drafters for each in drafter.config.boundaries}))
+    with (
+        backend_for(settings, boundaries) as backend,
+        tempfile.TemporaryDirectory(prefix="jaxdraft-") as store,
+    ):
+        if target := backend.jax_target():
+            target = target.stopping_at(chat.end_token_ids)
+            measured = [_decode(own, drafter, target, prompts) for own, drafter in drafters]
+        else:
+            prompts = store_replies(backend, settings, chat, prompts, Path(store))
+            backend.close()  # The replay needs its GPUs.
+            views = _views(drafters, Path(store), skips)
+            measured = _predict_each(settings, drafters, views, usable_samples(views[0].index), skips)
     categories = [prompt.category for prompt in prompts]
     return _result_of(settings, measured, categories, lambda number: prompts[number].place)
 
@@ -106,7 +129,7 @@ def _on_a_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
 
     if not settings.server_command:
         return measure(Server.from_settings(settings, settings.target))
-    command = Command.parse(settings.server_command)
+    command = parse_command(settings.server_command)
     check_command(command, settings.target)
     if drafter:
         assert settings.drafter and settings.num_draft_tokens, "`resolve_defaults` sets it"
@@ -118,12 +141,11 @@ def _on_a_server(settings: EvalSettings, prompts: list[list[int]]) -> Result:
     elif command.drafter:
         with suppress(UserError):  # The engine may serve a kind that jaxdraft does not read.
             drafter = open_drafter(command.drafter, settings.target)
-    folder = files.cache_folder() / "servers" / command.endpoint.rpartition(":")[2]
-    with managed_server(command, settings, settings.target, folder) as server:
+    with managed_server(command, settings, settings.target) as server:
         return measure(server)
 
 
-def _drafters(settings: EvalSettings) -> list[tuple[EvalSettings, OpenedDrafter]]:
+def _drafters(settings: EvalSettings) -> _Drafters:
     """The drafter and any baseline, each with its family's settings. Both open before either is measured."""
     drafters = [_open(settings)]
     if settings.baseline:
@@ -176,23 +198,39 @@ def _decode(
 
 def _from_features(settings: EvalSettings, path: Path, skips: Skips) -> Result:
     drafters = _drafters(settings)
+    views = _views(drafters, path, skips)
+    samples, kind = _samples_to_judge(views[0], [drafter for _, drafter in drafters], path)
+    samples = samples[: settings.max_samples]
+    measured = _predict_each(settings, drafters, views, samples, skips)
+    figures, text = _result_of(settings, measured, None, views[0].place)
+    return Result(figures | {"evaluated_on": kind, "num_samples": len(samples)}, text)
+
+
+def _views(drafters: _Drafters, path: Path, skips: Skips) -> list[FeatureDataset]:
+    """The features at each drafter's boundaries."""
     wanted = [drafter.config.boundaries for _, drafter in drafters]
     if wanted[0] != wanted[-1] and open_features(path, None, skips).info.boundaries is None:
         raise UserError(
             f"{path} does not record its boundaries, and the drafters read {list(wanted[0])} and "
             f"{list(wanted[-1])}. Extract features with all of those in --target-layer-ids."
         )
-    views = [open_features(path, boundaries, skips) for boundaries in wanted]
+    return [open_features(path, boundaries, skips) for boundaries in wanted]
+
+
+def _predict_each(
+    settings: EvalSettings,
+    drafters: _Drafters,
+    views: list[FeatureDataset],
+    samples: np.ndarray,
+    skips: Skips,
+) -> list[_Measurement]:
     features, head = views[0], read_target_head(settings.target)
     check_features(features, drafters[0][1].target, head)
-    samples, kind = _samples_to_judge(features, [drafter for _, drafter in drafters], path)
-    samples = samples[: settings.max_samples]
     measured = [
         _predict(*each, view, samples, head, skips) for each, view in zip(drafters, views, strict=True)
     ]
     skips.report(len(features))
-    figures, text = _result_of(settings, measured, None, features.place)
-    return Result(figures | {"evaluated_on": kind, "num_samples": len(samples)}, text)
+    return measured
 
 
 def _samples_to_judge(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jaxdraft import console, hub
-from jaxdraft.backends.command import Command
+from jaxdraft.backends.engine import Command
 from jaxdraft.decode.speedup import Schedule
 from jaxdraft.drafters.engines import Serving
 from jaxdraft.drafters.families import serving_of

@@ -112,9 +112,9 @@ def _speedup_lines(speedups: Speedups) -> list[str]:
         "Speed-up of decoding with k draft tokens, by requests in flight. Prefill is not sped up.",
         header,
         *(row + remark for row, remark in zip(rows, slower, strict=True)),
-        f"  > is the schedule's choice. Timed: {timed}. Any other column is predicted."
+        f"  > is the choice for each load. Timed: {timed}. Any other column is predicted."
         if timed
-        else "  > is the schedule's choice. All are predicted: no drafter was timed.",
+        else "  > is the choice for each load. All are predicted: no drafter was timed.",
     ]
     if any("*" in row for row in rows):
         span = f"{min(speedups.step_ms)} to {max(speedups.step_ms)}"

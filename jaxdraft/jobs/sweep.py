@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 from jaxdraft import console, files, hub
 from jaxdraft.backends.client import Server
-from jaxdraft.backends.command import Command
+from jaxdraft.backends.engine import Command
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.measure import count_drafts
 from jaxdraft.backends.process import check_command, managed_server
 from jaxdraft.backends.steps import StepTimer
@@ -50,7 +51,7 @@ Value = TypeVar("Value")
 def sweep(settings: SpeedupSettings) -> tuple[Speedups, Path, str | None]:
     """Returns the speed-ups, the folder of the timings, and the command that serves a drafter best."""
     assert settings.server_command and settings.prompts
-    command = Command.parse(settings.server_command)
+    command = parse_command(settings.server_command)
     target, served = settings.target or command.model, None
     if settings.drafter:
         drafter = open_drafter(settings.drafter, target, boundaries=settings.target_layer_ids)
@@ -95,7 +96,8 @@ def _with_drafter(
 
     rates, drafting_ms, column = timed(most)
     costs = fit_draft_costs(step_ms, drafting_ms, most)
-    speedups = Speedups(step_ms, tuple(rates), costs, served.drafter.config.draft_tokens, {most: column})
+    block = served.drafter.config.draft_tokens
+    speedups = Speedups(step_ms, tuple(rates), costs, block, {most: column}, command.follows_schedule)
     while untimed := {*timer.settings.check_draft_tokens, speedups.draft_tokens} - speedups.timed.keys():
         length = min(untimed)
         speedups = dataclasses.replace(speedups, timed={**speedups.timed, length: timed(length)[2]})

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxdraft import console, files
 from jaxdraft.backends import measure
-from jaxdraft.backends.command import Command, tapped_boundaries
+from jaxdraft.backends.command import tapped_boundaries
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.console import Result
@@ -448,5 +449,5 @@ class Decoding:
 
     @property
     def _fp8(self) -> bool:
-        command = Command.parse(self.run.settings.server_command or "vllm")
+        command = parse_command(self.run.settings.server_command or "vllm")
         return command.options.get("--kv-cache-dtype", "").startswith("fp8")

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from jaxdraft.backends import backend_for
-from jaxdraft.backends.command import SKIP_DRAFT, Command, command_words, server_command, with_replies_command
+from jaxdraft.backends.command import SKIP_DRAFT, server_command, with_replies_command
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.config.commands import RunSettings
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
@@ -20,7 +21,7 @@ DRAFTER = """--speculative-config '{"method": "eagle3", "model": "drafter"}'"""
 
 
 def command(text):
-    return Command(tuple(command_words(text)))
+    return parse_command(text)
 
 
 def settings(text, **others):

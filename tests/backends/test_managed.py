@@ -9,7 +9,8 @@ import pytest
 
 from jaxdraft.backends import process as managed
 from jaxdraft.backends.client import Server, ServerError
-from jaxdraft.backends.command import Command, command_words
+from jaxdraft.backends.engine import command_words
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.process import running_server, stop_leftover
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config
@@ -23,10 +24,10 @@ CALLER = """
 import pathlib, signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A test runner may ignore it.
 from jaxdraft.backends.client import Server
-from jaxdraft.backends.command import Command
+from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.process import running_server
 from jax._src import xla_bridge
-command, server = Command.parse(sys.argv[1]).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
+command, server = parse_command(sys.argv[1]).extracting([8]), Server(sys.argv[2], "", 600, 0, 1)
 with running_server(command, server, pathlib.Path(sys.argv[3]), 600):
     assert not xla_bridge.backends_are_initialized()
     server.complete([5], "id", max_tokens=1)
@@ -45,7 +46,7 @@ def served(tmp_path):
 
 
 def running(served, *options, timeout=120):
-    command = Command.parse(served.command(*options)).extracting([*BOUNDARIES, 8])
+    command = parse_command(served.command(*options)).extracting([*BOUNDARIES, 8])
     return running_server(command, connect(served), served.folder / "out", timeout)
 
 
@@ -89,7 +90,7 @@ def test_a_crash_shows_its_cause_and_the_end_of_its_own_log(served):
     assert (lines[2], lines[-1], len(lines)) == ("  MemoryError: the cards are full [...]", "  frame 99", 33)
     with (
         pytest.raises(ServerError, match=r"(?s)status 127.*no-such-program") as raised,
-        running_server(Command(("A=1", "no-such-program")), connect(served), served.folder / "out", 120),
+        running_server(parse_command("A=1 no-such-program"), connect(served), served.folder / "out", 120),
     ):
         pass
     assert "frame" not in str(raised.value)

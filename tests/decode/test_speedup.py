@@ -48,6 +48,11 @@ def test_the_schedule_covers_every_load_and_stops_drafting_where_that_slows():
     assert "predicted speed-up" in advice.text() and "slows the server down with 32, 64" in advice.text()
 
 
+def test_an_engine_with_no_schedule_gets_the_length_that_is_best_on_the_whole():
+    advice = recommend([], dataclasses.replace(KIMI, follows_schedule=False))
+    assert (KIMI.draft_tokens, advice.draft_tokens, advice.schedule) == (3, 2, None)
+
+
 def test_a_drafter_that_never_pays():
     advice = recommend([], dataclasses.replace(KIMI, rates=(0.1, 0.01)))
     assert (advice.draft_tokens, advice.schedule) == (1, None) and "serve without it" in advice.text()

@@ -17,6 +17,7 @@ from jaxdraft.storage.prepared import open_prepared
 from tests.support import heads, parity, tiny
 from tests.support.chats import replies, write_lines
 from tests.support.paths import PARITY
+from tests.support.standin import StandIn
 
 DUMP = PARITY / "dumps" / "speculators-0.9"
 TOKENS = 24
@@ -136,3 +137,24 @@ def test_a_dump_that_names_no_boundaries_cannot_serve_two_sets(jaxdraft, tmp_pat
 def test_a_comparison_that_cannot_be_made_is_refused(jaxdraft, flags, message):
     inputs = ["--target", parity.TARGET, "--drafter", PARITY / "eagle3", "--data-path", DUMP]
     assert message in jaxdraft("eval", *inputs, *flags, code=2).err
+
+
+@pytest.mark.slow
+def test_a_backend_that_cannot_draft_is_replayed_to_the_same_counts(compare, project, monkeypatch):
+    monkeypatch.setattr("jaxdraft.backends.builtin.BuiltinBackend.jax_target", lambda self: None)
+    found = json.loads(compare("--prompts", "prompts.jsonl", "--max-new-tokens", TOKENS + 4, "--json"))
+    assert_counts(found, by_hand(project, 0, 3, TOKENS + 4), by_hand(project, 1, 4, TOKENS + 4))
+    assert found["exact"] and list(found["by_category"]) == ["a", "b"]
+    assert found["per_prompt"][5]["place"] == "prompts.jsonl, line 6"
+
+
+def test_a_server_that_gives_states_is_replayed(jaxdraft, project, tmp_path):
+    prompts = [{"turns": [text]} for text in ("Say 1.", "x" * 300, "Say 1.")]
+    flags = ["--target", project / "target", "--drafter", project / "new", "--total-seq-len", 128]
+    flags += ["--prompts", write_lines(tmp_path / "prompts.jsonl", prompts), "--max-bad-share", 0.5]
+    with StandIn(tmp_path / "states") as standin:
+        standin.reply, standin.context = lambda prompt: [9, 0, 0, 0, 0, 2], 100
+        printed = jaxdraft("eval", *flags, "--vllm-endpoint", standin.endpoint, "--per-prompt", "--json")
+    places = [each["place"][-6:] for each in json.loads(printed.out)["per_prompt"]]
+    assert places == ["line 1", "line 3"] and "line 2" in printed.err
+    assert not list((tmp_path / "states").iterdir())

@@ -214,3 +214,14 @@ def test_eval_knows_the_block_of_the_commands_own_drafter(on_server):
 
 def test_eval_starts_no_server_that_has_no_drafter(on_server, served):
     assert "has no drafter" in on_server(command="eval", code=2).err and not served.starts()
+
+
+@pytest.mark.slow
+def test_sglang_is_timed_and_gets_one_length_for_every_load(on_server, served):
+    law = json.dumps({1: 10, 2: 10.5, 4: 11, 8: 40})
+    flags = ["--drafter", "eagle3", "--num-draft-tokens", 3, "--step-ms", law, "--json"]
+    found = json.loads(on_server(*flags, own=["--model-path", "target"]).out)
+    assert found["acceptance_rates"] == pytest.approx(RATES[:3], abs=0.01)
+    best = max("123", key=lambda length: found["speedup"]["1"][length] * found["speedup"]["2"][length])
+    assert f"--speculative-num-steps {best} " in found["serving_command"]
+    assert served.arguments()[0]["speculative_num_steps"] == "3"

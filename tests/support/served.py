@@ -79,6 +79,9 @@ def _arguments():
     parser.add_argument("--old", action="store_true", help="like vLLM before 0.36")
     for flag in ("--host", "--max-model-len", "--api-key"):
         parser.add_argument(flag)
+    for flag in ("algorithm", "draft-model-path", "eagle-topk", "num-steps", "num-draft-tokens"):
+        parser.add_argument(f"--speculative-{flag}")
+    parser.add_argument("--model-path", help="makes it SGLang")
     parser.add_argument("--speculative-config", type=json.loads)
     parser.add_argument("--kv-transfer-config", type=json.loads)
     return parser.parse_args()
@@ -115,8 +118,11 @@ def _serve(arguments):
         standin.states = lambda token_ids: made_up_states(token_ids, len(boundaries), arguments.hidden)
         if arguments.target:
             standin.states = _real_states(arguments.target, boundaries)
+    if arguments.model_path:
+        standin.is_sglang, standin.models = True, [{"id": arguments.model_path, "root": arguments.model_path}]
     if arguments.rates:
         tokens = (arguments.speculative_config or {}).get("num_speculative_tokens", 0)
+        tokens = tokens or int(arguments.speculative_num_draft_tokens or 1) - 1
         standin.rates, standin.reply = arguments.rates[:tokens], lambda prompt: [7] * 200 + [2]
 
     def die_when_due(prompt, tries):

@@ -54,6 +54,7 @@ class StandIn:
         self.delay = 0.05  # of the faults "slow" and "late"
         self.accepted = None  # with a drafter: what each request adds at each position, over five drafts
         self.rates = None  # in place of `accepted`: a drafter whose counters follow the replies' lengths
+        self.is_sglang = False  # It has no /metrics, and gives the counts of `rates` with each answer.
         self.lag = 0  # readings of /metrics before a request is counted
         self.requests, self.tries, self.most_at_once = [], Counter(), 0
         self.counted = Counter(requests=100, drafting=100)
@@ -139,6 +140,8 @@ class StandIn:
         if body.get("return_token_ids"):
             choice |= {"prompt_token_ids": other if fault == "wrong ids" else prompt, "token_ids": reply}
         answer = {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}, "kv_transfer_params": None}
+        if self.is_sglang and rates and choice["steps"] and body.get("return_spec_tokens_details"):
+            answer["sglext"] = {"spec_tokens_details": _sglang_details(choice["steps"], rates)}
         with self._guard:
             self.counted["drafts"] += choice["steps"]
             self._uncounted += [(self.lag, "requests")] + [(self.lag, "drafting")] * (len(reply) > 1)
@@ -167,6 +170,17 @@ class StandIn:
                 path.write_bytes(content)
 
 
+def _sglang_details(drafts, rates):
+    """Its histogram ends at the most tokens that any draft had accepted."""
+    at_least = [drafts, *(round(rate * drafts) for rate in rates), 0]
+    return {
+        "spec_verify_ct": drafts,
+        "spec_num_proposed_drafts": drafts * len(rates),
+        "spec_num_correct_drafts": sum(at_least[1:]),
+        "spec_correct_drafts_histogram": np.trim_zeros(-np.diff(at_least), "b").tolist(),
+    }
+
+
 class _Http(ThreadingHTTPServer):
     request_queue_size = 1024
 
@@ -182,9 +196,10 @@ class _Handler(BaseHTTPRequestHandler):
         standin = self.server.standin
         if not self._authorized():
             return
+        owner = {"owned_by": "sglang"} if standin.is_sglang else {}
         if self.path == "/v1/models" and standin.models is not None:
-            self._send(200, {"data": standin.models})
-        elif self.path == "/metrics":
+            self._send(200, {"data": [model | owner for model in standin.models]})
+        elif self.path == "/metrics" and not standin.is_sglang:
             self._send(200, standin.metrics())
         else:
             self._send(404, {"detail": "Not Found"})
