@@ -11,18 +11,20 @@ DEFAULT_DRAFT_VOCAB_SIZE = 32000
 Init = Literal["guided", "uniform"]
 
 
-class BlockSettings(Settings, title="DFlash and DSpark"):
+class BlockSettings(Settings, title="Block drafters"):
     block_size: int | None = setting(
-        None, help="Slots in a block. Default: 16 for DFlash, and 8 for DSpark.", minimum=1
+        None, help="Slots in a block. Default: 16 for DFlash, or else 8.", minimum=1
     )
     mask_token_id: int | None = setting(
         None, help="The token in a block's unknown slots. Default: the embedding's last row.", minimum=0
     )
     sample_from_anchor: bool | None = setting(
-        None, help="Let a block's first slot draft a token too. Default: on for DSpark, and off for DFlash."
+        None, help="Let a block's first slot draft a token too. Default: on only for DSpark."
     )
     sliding_window_non_causal: bool | None = setting(
-        None, help="In layers with a window, let a slot see the later slots of its block. Default: off."
+        None,
+        help="In layers with a window, let a slot see the later slots of its block. "
+        "Default: on only for DFlash2.",
     )
     markov_rank: int | None = setting(
         None, help="The rank of DSpark's Markov head; 0 leaves it out. Default: 256.", minimum=0
@@ -34,9 +36,19 @@ class BlockSettings(Settings, title="DFlash and DSpark"):
     confidence_head_with_markov: bool | None = setting(
         None, help="Let that head read the previous token too. Default: on, if there is a Markov head."
     )
+    conv_kernel_size: int | None = setting(
+        None, help="The slots that a convolution of DFlash2 mixes. Default: 2.", minimum=1
+    )
+    conv_group_size: int | None = setting(
+        None, help="The channels whose kernels move together. Default: 16.", minimum=1
+    )
+    selector_rank: int | None = setting(None, help="The rank of DFlash2's selector. Default: 256.", minimum=1)
+    selector_top_k: int | None = setting(
+        None, help="The likeliest tokens of a slot, among which the selector chooses. Default: 16.", minimum=1
+    )
 
 
-class BlockLossSettings(Settings, title="DFlash and DSpark"):
+class BlockLossSettings(Settings, title="Block drafters"):
     max_anchors: int | None = setting(
         None,
         help="Anchors to train on for each row. An epoch's anchors are spread evenly over its supervised "
@@ -55,6 +67,9 @@ class BlockLossSettings(Settings, title="DFlash and DSpark"):
     confidence_head_alpha: float | None = setting(
         None, help="The weight of the confidence head's loss. Default: 1.", minimum=0
     )
+    selector_loss_alpha: float | None = setting(
+        None, help="The weight of the selector's loss. Default: 1.", minimum=0
+    )
 
 
 BLOCK_SETTINGS = tuple(field.name for kind in (BlockSettings, BlockLossSettings) for field in fields(kind))
@@ -62,7 +77,9 @@ BLOCK_SETTINGS = tuple(field.name for kind in (BlockSettings, BlockLossSettings)
 
 class HeadSettings(BlockSettings, title="Drafter architecture"):
     speculator_type: str | None = setting(
-        None, help="The drafter's family: eagle3, or the block drafters dflash and dspark. Default: eagle3."
+        None,
+        help="The drafter's family: eagle3, or the block drafters dflash, dspark and dflash2. "
+        "Default: eagle3.",
     )
     from_pretrained: str | None = setting(
         None,

@@ -11,8 +11,10 @@ from typing import Any
 from jaxdraft.config.fields import flag
 from jaxdraft.errors import UserError
 
-_OTHER_ALGORITHMS = """conv_kernel_size conv_group_size selector_rank selector_top_k selector_loss_alpha
-num_depths down_sample_ratio down_sample_ratio_min num_speculative_steps step_weight_beta""".split()  # noqa: SIM905
+_OTHER_ALGORITHMS = (
+    *("num_depths", "down_sample_ratio", "down_sample_ratio_min"),
+    *("num_speculative_steps", "step_weight_beta"),
+)
 
 # Flags with a value, and why the value does not matter.
 _IGNORED = {
@@ -26,7 +28,7 @@ _IGNORED = {
     "generation_validation_retries": "--max-retries covers bad features too",
     "max_consecutive_generation_failures": "--max-bad-share sets when to give up",
     "on_missing": "samples without features are skipped up to --max-bad-share, and --online makes features",
-} | dict.fromkeys(_OTHER_ALGORITHMS, "it does not concern EAGLE-3, DFlash or DSpark")
+} | dict.fromkeys(_OTHER_ALGORITHMS, "it concerns a family that jaxdraft lacks")
 
 # The same, for switches.
 _IGNORED_SWITCHES = {

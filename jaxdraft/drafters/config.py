@@ -47,6 +47,11 @@ class DrafterConfig:
     draft_vocab_size: int
 
     @property
+    def method(self) -> str:
+        """The engines' name for the code that runs it."""
+        return self.family
+
+    @property
     def num_layers(self) -> int:
         return len(self.windows)
 

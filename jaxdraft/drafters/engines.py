@@ -143,8 +143,8 @@ class Serving:
         untapped: tuple[str, ...] = (),
     ) -> Self:
         """`untapped` are the architectures whose states SGLang cannot give this family, if not EAGLE-3's."""
-        speculative = {"method": config.family, "model": path, "num_speculative_tokens": tokens}
-        algorithm = f"--speculative-algorithm {config.family.upper()}"
+        speculative = {"method": config.method, "model": path, "num_speculative_tokens": tokens}
+        algorithm = f"--speculative-algorithm {config.method.upper()}"
         flags = {
             VLLM: [_speculative_flag(speculative)],
             SGLANG: [f"{algorithm} --speculative-draft-model-path {quoted(path)}"],

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
-from jaxdraft.drafters.blocks.family import DFLASH, DSPARK
+from jaxdraft.drafters.blocks.family import DFLASH, DFLASH2, DSPARK
 from jaxdraft.drafters.config import LM_HEAD, DrafterConfig, with_own_defaults
 from jaxdraft.drafters.eagle3.family import EAGLE3
 from jaxdraft.drafters.engines import SGLANG, SHARED_WEIGHTS, SPECULATORS, Fault, Serving, is_tapped
@@ -13,7 +13,9 @@ from jaxdraft.drafters.family import Family
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 
-_FAMILIES: dict[str, Family[Any]] = {family.config_type.family: family for family in (EAGLE3, DFLASH, DSPARK)}
+_FAMILIES: dict[str, Family[Any]] = {
+    family.config_type.family: family for family in (EAGLE3, DFLASH, DSPARK, DFLASH2)
+}
 
 
 def family_named(name: str | None) -> Family[Any]:
@@ -89,6 +91,5 @@ def config_in_manifest(manifest: dict[str, Any]) -> DrafterConfig:
 def family_in_config(stored: dict[str, Any]) -> Family[Any]:
     """For an engine's config.json. EAGLE-3's reader explains what is wrong with an unknown one."""
     name = str(stored.get("speculators_model_type") or stored.get("architectures")).lower()
-    if "dspark" in name:
-        return DSPARK
-    return DFLASH if "dflash" in name or stored.get("dflash_config") else EAGLE3
+    named = (family for family in (DSPARK, DFLASH2, DFLASH) if family.config_type.family in name)
+    return next(named, DFLASH if stored.get("dflash_config") else EAGLE3)

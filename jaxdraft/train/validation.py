@@ -97,7 +97,7 @@ class Likelihood:
 class Validation:
     loss: float
     loss_per_step: list[float]
-    confidence_loss: float | None  # of a drafter that predicts its own acceptance
+    head_losses: Mapping[str, float]  # by name, what a family's own heads add to `loss`
     supervised_per_step: list[int]
     teacher_agreement: float  # the share of reply tokens that are the teacher's best
     acceptance: Acceptance | None  # None if no reply has two tokens
@@ -112,8 +112,8 @@ class Validation:
         return self.likelihood.fits if self.likelihood else self.teacher_agreement >= _GREEDY_AGREEMENT
 
     def plain(self) -> dict[str, Any]:
-        names = ("loss", "loss_per_step", "confidence_loss", "supervised_per_step", "teacher_agreement")
-        fields = {name: value for name in names if (value := getattr(self, name)) is not None}
+        names = ("loss", "loss_per_step", "supervised_per_step", "teacher_agreement")
+        fields = {name: getattr(self, name) for name in names} | dict(self.head_losses)
         if likelihood := self.likelihood:
             fields |= {"teacher_probability": likelihood.found, "expected_probability": likelihood.expected}
         if self.acceptance is not None:
@@ -233,7 +233,8 @@ class Validator:
         joined = Drafts.join(kinds[1 if likelihood and likelihood.fits else 0] for kinds in walks)
         acceptance = summarize(joined, self._drafted) if len(joined) else None
         figures, agreement = self._objective.figures(totals), float(agreeing / max(compared, 1))
-        losses = figures["loss"], figures["loss_per_step"], figures.get("confidence_loss")
+        heads = {name: value for name, value in figures.items() if name.endswith("_loss")}
+        losses = figures["loss"], figures["loss_per_step"], heads
         return Validation(
             *losses, totals.targets.tolist(), agreement, acceptance, joined, self._sampling, likelihood
         )

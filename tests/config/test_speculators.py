@@ -62,7 +62,7 @@ def test_a_command_line_of_speculators_0_9(capsys):
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        ("--speculator-type dflash2", "has eagle3, dflash, dspark"),
+        ("--speculator-type peagle", "has eagle3, dflash, dspark, dflash2"),
         ("--embed-requires-grad", "stays frozen"),
         ("--dry-run", "jaxdraft plan"),
         ("--draft-config c.json", "--intermediate-size"),

@@ -20,7 +20,7 @@ from jaxdraft.models.target import read_target_head
 from jaxdraft.report.card import Measured
 from jaxdraft.train.drafters import OpenedDrafter
 from tests.support import parity
-from tests.support.block_heads import dflash, dspark, random_weights
+from tests.support.block_heads import DFLASH2, dflash, dflash2, dspark, random_weights
 from tests.support.heads import KIMI, TARGET, YARN, read_files, write_files
 from tests.support.paths import PARITY
 from tests.support.peers import peer
@@ -36,6 +36,8 @@ HEADS = {
     "dspark-window-both-ways": dspark(windows=(8, 8), sample_from_anchor=False, draft_vocab_size=96),
     "dspark-mixed-own-confidence": dspark(**MIXED, confidence_with_markov=False),
     "dspark-bare": dspark(markov_rank=0, confidence_head=False, confidence_with_markov=False),
+    "dflash2": dflash2(),
+    "dflash2-causal-three-taps": dflash2(**CAUSAL, conv_kernel_size=3),
 }
 FORMATS = ["hf", "speculators"]
 
@@ -56,6 +58,7 @@ ROPE_BY_TYPE = {
     "full_attention": {"rope_theta": 7e5, "partial_rotary_factor": 0.5},
     "sliding_attention": {"rope_theta": 5e4},
 }
+NAMED_DFLASH2 = {"architectures": ["DFlash2DraftModel"]}
 DSPARK_HEADS = {"markov_rank": 12, "markov_head_type": "vanilla", "enable_confidence_head": True}
 
 
@@ -101,7 +104,9 @@ def test_import_gives_back_what_was_exported(name, format, tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("case", ["dflash-speculators-default", "dspark-draft-vocab", "dspark-window"])
+@pytest.mark.parametrize(
+    "case", ["dflash-speculators-default", "dspark-draft-vocab", "dspark-window", "dflash2"]
+)
 def test_a_converted_drafter_has_what_speculators_wrote(case, tmp_path, jaxdraft):
     source = PARITY / "blocks" / case
     flags = ["--target", TARGET.name, "--format", "speculators", "--export-dtype", "float32"]
@@ -159,9 +164,13 @@ def test_speculators_format_keeps_vllm_from_making_a_block_causal(tmp_path):
         export(tmp_path, dflash(causal=(True, True)), "speculators")
 
 
-@pytest.mark.parametrize(("name", "title", "tokens"), [("dflash", "DFlash", 3), ("dspark", "DSpark", 4)])
+@pytest.mark.parametrize(
+    ("title", "method", "tokens"),
+    [("DFlash", "dflash", 3), ("DSpark", "dspark", 4), ("DFlash2", "dflash", 3)],
+)
 @pytest.mark.parametrize("acceptance", [None, Measured(1.5, [0.4, 0.1], "By hand.")])
-def test_an_export_serves_the_block_that_was_trained(name, title, tokens, acceptance, tmp_path):
+def test_an_export_serves_the_block_that_was_trained(title, method, tokens, acceptance, tmp_path):
+    name = title.lower()
     config = dataclasses.replace(HEADS[name], block_size=8)
     export(tmp_path, config, acceptance=acceptance)
     card = (tmp_path / "README.md").read_text()
@@ -169,11 +178,11 @@ def test_an_export_serves_the_block_that_was_trained(name, title, tokens, accept
     assert f"# {title} drafter for" in card and f"tags: [{name}," in card
     speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1])
     assert speculative == {
-        "method": name,
+        "method": method,
         "model": f"./{tmp_path.name}",
         "num_speculative_tokens": tokens + 4,
     }
-    assert f"--speculative-algorithm {name.upper()} " in card
+    assert f"--speculative-algorithm {method.upper()} " in card
     assert f"--speculative-num-draft-tokens {tokens + 5}\n" in card
     stored, _ = export(tmp_path, config, "speculators", acceptance=acceptance)
     assert stored["speculators_config"]["proposal_methods"][0]["speculative_tokens"] == tokens + 4
@@ -200,6 +209,10 @@ def test_an_export_serves_the_block_that_was_trained(name, title, tokens, accept
         ),
         (nested(use_swa=True, swa_window_size=8), dflash(windows=(8, 8))),
         (nested(shift_label=True), dflash(sample_from_anchor=True)),
+        (NAMED_DFLASH2 | nested(**DFLASH2, input_embedding_scale=1.0, output_multiplier=1), dflash2()),
+        (NAMED_DFLASH2 | nested(**DFLASH2, projector_type="dflash2", causal=False), dflash2()),
+        (NAMED_DFLASH2 | nested(**DFLASH2, projector_type="dflash"), dflash2()),
+        (NAMED_DFLASH2 | nested(**DFLASH2) | {"model_type": "qwen3_dflash2"}, dflash2()),
         ({"model_type": "llama", "head_dim": None}, dflash(head_dim=10)),
         (
             {
@@ -233,8 +246,12 @@ def test_published_flat_drafters_are_read(changes, wanted, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "is a DFlash2 drafter"),
-        (nested(conv_kernel_size=2, conv_group_size=16), "is a DFlash2 drafter"),
+        (NAMED_DFLASH2, "conv_kernel_size as a positive whole number"),
+        (NAMED_DFLASH2 | nested(**DFLASH2), "lacks .*predecessor_codebook"),
+        (NAMED_DFLASH2 | nested(**DFLASH2, input_embedding_scale=8.0), "input_embedding_scale to 8.0"),
+        (NAMED_DFLASH2 | nested(**DFLASH2, output_multiplier=0.2), "output_multiplier to 0.2"),
+        (NAMED_DFLASH2 | nested(**DFLASH2, final_logit_softcapping=30), "final_logit_softcapping to 30"),
+        (nested(**DFLASH2), "has DFlash2's conv_kernel_size. .* name it DFlash2DraftModel"),
         ({"architectures": ["K3DSparkModel"]}, "block drafter with MLA"),
         (nested(attention_mode="mla"), "block drafter with MLA"),
         (nested(projector_type="domino"), "projector_type 'domino'"),
@@ -316,7 +333,7 @@ def test_an_output_layer_of_its_own_gets_a_warning(tmp_path, capsys):
     [
         ("dspark", {"sample_from_anchor": ...}, "sample_from_anchor, which vLLM then takes as false"),
         ("dflash-speculators-default", {"sliding_window_non_causal": ...}, "vLLM then takes as true"),
-        ("dflash", {"speculators_model_type": "dflash2"}, "is a DFlash2 drafter"),
+        ("dflash2", {"speculators_model_type": "dflash"}, "has DFlash2's conv_kernel_size"),
         ("dspark", {"enable_confidence_head": False}, "holds the unknown confidence_head"),
     ],
 )
@@ -331,6 +348,7 @@ def test_a_drafter_of_speculators_that_would_be_misread_is_refused(case, changes
         ("dflash", False, (False, False), True),
         ("dflash", True, (False, False), False),
         ("dflash-speculators-default", False, (True,) * 5, False),
+        ("dflash2-speculators-default", ..., (False,) * 5, False),
         ("dspark-window", False, (True, False), False),
         ("dspark-window", True, (False, False), True),
     ],

@@ -1,10 +1,10 @@
 """Block drafters in the real programs. Each test runs only if a variable names that program's Python."""
 
-import dataclasses
 import json
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -17,8 +17,9 @@ from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
 from jaxdraft.export.load import load_drafter
 from jaxdraft.export.save import export_drafter
 from jaxdraft.models.target import load_target, read_target_head
+from jaxdraft.ops.attention import MASKED
 from tests.support import tiny
-from tests.support.block_heads import dflash, dspark, random_weights
+from tests.support.block_heads import dflash, dflash2, dspark, random_weights
 from tests.support.heads import LLAMA3, TARGET, YARN
 from tests.support.paths import PARITY
 from tests.support.peers import peer
@@ -35,9 +36,16 @@ SERVED = {
         "speculators",
         {"windows": (8, 8), "sample_from_anchor": False, "draft_vocab_size": 200},
     ),
+    "dflash2-hf-window": (dflash2, "hf", {"windows": (8, 8)}),
+    "dflash2-speculators-three-taps": (dflash2, "speculators", {"conv_kernel_size": 3, "selector_top_k": 5}),
 }
 # The others share one gain, since vLLM's CPU build gives the context's keys the first layer's in all layers.
 WITH_OWN_KEY_NORMS = "dspark-hf-mixed"
+
+
+class Backbone(BlockDrafter):
+    def given_previous(self, logits, outputs, previous):
+        return logits
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +78,14 @@ def half_learned(config, target, examples, own_key_norms):
     adam = optax.adam(0.01)
 
     def loss(trained):
-        logits = jax.vmap(BlockDrafter.build(config, trained | jax.device_put(fixed)))(tokens, states)
-        right = jax.nn.one_hot(logits[:, :, start:].argmax(-1), len(ids)) * wanted
-        return optax.softmax_cross_entropy(logits[:, :, start:], wanted).mean(), right.sum() / wanted.sum()
+        logits, plain = (
+            jax.vmap(kind.build(config, trained | jax.device_put(fixed)))(tokens, states)[:, :, start:]
+            for kind in (BlockDrafter, Backbone)
+        )
+        right = jax.nn.one_hot(logits.argmax(-1), len(ids)) * wanted
+        # A token that a selector rules out must first become a candidate.
+        losses = optax.softmax_cross_entropy(jnp.where(logits > MASKED, logits, plain), wanted)
+        return losses.mean(), right.sum() / wanted.sum()
 
     @jax.jit
     def step(trained, state):
@@ -92,8 +105,8 @@ def half_learned(config, target, examples, own_key_norms):
 @pytest.mark.parametrize("case", SERVED)
 def test_vllm_counts_what_eval_counts(case, target, tmp_path, jaxdraft):
     vllm, (family, format, changes) = peer("vllm", "acceptance_in_vllm.py"), SERVED[case]
-    triton = os.environ.get("JAXDRAFT_TRITON", "") if family is dspark else ""
-    if family is dspark and not triton:
+    triton = os.environ.get("JAXDRAFT_TRITON", "") if family is not dflash else ""
+    if family is not dflash and not triton:
         pytest.skip("JAXDRAFT_TRITON is not set")
     config, name, drafter = family(target.config, **changes), target.config.name, tmp_path / "drafter"
     examples = own_replies(target, config.boundaries)
@@ -117,19 +130,16 @@ def test_vllm_counts_what_eval_counts(case, target, tmp_path, jaxdraft):
     ours = json.loads(jaxdraft("eval", "--target", name, "--drafter", drafter, *flags).out)
 
     variables = {"JAXDRAFT_TRITON": triton, "JAXDRAFT_OWN_KEY_NORMS": "1" * (case == WITH_OWN_KEY_NORMS)}
-    printed = vllm(name, drafter, tmp_path / "ids.json", str(NEW_TOKENS), **variables)
+    printed = vllm(
+        name, drafter, tmp_path / "ids.json", str(NEW_TOKENS), str(config.draft_tokens), **variables
+    )
 
     theirs = json.loads(next(line for line in printed.splitlines() if line.startswith('{"num_drafts"')))
     print(case, ours["acceptance_length"], ours["accepted_per_position"], theirs["accepted_per_position"])
     for counter in ("num_drafts", "accepted_per_position"):
         assert theirs[counter] == ours[counter]
     assert 1.5 < ours["acceptance_length"] < config.draft_tokens + 0.5
-    backbone = {
-        name: weight for name, weight in weights.items() if "markov" not in name and "confidence" not in name
-    }
-    module = BlockDrafter.build(
-        dataclasses.replace(config, markov_rank=0, confidence_head=False), jax.device_put(backbone)
-    )
+    module = Backbone.build(config, jax.device_put(weights))
     logits = jax.jit(lambda *sample: module(*sample))(examples[0].token_ids[1:], examples[0].aux_states[:-1])
     served = np.array(theirs["first_block"])[config.first_slot :] @ weights[LM_HEAD]
     np.testing.assert_allclose(served, logits[:, len(PROMPTS[0]) - 1], atol=2e-4)

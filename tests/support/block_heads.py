@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxdraft.drafters.blocks.model import BlockDrafter, DFlashConfig, DSparkConfig
+from jaxdraft.drafters.blocks.model import BlockDrafter, DFlash2Config, DFlashConfig, DSparkConfig
 from jaxdraft.drafters.config import DRAFT_IDS
 from tests.support.heads import TARGET, random_arrays
 
@@ -14,6 +14,7 @@ DSPARK = {
     "confidence_head": True,
     "confidence_with_markov": True,
 }
+DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 12, "selector_top_k": 4}
 
 
 def dflash(target=TARGET, kind=DFlashConfig, **changes):
@@ -27,6 +28,10 @@ def dflash(target=TARGET, kind=DFlashConfig, **changes):
 
 def dspark(target=TARGET, **changes):
     return dflash(target, DSparkConfig, **DSPARK | changes)
+
+
+def dflash2(target=TARGET, **changes):
+    return dflash(target, DFlash2Config, **DFLASH2 | changes)
 
 
 def random_weights(config):

@@ -5,19 +5,22 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors.numpy import load_file
 
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.blocks.family import DFLASH
+from jaxdraft.drafters.blocks.model import BlockDrafter
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, LM_HEAD
+from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen
 from jaxdraft.export.load import load_drafter
+from jaxdraft.models.layers import torch_name
 from jaxdraft.models.target import read_target_head
 from tests.support import parity, unrolls
 from tests.support.paths import PARITY
 
 _LOSS_SETTINGS = (
     *("loss_fn", "per_position_loss_weight"),
-    *("dflash_decay_gamma", "dpace_alpha", "confidence_head_alpha"),
+    *("dflash_decay_gamma", "dpace_alpha", "confidence_head_alpha", "selector_loss_alpha"),
 )
 
 
@@ -38,8 +41,8 @@ def setup(config, weights, settings=None, **options):
     head = [LM_HEAD] if config.draft_vocab_size == config.vocab_size else []
     fixed = {name: weights[name] for name in (EMBEDDING, DRAFT_IDS, *head)}
     frozen = Frozen(fixed, ends.final_norm, ends.head[weights[DRAFT_IDS]].T)
-    settled = DFLASH.resolve_defaults(StepSettings(target="parity", **settings or {}), config)
-    objective = DFLASH.objective(config, settled, unrolls.KERNEL, 1e-5)
+    settled = family_of(config).resolve_defaults(StepSettings(target="parity", **settings or {}), config)
+    objective = family_of(config).objective(config, settled, unrolls.KERNEL, 1e-5)
     trained = {name: weight for name, weight in weights.items() if name not in fixed}
     return dataclasses.replace(objective, chunk_size=5, **options), *jax.tree.map(
         jnp.asarray, (trained, frozen)
@@ -55,7 +58,13 @@ def run(objective, weights, frozen, rows, key=None):
 
 
 def expected_gradients(case):
-    gradients = parity.expected_gradients(f"blocks/{case}")
-    if (table := gradients.pop("markov_head.markov_w1.kernel", None)) is not None:
-        gradients["markov_head.markov_w1.embedding"] = table.T
-    return {name.replace("biasscale", "bias"): gradient for name, gradient in gradients.items()}
+    folder = PARITY / "blocks" / case
+    config, stored = load(case)[0], load_file(folder / "gradients.safetensors")
+    names = {
+        name: name if name in stored else torch_name(name) for name in BlockDrafter.weight_shapes(config)
+    }
+    found = {
+        name: stored.pop(theirs) for name, theirs in names.items() if name != DRAFT_IDS and theirs in stored
+    }
+    assert not stored
+    return {name: gradient.T if name.endswith(".kernel") else gradient for name, gradient in found.items()}

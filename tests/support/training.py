@@ -19,14 +19,17 @@ FLAGS = [
 ]
 
 
-def uneven_store(folder, seed=0):
+def uneven_samples(seed=0):
     """Some samples are nearly all prompt, some all reply, and one is longer than a row."""
     rng = np.random.default_rng(seed)
-    samples = [
+    return [
         parity.random_examples([length], seed=[seed, number], supervised=rng.choice([0.05, 0.5, 1]))[0]
         for number, length in enumerate([*rng.integers(5, 70, 24), 120])
     ]
-    return parity.write_store(folder, samples)
+
+
+def uneven_store(folder, seed=0):
+    return parity.write_store(folder, uneven_samples(seed))
 
 
 def command(data, folder, *flags):

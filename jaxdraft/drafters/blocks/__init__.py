@@ -1,1 +1,1 @@
-"""Block drafters, which draft several tokens in one pass: DFlash, and DSpark with its two heads."""
+"""Block drafters, which draft several tokens in one pass: DFlash, and its extensions DSpark and DFlash2."""

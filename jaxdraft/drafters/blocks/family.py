@@ -1,25 +1,34 @@
-"""DFlash and DSpark as the rest of jaxdraft sees them: their settings, and how engines serve them."""
+"""The block drafters as the rest of jaxdraft sees them: their settings, and how engines serve them."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import DEFAULT_TTT_STEPS, StepSettings
 from jaxdraft.drafters.blocks.hf import BlockAdapter
-from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DFlashConfig, DSparkConfig
+from jaxdraft.drafters.blocks.model import (
+    DFLASH2_SIZES,
+    BlockConfig,
+    BlockDrafter,
+    DFlash2Config,
+    DFlashConfig,
+    DSparkConfig,
+)
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
 from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape, windows_of
-from jaxdraft.drafters.engines import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, VLLM, Fault, Serving
+from jaxdraft.drafters.engines import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, SPECULATORS, VLLM, Fault, Serving
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.ops.attention import Kernel
 from jaxdraft.ops.losses import parse_loss
+
+Value = TypeVar("Value")
 
 _LAYERS, _WINDOW, _MARKOV_RANK = 5, 2048, 256
 _EAGLE3_ONLY = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
@@ -46,7 +55,7 @@ class BlockFamily(Family[BlockConfig]):
         confidence = dspark and settings.enable_confidence_head is not False
         if not dspark and (settings.markov_rank or settings.enable_confidence_head):
             raise UserError(
-                "DFlash has no Markov or confidence head. Use --speculator-type dspark for those."
+                f"{self.title} has no Markov or confidence head. Use --speculator-type dspark for those."
             )
         if confidence and settings.confidence_head_with_markov and not rank:
             raise UserError("--confidence-head-with-markov needs a --markov-rank above 0.")
@@ -57,14 +66,19 @@ class BlockFamily(Family[BlockConfig]):
             boundaries=boundaries,
             block_size=settings.block_size or self.config_type.default_block_size,
             mask_token_id=_or_else(settings.mask_token_id, target.vocab_size - 1),
-            sample_from_anchor=bool(_or_else(settings.sample_from_anchor, dspark)),
-            causal=_causal(settings, windows),
+            sample_from_anchor=_or_else(settings.sample_from_anchor, dspark),
+            causal=_causal(windows, _or_else(settings.sliding_window_non_causal, self._is_dflash2)),
             markov_rank=rank,
             confidence_head=confidence,
             confidence_with_markov=with_markov,
+            **self._given_sizes(settings),
         )
         config.require_usable("These settings give a drafter that")
         return config
+
+    def starts_from(self, start: DrafterConfig) -> bool:
+        """DFlash2's additions begin by changing nothing."""
+        return super().starts_from(start) or (self._is_dflash2 and isinstance(start, DFlashConfig))
 
     def config_from(self, settings: HeadSettings, start: DrafterConfig, source: str) -> BlockConfig:
         assert isinstance(start, BlockConfig)
@@ -75,12 +89,18 @@ class BlockFamily(Family[BlockConfig]):
         }
         if start.confidence_head:
             heads["confidence_head_with_markov"] = start.confidence_with_markov
-        fields = vars(start) | adapted_shape(settings, start, heads, source)
+        # No tensor's shape depends on the number of candidates.
+        heads |= {
+            name: size
+            for name, size in vars(start).items()
+            if name in set(DFLASH2_SIZES) - {"selector_top_k"}
+        }
+        fields = vars(start) | adapted_shape(settings, start, heads, source) | self._given_sizes(settings)
         fields |= {name: value for name in _SLOTS if (value := getattr(settings, name)) is not None}
         # A config.json can say that all layers are alike, or that those with a window are causal.
         reversed_by_flag = any(fields["windows"]) and settings.sliding_window_non_causal == start.causal[0]
         if len(set(start.causal)) > 1 or reversed_by_flag:
-            fields["causal"] = _causal(settings, fields["windows"])
+            fields["causal"] = _causal(fields["windows"], settings.sliding_window_non_causal)
         config = self.config_type(**fields)
         config.require_usable(f"With these settings, {source}")
         return config
@@ -110,7 +130,12 @@ class BlockFamily(Family[BlockConfig]):
         for name, default in (unroll | {"ttt_steps": DEFAULT_TTT_STEPS}).items():
             if getattr(settings, name, None) not in (None, default, unroll[name]):
                 console.note(f"note: {flag(name)} has no effect: a block drafter is not unrolled.")
-        changes: dict[str, Any] = {n: value for n, value in _DEFAULTS.items() if getattr(settings, n) is None}
+        defaults = _DEFAULTS | ({"selector_loss_alpha": 1.0} if self._is_dflash2 else {})
+        changes: dict[str, Any] = {n: value for n, value in defaults.items() if getattr(settings, n) is None}
+        for name in () if self._is_dflash2 else (*DFLASH2_SIZES, "selector_loss_alpha"):
+            if getattr(settings, name, None) is not None:
+                console.note(f"note: {flag(name)} has no effect without --speculator-type dflash2.")
+                changes[name] = None
         changes |= unroll | {
             "loss_fn": loss,
             "per_position_loss_weight": weighting,
@@ -130,6 +155,7 @@ class BlockFamily(Family[BlockConfig]):
             decay=math.exp(-1 / settings.dflash_decay_gamma),
             dpace_alpha=settings.dpace_alpha if settings.per_position_loss_weight == "dpace" else None,
             confidence_alpha=settings.confidence_head_alpha or 0.0,
+            selector_alpha=settings.selector_loss_alpha or 0.0,
             max_anchors=settings.max_anchors,
         )
 
@@ -139,7 +165,7 @@ class BlockFamily(Family[BlockConfig]):
         untapped = _UNTAPPED_IN_SGLANG + (() if dspark else _TAPPED_ONLY_FOR_DSPARK)
         serving = Serving.of(config, target, drafter, config.draft_tokens, untapped)
         serving.flags[SGLANG].append(f"--speculative-num-draft-tokens {config.draft_tokens + 1}")
-        serving.faults += [Fault((SGLANG,), problem) for problem in _problems_in_sglang(config)]
+        serving.faults += [Fault((SGLANG,), problem) for problem in _problems_in_sglang(config, target)]
         if not dspark:
             serving.faults += _dflash_faults(config)
             return serving
@@ -147,15 +173,24 @@ class BlockFamily(Family[BlockConfig]):
             serving.flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
         return dataclasses.replace(serving, sglang_formats=("hf", "speculators"))
 
+    @property
+    def _is_dflash2(self) -> bool:
+        return self.config_type is DFlash2Config
 
-DFLASH, DSPARK = (
+    def _given_sizes(self, settings: HeadSettings) -> dict[str, int]:
+        return {
+            name: size for name in DFLASH2_SIZES if self._is_dflash2 and (size := getattr(settings, name))
+        }
+
+
+DFLASH, DSPARK, DFLASH2 = (
     BlockFamily(kind, BlockDrafter, BlockProposer, BlockAdapter(kind), whole_vocabulary=True)
-    for kind in (DFlashConfig, DSparkConfig)
+    for kind in (DFlashConfig, DSparkConfig, DFlash2Config)
 )
 
 
-def _causal(settings: HeadSettings, windows: tuple[int | None, ...]) -> tuple[bool, ...]:
-    return tuple(bool(window) and not settings.sliding_window_non_causal for window in windows)
+def _causal(windows: tuple[int | None, ...], both_ways: bool | None) -> tuple[bool, ...]:
+    return tuple(bool(window) and not both_ways for window in windows)
 
 
 def _refuse_other_shapes(settings: HeadSettings) -> None:
@@ -167,11 +202,11 @@ def _refuse_other_shapes(settings: HeadSettings) -> None:
         raise UserError(f"{given[0]} shapes an EAGLE-3 drafter. Leave it out for a block drafter.")
 
 
-def _or_else(given: int | None, default: int) -> int:
+def _or_else(given: Value | None, default: Value) -> Value:
     return default if given is None else given
 
 
-def _problems_in_sglang(config: BlockConfig) -> Iterator[str]:
+def _problems_in_sglang(config: BlockConfig, target: TargetConfig) -> Iterator[str]:
     if config.boundaries[0] == 0:
         yield "refuse boundary 0 for a block drafter. Start --target-layer-ids at 1 or more."
     if config.draft_vocab_size < config.vocab_size:
@@ -183,6 +218,10 @@ def _problems_in_sglang(config: BlockConfig) -> Iterator[str]:
         yield "refuse a drafter whose hidden size is not the target's."
     if isinstance(config, DSparkConfig) and not config.markov_rank:
         yield "refuse DSpark without a Markov head. Train with a --markov-rank above 0."
+    if isinstance(config, DSparkConfig) and target.model_type.startswith("gemma4"):
+        yield "silently scale the embedding, as Gemma 4 does. Training and vLLM take it as it is stored."
+    if isinstance(config, DFlash2Config) and config.selector_top_k.bit_count() > 1:
+        yield "crash on a --selector-top-k that is no power of two."
 
 
 def _dflash_faults(config: BlockConfig) -> Iterator[Fault]:
@@ -193,6 +232,11 @@ def _dflash_faults(config: BlockConfig) -> Iterator[Fault]:
             "--speculator-type dspark.",
         )
         yield Fault((OLD_VLLM,), "refuse DFlash with --sample-from-anchor.")
+    if isinstance(config, DFlash2Config) and config.draft_vocab_size < config.vocab_size:
+        yield Fault(
+            (VLLM, SPECULATORS),
+            f"not follow DFlash2's draft vocabulary. Train with --draft-vocab-size {config.vocab_size}.",
+        )
     if len(set(config.causal)) > 1:
         yield Fault(
             (VLLM,),

@@ -1,4 +1,4 @@
-"""DFlash and DSpark in Hugging Face files: speculators' format, or the flat one of their authors."""
+"""Block drafters in Hugging Face files: speculators' format, or the flat one of their authors."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,14 @@ from typing import Any
 
 from jaxdraft import console, hub
 from jaxdraft.drafters import hf
-from jaxdraft.drafters.blocks.model import BlockConfig, BlockDrafter, DSparkConfig
+from jaxdraft.drafters.blocks.model import (
+    DFLASH2_SIZES,
+    BlockConfig,
+    BlockDrafter,
+    DFlash2Config,
+    DFlashConfig,
+    DSparkConfig,
+)
 from jaxdraft.drafters.config import HostWeights
 from jaxdraft.drafters.engines import STAMP, ExportFormat
 from jaxdraft.drafters.hf import Json, Windows
@@ -16,7 +23,12 @@ from jaxdraft.models.hf_config import ConfigJson
 
 _SECTIONS = ("dflash_config", "dspark_config")
 _OWN_MASK = "mask_embedding.pt"
-_ARCHITECTURES = ("DFlashDraftModel", "Qwen3DSparkModel", "DSparkDraftModel")
+# A flat config gets a family's first name, and speculators' format its last.
+_ARCHITECTURES: dict[type[BlockConfig], tuple[str, ...]] = {
+    DFlashConfig: ("DFlashDraftModel",),
+    DSparkConfig: ("Qwen3DSparkModel", "DSparkDraftModel"),
+    DFlash2Config: ("DFlash2DraftModel",),
+}
 # Settings that change what a drafter computes, each with the one value that jaxdraft computes.
 _FIXED = {
     "markov_head_type": "vanilla",
@@ -29,12 +41,14 @@ _FIXED = {
     "attention_sink_bias": False,
     "add_swa_attention_sink_bias": False,
     "attention_value_scale": 1.0,
+    "input_embedding_scale": 1.0,
     "output_multiplier": 1.0,
     "final_logit_softcapping": None,
     "has_own_lm_head": False,
 }
 # All else that may stand under dflash_config or dspark_config. The last four concern only its trainer.
 _READ = (
+    *DFLASH2_SIZES,
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "projector_type"),
     *("sample_from_anchor", "shift_label", "is_causal", "causal", "causal_head"),
     *("use_swa", "swa_window_size"),
@@ -59,7 +73,7 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
         windows = shape["windows"]
         config = self.kind(
             **shape,
-            causal=_causal_in_speculators(flat, windows, dspark)
+            causal=_causal_in_speculators(flat, windows, self.kind)
             if speculators
             else _causal_in_vllm(flat, windows),
             boundaries=_boundaries(flat, speculators, target, chosen),
@@ -67,6 +81,7 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
             mask_token_id=flat.whole_number("mask_token_id"),
             sample_from_anchor=_sample_from_anchor(flat, speculators, dspark),
             **(_heads(flat, speculators) if dspark else {}),
+            **{key: flat.size(key) for key in DFLASH2_SIZES if self.kind is DFlash2Config},
         )
         config.require_usable(stored.source)
         # Some trainers count the layers that are read, and not those that the target has.
@@ -85,6 +100,7 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
         layer = {"model_type": "qwen3", "layer_types": ["full_attention"] * config.num_layers}
         layer |= hf.layer_json(config, target)
         block = {"block_size": config.block_size, "mask_token_id": config.mask_token_id}
+        block |= _dflash2_sizes(config)
         if format == "hf":
             stored = _flat(config, target, layer, block) | {"torch_dtype": dtype}
         else:
@@ -101,7 +117,8 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
 
     def torch_shape(self, config: BlockConfig) -> Json:
         fields = ("block_size", "mask_token_id", "first_slot", "markov_rank")
-        return {"causal": list(config.causal)} | {name: getattr(config, name) for name in fields}
+        shape = {name: getattr(config, name) for name in fields} | _dflash2_sizes(config)
+        return {"causal": list(config.causal)} | shape
 
     def from_hf(
         self, config: BlockConfig, stored: Json, tensors: HostWeights, source: str | Path
@@ -112,6 +129,15 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
                 "jaxdraft has no such drafter."
             )
         return super().from_hf(config, stored, tensors, source)
+
+    def _torch_names(self, config: BlockConfig) -> dict[str, str]:
+        """These belong to no layer of PyTorch's, so they are not called `weight`."""
+        names = super()._torch_names(config)
+        return names | {name: name for name in names if name.endswith(("base_kernel", "codebook"))}
+
+
+def _dflash2_sizes(config: BlockConfig) -> dict[str, int]:
+    return {key: size for key, size in vars(config).items() if key in DFLASH2_SIZES}
 
 
 def _flatten(stored: ConfigJson) -> ConfigJson:
@@ -132,22 +158,26 @@ def _flatten(stored: ConfigJson) -> ConfigJson:
 def _refuse_other_kinds(kind: type[BlockConfig], stored: ConfigJson, flat: ConfigJson) -> None:
     speculators = hf.is_speculators(stored)
     name = str(stored.get("speculators_model_type")) if speculators else hf.architecture_in(stored)
-    if "dflash2" in name.lower() or flat.get("conv_kernel_size") or flat.get("selector_rank"):
-        raise stored.error("is a DFlash2 drafter. jaxdraft has DFlash and DSpark, but not DFlash2.")
     modes = f"{flat.get('attention_mode')} {flat.get('attention_modes')}".lower()
     if name == "K3DSparkModel" or "mla" in modes or (flat.get("kv_lora_rank") and "gqa" not in modes):
         raise stored.error("is a block drafter with MLA. jaxdraft's have Qwen3's grouped attention.")
-    if flat.get("projector_type") not in (None, kind.family):
+    projectors = (kind.family, DFlashConfig.family) if kind is DFlash2Config else (kind.family,)
+    if flat.get("projector_type") not in (None, *projectors):
         raise stored.error(
             f"names {name} with the projector_type {flat['projector_type']!r}, which jaxdraft lacks."
         )
     # To vLLM, this name with any other type is the drafter inside DeepSeek-V4.
     if name == "DSparkDraftModel" and flat["model_type"] != "qwen3":
         name = f"{name} of the type {flat['model_type']}"
-    if name not in (known := (kind.family,) if speculators else _ARCHITECTURES):
+    if name not in (known := (kind.family,) if speculators else _ARCHITECTURES[kind]):
         raise stored.error(
-            f"names {name}. jaxdraft reads DFlash and DSpark drafters with Qwen3's layers. If this "
+            f"names {name}. jaxdraft reads {kind.title} drafters with Qwen3's layers. If this "
             f"is one, write its usual name in a local copy: {' or '.join(known)}."
+        )
+    if kind is not DFlash2Config and (given := [key for key in DFLASH2_SIZES if flat.get(key)]):
+        raise stored.error(
+            f"names {name}, but has DFlash2's {given[0]}. If it is a DFlash2 drafter, name it "
+            f"{DFlash2Config.family if speculators else _ARCHITECTURES[DFlash2Config][0]} in a local copy."
         )
 
 
@@ -186,9 +216,11 @@ def _causal_in_vllm(flat: ConfigJson, windows: Windows) -> tuple[bool, ...]:
     return tuple(bool(window) and not _slides_all(flat) if given is None else given for window in windows)
 
 
-def _causal_in_speculators(flat: ConfigJson, windows: Windows, dspark: bool) -> tuple[bool, ...]:
+def _causal_in_speculators(flat: ConfigJson, windows: Windows, kind: type[BlockConfig]) -> tuple[bool, ...]:
     both_ways = flat.flag("sliding_window_non_causal")
-    if not dspark:
+    if kind is DFlash2Config and both_ways is None:
+        both_ways = True
+    if kind is not DSparkConfig:
         if both_ways is None and any(windows):
             raise hf.left_open(flat, "sliding_window_non_causal", in_vllm=True)
         if "is_causal" not in flat:
@@ -260,7 +292,7 @@ def _flat(config: BlockConfig, target: TargetConfig, layer: Json, block: dict[st
     # vLLM 0.32 refuses what has this in dflash_config. That is wrong for DSpark, but it would misread DFlash.
     anchor = {"sample_from_anchor": True} if config.sample_from_anchor and not dspark else {}
     return {
-        "architectures": ["Qwen3DSparkModel" if dspark else "DFlashDraftModel"],
+        "architectures": [_ARCHITECTURES[type(config)][0]],
         **layer,
         # Without the key, the layers that have a window are causal and the others are not.
         **({"is_causal": config.causal[0]} if len(set(config.causal)) == 1 else {}),
@@ -275,7 +307,7 @@ def _for_speculators(config: BlockConfig, target: TargetConfig, layer: Json) -> 
     if both_ways:  # For DSpark, vLLM reads this key and not the flag.
         layer = layer | {"is_causal": False}
     return {
-        "architectures": ["DSparkDraftModel" if isinstance(config, DSparkConfig) else "DFlashDraftModel"],
+        "architectures": [_ARCHITECTURES[type(config)][-1]],
         **hf.speculators_json(config, target, layer, config.draft_tokens),
         "aux_hidden_state_layer_ids": list(config.boundaries),
         # Also without any window: for DFlash, vLLM applies the flag to every layer.

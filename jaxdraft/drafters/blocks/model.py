@@ -11,14 +11,18 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxdraft.drafters.blocks.layers import BlockLayer, Convolutions, NoConvolutions
 from jaxdraft.drafters.config import DrafterConfig, DraftModel, HostWeights
 from jaxdraft.errors import UserError
-from jaxdraft.models.layers import DecoderLayer, linear, rms_norm
-from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_block_keys
+from jaxdraft.models.layers import linear, rms_norm
+from jaxdraft.ops.attention import MASKED, KeyValues, Ranges, attend_densely, merge_block_keys
 from jaxdraft.ops.products import look_up, product
 
 MARKOV_TABLE, MARKOV_KERNEL = "markov_head.markov_w1.embedding", "markov_head.markov_w2.kernel"
 CONFIDENCE_KERNEL = "confidence_head.proj.kernel"
+PREDECESSORS, SUCCESSORS = (f"candidate_selector.{side}_codebook" for side in ("predecessor", "successor"))
+SELECTOR_KERNEL = "candidate_selector.hidden_projection.kernel"
+_CODEBOOK_DEVIATION = 0.02
 
 # From a layer's number, its queries [anchors, slots, heads, size] and the slots' own keys and values.
 AttendInLayer = Callable[[int, Array, KeyValues], Array]
@@ -45,6 +49,11 @@ class BlockConfig(DrafterConfig):
     @property
     def draft_tokens(self) -> int:
         return self.block_size - self.first_slot
+
+    @property
+    def distinct_slots(self) -> int:
+        """In the first layer's attention, the later slots have the same input as the last of these."""
+        return 2
 
     @property
     def reach(self) -> int:
@@ -92,6 +101,53 @@ class DSparkConfig(BlockConfig):
     default_block_size = 8
 
 
+@dataclass(frozen=True, kw_only=True)
+class DFlash2Config(BlockConfig):
+    family = "dflash2"
+    title = "DFlash2"
+    default_block_size = 8
+    conv_kernel_size: int = 2
+    conv_group_size: int = 16
+    selector_rank: int = 256
+    selector_top_k: int = 16
+
+    @property
+    def method(self) -> str:
+        return DFlashConfig.family
+
+    @property
+    def distinct_slots(self) -> int:
+        return self.conv_kernel_size + 1
+
+    def facts(self) -> dict[str, str]:
+        return super().facts() | {
+            "Convolutions": f"{self.conv_kernel_size} taps, in groups of {self.conv_group_size} channels",
+            "Selector": f"rank {self.selector_rank}, over {self.selector_top_k} candidates",
+        }
+
+    def require_usable(self, subject: str) -> None:
+        super().require_usable(subject)
+        if self.layer.hidden_size % self.conv_group_size:
+            raise UserError(
+                f"{subject} has a --conv-group-size of {self.conv_group_size}, which must divide its hidden "
+                f"size of {self.layer.hidden_size}."
+            )
+        if self.conv_kernel_size > self.block_size:
+            raise UserError(
+                f"{subject} has a --conv-kernel-size of {self.conv_kernel_size}, which must fit its block of "
+                f"{self.block_size}."
+            )
+        if self.selector_top_k > self.draft_vocab_size:
+            raise UserError(
+                f"{subject} has a --selector-top-k of {self.selector_top_k}, and only "
+                f"{self.draft_vocab_size} tokens to choose from."
+            )
+
+
+# Settings, fields and keys of config.json have the same names.
+DFLASH2_SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+
+
 class MarkovHead(nnx.Module):
     """A bigram model of low rank. It tells a draft token which token came before it."""
 
@@ -110,23 +166,56 @@ class ConfidenceHead(nnx.Module):
         self.proj = linear(inputs, 1, rngs, bias=True)
 
 
+class CandidateSelector(nnx.Module):
+    """It tells which of a slot's likeliest tokens fits the token before it."""
+
+    def __init__(self, config: DFlash2Config, rngs: nnx.Rngs) -> None:
+        self.top_k, start = config.selector_top_k, nnx.initializers.normal(_CODEBOOK_DEVIATION)
+        self.predecessor_codebook = nnx.Param(start(rngs.params(), (config.vocab_size, config.selector_rank)))
+        self.successor_codebook = nnx.Param(start(rngs.params(), (config.vocab_size, config.selector_rank)))
+        self.hidden_projection = linear(config.layer.hidden_size, config.selector_rank, rngs)
+
+    def candidates(self, logits: Float[Array, "drafted vocab"]) -> Int[Array, "drafted candidates"]:
+        """From the likeliest down."""
+        return jax.lax.top_k(jax.lax.stop_gradient(logits), self.top_k)[1]
+
+    def __call__(
+        self,
+        outputs: Float[Array, "drafted hidden"],
+        previous: Int[Array, "drafted"],
+        token_ids: Int[Array, "drafted candidates"],
+    ) -> Float[Array, "drafted candidates"]:
+        """What it adds to these tokens' logits."""
+        before = look_up(self.predecessor_codebook.get_value(), previous).astype(jnp.float32)
+        after = look_up(self.successor_codebook.get_value(), token_ids.ravel()).reshape(*token_ids.shape, -1)
+        return ((before * self.hidden_projection(outputs))[:, None] * after).sum(-1)
+
+
 class BlockDrafter(DraftModel):
     def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
         super().__init__(config, rngs)
         self.config, layer = config, config.layer
         self.fc = linear(len(config.boundaries) * config.target_hidden_size, layer.hidden_size, rngs)
         self.hidden_norm = rms_norm(layer.hidden_size, layer, rngs)
-        self.layers: nnx.List[Any] = nnx.List([DecoderLayer(layer, rngs) for _ in config.windows])
+        self.layers: nnx.List[Any] = nnx.List(
+            [BlockLayer(layer, functools.partial(_convolutions, config, rngs), rngs) for _ in config.windows]
+        )
         self.norm = rms_norm(layer.hidden_size, layer, rngs)
         self.lm_head = linear(layer.hidden_size, config.draft_vocab_size, rngs)
         if config.markov_rank:
             self.markov_head = MarkovHead(config, rngs)
         if config.confidence_head:
             self.confidence_head = ConfidenceHead(config, rngs)
+        if isinstance(config, DFlash2Config):
+            self.candidate_selector = CandidateSelector(config, rngs)
 
     @classmethod
     def guided_weights(cls, config: BlockConfig, random: HostWeights) -> HostWeights:
-        silent = {MARKOV_KERNEL: np.zeros_like(random[MARKOV_KERNEL])} if config.markov_rank else {}
+        """The heads start by adding nothing to the logits. A selector's score has three factors. The two
+        that are not zero start at full size, or the third would hardly get a gradient."""
+        silent = {name: np.zeros_like(random[name]) for name in (MARKOV_KERNEL, SUCCESSORS) if name in random}
+        if PREDECESSORS in random:
+            silent[PREDECESSORS] = random[PREDECESSORS] / _CODEBOOK_DEVIATION
         return super().guided_weights(config, random) | silent
 
     @classmethod
@@ -151,7 +240,9 @@ class BlockDrafter(DraftModel):
 
         outputs = self.block(token_ids, positions, attend)
         logits, drafted = self.logits(outputs), range(config.draft_tokens)
-        return jnp.stack([self.with_markov_bias(logits[:, j], jnp.roll(token_ids, -j)) for j in drafted])
+        return jnp.stack(
+            [self.given_previous(logits[:, j], outputs[:, j], jnp.roll(token_ids, -j)) for j in drafted]
+        )
 
     @jax.named_scope("fc")
     def fuse(self, aux_states: Float[Array, "*tokens boundaries target"]) -> Float[Array, "*tokens hidden"]:
@@ -175,8 +266,32 @@ class BlockDrafter(DraftModel):
         token_ids = jnp.full(positions.shape, self.config.mask_token_id).at[:, 0].set(anchor_tokens)
         hidden = self.embed_tokens.embedding[...][token_ids]
         for number, layer in enumerate(self.layers):
-            hidden = layer(hidden, positions, functools.partial(attend, number))
+            distinct = None if number else self.config.distinct_slots
+            hidden = layer(hidden, positions, functools.partial(attend, number), distinct)
         return self.norm(hidden[:, self.config.first_slot :])
+
+    def given_previous(
+        self,
+        logits: Float[Array, "drafted vocab"],
+        outputs: Float[Array, "drafted hidden"],
+        previous: Int[Array, "drafted"],
+    ) -> Float[Array, "drafted vocab"]:
+        """The logits that a token is drafted from. A selector rules out all but its candidates."""
+        if not isinstance(self.config, DFlash2Config):
+            return self.with_markov_bias(logits, previous)
+        candidates = self.candidate_selector.candidates(logits)
+        scores = self.candidate_scores(logits, outputs, previous, candidates)
+        return jnp.put_along_axis(jnp.full_like(logits, MASKED), candidates, scores, -1, inplace=False)
+
+    def candidate_scores(
+        self,
+        logits: Float[Array, "drafted vocab"],
+        outputs: Float[Array, "drafted hidden"],
+        previous: Int[Array, "drafted"],
+        candidates: Int[Array, "drafted candidates"],
+    ) -> Float[Array, "drafted candidates"]:
+        added = self.candidate_selector(outputs, previous, self.draft_ids[...][candidates])
+        return jnp.take_along_axis(logits, candidates, -1) + added
 
     @jax.named_scope("lm_head")
     def with_markov_bias(
@@ -194,3 +309,9 @@ class BlockDrafter(DraftModel):
         if self.config.confidence_with_markov:
             outputs = jnp.concatenate([outputs, self.markov_head.embed(previous)], axis=-1)
         return self.confidence_head.proj(outputs)[:, 0].astype(jnp.float32)
+
+
+def _convolutions(config: BlockConfig, rngs: nnx.Rngs) -> Convolutions | NoConvolutions:
+    if not isinstance(config, DFlash2Config):
+        return NoConvolutions()
+    return Convolutions(config.layer.hidden_size, config.conv_kernel_size, config.conv_group_size, rngs)

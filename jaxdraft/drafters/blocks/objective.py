@@ -9,6 +9,7 @@ at a time: the layers, the loss and the backward pass at once. So logits exist f
 """
 
 import dataclasses
+import fnmatch
 import functools
 import math
 from collections.abc import Callable
@@ -26,10 +27,14 @@ from jaxdraft.drafters.blocks.model import (
     CONFIDENCE_KERNEL,
     MARKOV_KERNEL,
     MARKOV_TABLE,
+    PREDECESSORS,
+    SELECTOR_KERNEL,
+    SUCCESSORS,
     BlockConfig,
     BlockDrafter,
+    DFlash2Config,
 )
-from jaxdraft.drafters.config import FC
+from jaxdraft.drafters.config import FC, LM_HEAD
 from jaxdraft.drafters.objective import (
     Chunks,
     DraftTokens,
@@ -46,8 +51,9 @@ from jaxdraft.ops.losses import Teaching, mixed_loss, overlap
 from jaxdraft.ops.slices import add, at, put, take, zeros_like
 from jaxdraft.optim.optimizers import Role
 
-# Neither is a hidden layer's matrix: one is looked up, and the other gives a single number.
-_ROLES: dict[str, Role] = {MARKOV_TABLE: "embedding", MARKOV_KERNEL: "output", CONFIDENCE_KERNEL: "vector"}
+_TABLES = (MARKOV_TABLE, PREDECESSORS, SUCCESSORS)
+# None is a hidden layer's matrix. The confidence head gives a single number.
+_ROLES: dict[str, Role] = {MARKOV_KERNEL: "output", CONFIDENCE_KERNEL: "vector"}
 
 Layers = tuple[KeyValues, ...]
 
@@ -64,6 +70,7 @@ class BlockLoss(Objective):
     config: BlockConfig
     dpace_alpha: float | None = None  # None weights token j by `decay` to the power j
     confidence_alpha: float = 1.0
+    selector_alpha: float = 1.0
     max_anchors: int = 512
     anchor_share: float = 1.0  # of the supervised tokens, in training
     # Engines slide the window on with each slot, and a reply's end ends a draft. speculators does neither,
@@ -75,6 +82,13 @@ class BlockLoss(Objective):
     def width(self) -> int:
         return self.config.block_size
 
+    @property
+    def heads(self) -> dict[str, float]:
+        """The factor of each loss that is added to the draft tokens' own."""
+        if isinstance(self.config, DFlash2Config):
+            return {"selector": self.selector_alpha}
+        return {"confidence": self.confidence_alpha} if self.config.confidence_head else {}
+
     def sampling(self, supervised: float) -> Self:
         return dataclasses.replace(self, anchor_share=min(self.max_anchors / max(supervised, 1), 1.0))
 
@@ -82,10 +96,10 @@ class BlockLoss(Objective):
         return np.ceil(supervised * self.anchor_share).astype(int)
 
     def role(self, name: str, shape: tuple[int, ...]) -> Role:
-        return _ROLES.get(name) or super().role(name, shape)
+        return "embedding" if name in _TABLES else _ROLES.get(name) or super().role(name, shape)
 
     def multiplied(self, operands: Operands) -> Operands:
-        plain = {name: operands[name] for name in (MARKOV_TABLE, CONFIDENCE_KERNEL) if name in operands}
+        plain = {name: operands[name] for name in (*_TABLES, CONFIDENCE_KERNEL) if name in operands}
         return super().multiplied(operands) | plain
 
     def step_weights(self, targets: Int[np.ndarray, "steps"]) -> Float[np.ndarray, "steps"]:
@@ -101,12 +115,12 @@ class BlockLoss(Objective):
             super().figures(totals)
             | {"loss": float(own["loss"]) / count, "supervised_tokens": int(own["supervised"])}
             | {"anchors": int(own["anchors"])}
-            | ({"confidence_loss": float(own["confidence"]) / count} if self.config.confidence_head else {})
+            | {f"{head}_loss": float(own[head]) / count for head in self.heads}
         )
 
     def no_totals(self) -> Totals:
         count, total = jnp.zeros((), jnp.int32), jnp.zeros(())
-        own = {"loss": total, "confidence": total, "anchors": count, "supervised": count}
+        own = dict.fromkeys(("loss", *self.heads), total) | {"anchors": count, "supervised": count}
         return super().no_totals()._replace(own=own)
 
     def gradients(
@@ -131,12 +145,12 @@ class BlockLoss(Objective):
         def train_chunk(number: Array, carry: tuple[Operands, Layers, Totals]) -> tuple[Any, ...]:
             sums, d_layers, totals = carry
             anchors = take(indices, number * self.chunk_size, self.chunk_size)
-            teaching = self.teaching(frozen, row, self._teacher_indices(anchors))
+            teaching = self._teaching(frozen, row, anchors, self.anchor_share)
 
             def loss(trained: Operands, accumulators: Layers) -> tuple[tuple[Array, Layers], Totals]:
                 drafter = build(trained)
                 outputs, accumulators = self._blocks(drafter, row, anchors, context.layers, accumulators)
-                found, _ = self._score(drafter, row, anchors, outputs, teaching, step_weights)
+                found = self._score(drafter, row, anchors, outputs, teaching, step_weights)
                 return (found.own["loss"], accumulators), found
 
             seeds = jnp.ones(()), d_layers
@@ -159,8 +173,8 @@ class BlockLoss(Objective):
         def score_chunk(number: Array, carry: tuple[Totals, DraftTokens]) -> tuple[Totals, DraftTokens]:
             anchors = take(indices, number * self.chunk_size, self.chunk_size)
             outputs, _ = self._blocks(drafter, row, anchors, layers, zeros_like(layers))
-            teaching = self.teaching(frozen, row, self._teacher_indices(anchors))
-            found, logits = self._score(drafter, row, anchors, outputs, teaching, decays)
+            found = self._score(drafter, row, anchors, outputs, self._teaching(frozen, row, anchors), decays)
+            logits = drafter.given_previous(drafter.logits(outputs), outputs, self._previous(row, anchors))
             drafted = drafter.draft_ids[...][logits.argmax(-1)].reshape(len(anchors), -1)
             taught = _supervised_ahead(row, anchors, self.steps)
             so_far = self.with_draft_tokens(carry[1], frozen, whole_head, row, anchors, drafted, taught)
@@ -171,16 +185,22 @@ class BlockLoss(Objective):
         )
 
     def useful_flops(self, train_lm_head: bool, tokens: int, totals: Totals) -> float:
-        config = self.config
+        config, targets = self.config, int(totals.targets.sum())
         sizes = BlockDrafter.matrix_sizes(config)
-        layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
-        keys = sum(size for name, size in sizes.items() if name.endswith(("k_proj.kernel", "v_proj.kernel")))
-        lm_head = (6 if train_lm_head else 4) * config.layer.hidden_size
-        a_token = (lm_head + 6 * config.markov_rank + 2 * config.target_hidden_size) * config.draft_vocab_size
+
+        def size_of(pattern: str) -> int:
+            return sum(sizes[name] for name in fnmatch.filter(sizes, pattern))
+
+        repeated = max(config.block_size - config.distinct_slots, 0) * size_of("layers.0.*.[qkv]_proj.*")
+        lm_head = (6 if train_lm_head else 4) * sizes[LM_HEAD]
         return (
-            tokens * (4 * sizes[FC] + 6 * keys)
-            + int(totals.own["anchors"]) * config.block_size * 6 * layers
-            + int(totals.targets.sum()) * a_token
+            tokens * (4 * sizes[FC] + 6 * size_of("*.[kv]_proj.*"))
+            + int(totals.own["anchors"]) * 6 * (config.block_size * size_of("layers.*") - repeated)
+            + targets * (lm_head + 6 * (size_of(MARKOV_KERNEL) + size_of(SELECTOR_KERNEL)))
+            + min(targets, int(totals.own["supervised"]))
+            * 2
+            * config.target_hidden_size
+            * config.draft_vocab_size
             + float(totals.keys_seen) * self.flops_per_key
         )
 
@@ -205,6 +225,16 @@ class BlockLoss(Objective):
         outputs = drafter.block(at(row.token_ids, anchors), positions, attend)
         return jax.lax.collapse(outputs, 0, 2), tuple(passed)
 
+    def _teaching(self, frozen: Frozen, row: Row[Array], anchors: Array, share: float = 1) -> Teaching:
+        """For each draft token. Blocks overlap if the anchors are a large `share` of the supervised tokens,
+        and a teacher that several have is then computed once."""
+        indices, most = self._teacher_indices(anchors), math.ceil(len(anchors) / share) + self.steps
+        if most >= len(indices) or not self.stops_at_gaps:
+            return self.teaching(frozen, row, indices)
+        needed = jnp.where(_supervised_ahead(row, anchors, self.steps).ravel(), indices, anchors[0])
+        distinct, places = jnp.unique(needed, size=most, return_inverse=True)
+        return jax.tree.map(lambda part: part[places], self.teaching(frozen, row, distinct))
+
     def _score(
         self,
         drafter: BlockDrafter,
@@ -213,33 +243,34 @@ class BlockLoss(Objective):
         outputs: Float[Array, "drafted hidden"],
         teaching: Teaching,
         decays: Float[Array, "steps"],
-    ) -> tuple[Totals, Float[Array, "drafted draft_vocab"]]:
+    ) -> Totals:
         counted = _supervised_ahead(row, anchors, self.width, self.stops_at_gaps)[:, self.config.first_slot :]
-        previous = at(row.token_ids, self._teacher_indices(anchors))
+        previous, heads = self._previous(row, anchors), {}
         logits = drafter.with_markov_bias(drafter.logits(outputs), previous)
 
         def by_anchor(losses: Array) -> Float[Array, "anchors steps"]:
             return jnp.where(counted, losses.reshape(counted.shape), 0)
 
+        def weighted(losses: Float[Array, "anchors steps"]) -> Float[Array, ""]:
+            alpha = self.dpace_alpha
+            return ((decays if alpha is None else _dpace_weights(losses, counted, alpha)) * losses).sum()
+
         with jax.named_scope("loss"):
-            losses, confidence = by_anchor(mixed_loss(self.loss, logits, teaching)), jnp.zeros(())
-            weights = (
-                decays if self.dpace_alpha is None else _dpace_weights(losses, counted, self.dpace_alpha)
-            )
-            if self.config.confidence_head:
+            losses = by_anchor(mixed_loss(self.loss, logits, teaching))
+            if "confidence" in self.heads:
                 accepted = overlap(jax.lax.stop_gradient(logits), teaching)
                 errors = optax.sigmoid_binary_cross_entropy(drafter.confidence(outputs, previous), accepted)
-                confidence = (decays * by_anchor(errors)).sum()
+                heads["confidence"] = (decays * by_anchor(errors)).sum()
+            if "selector" in self.heads:
+                errors = _selector_losses(drafter, logits, outputs, previous, teaching.best)
+                heads["selector"] = weighted(by_anchor(errors))
+            loss = weighted(losses) + sum(factor * heads[name] for name, factor in self.heads.items())
         nothing, targets = self.no_totals(), counted.sum(0)
-        own = nothing.own | {
-            "loss": (weights * losses).sum() + self.confidence_alpha * confidence,
-            "confidence": confidence,
-            "anchors": at(row.loss_mask, anchors).sum(),
-        }
+        own = nothing.own | heads | {"loss": loss, "anchors": at(row.loss_mask, anchors).sum()}
         spans = [self._ranges(row, anchors, layer) for layer in range(self.config.num_layers)]
         keys_seen = jnp.stack([jnp.maximum(last - first + 1, 0.0).sum() for first, last in spans]).sum()
         found = functools.partial(nothing._replace, targets=targets, trained=targets, keys_seen=keys_seen)
-        return found(loss=losses.sum(0), own=own), logits
+        return found(loss=losses.sum(0), own=own)
 
     def _ranges(self, row: Row[Array], anchors: Array, layer: int) -> Ranges:
         """Slot k lies k + 1 positions after the last token of its context."""
@@ -247,8 +278,11 @@ class BlockLoss(Objective):
         return key_ranges(row, anchors.repeat(self.width), self.config.windows[layer], shifts)
 
     def _teacher_indices(self, anchors: Int[Array, "anchors"]) -> Int[Array, "drafted"]:
-        """One for each draft token. The row holds the token before it there."""
         return (anchors[:, None] + jnp.arange(self.steps)).ravel()
+
+    def _previous(self, row: Row[Array], anchors: Int[Array, "anchors"]) -> Int[Array, "drafted"]:
+        """The token before each draft token, which is the one that its teacher has just read."""
+        return at(row.token_ids, self._teacher_indices(anchors))
 
     def _totals_before(self, row: Row[Array]) -> Totals:
         nothing = self.no_totals()
@@ -282,6 +316,21 @@ def _dpace_weights(
     that reach it or go beyond. A loss of 0, as of a token that does not count, is a probability of 1."""
     probabilities = alpha + (1 - alpha) * jnp.exp(-jax.lax.stop_gradient(losses))
     return jax.lax.cumsum(jnp.cumprod(probabilities, axis=1) * counted, axis=1, reverse=True)
+
+
+def _selector_losses(
+    drafter: BlockDrafter,
+    logits: Float[Array, "drafted vocab"],
+    outputs: Float[Array, "drafted hidden"],
+    previous: Int[Array, "drafted"],
+    best: Int[Array, "drafted"],
+) -> Float[Array, "drafted"]:
+    """The cross-entropy of the teacher's `best` among the candidates. If it is none, it replaces the last."""
+    candidates = drafter.candidate_selector.candidates(logits)
+    among = (candidates == best[:, None]).any(-1)
+    candidates = candidates.at[:, -1].set(jnp.where(among, candidates[:, -1], best))
+    scores = drafter.candidate_scores(logits, outputs, previous, candidates)
+    return optax.softmax_cross_entropy_with_integer_labels(scores, (candidates == best[:, None]).argmax(-1))
 
 
 @jax.named_scope("context")

@@ -46,12 +46,12 @@ class BlockProposer:
             output, caches[layer] = attend_cached(cache, queries, own, positions, window, causal)
             return output
 
-        def choose(previous: Array, logits: Array) -> tuple[Array, Array]:
-            token_ids = drafter.draft_ids[...][drafter.with_markov_bias(logits, previous).argmax(-1)]
+        def choose(previous: Array, slot: tuple[Array, Array]) -> tuple[Array, Array]:
+            token_ids = drafter.draft_ids[...][drafter.given_previous(*slot, previous).argmax(-1)]
             return token_ids, token_ids
 
-        logits = drafter.logits(drafter.block(anchor_tokens, positions, attend))
-        return jax.lax.scan(choose, anchor_tokens, logits.swapaxes(0, 1))[1].T, caches
+        outputs = drafter.block(anchor_tokens, positions, attend).swapaxes(0, 1)
+        return jax.lax.scan(choose, anchor_tokens, (drafter.logits(outputs), outputs))[1].T, caches
 
     @jax.jit
     def _contexts(self, states: Array, positions: Array) -> tuple[KeyValues, ...]:

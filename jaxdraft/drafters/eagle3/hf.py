@@ -187,7 +187,7 @@ def _unrecorded(config: ConfigJson, target: TargetConfig) -> tuple[int, ...]:
 
 def _flatten(stored: ConfigJson) -> ConfigJson:
     if (kind := stored.get("speculators_model_type")) != "eagle3":
-        raise stored.error(f"is a drafter of type {kind}. jaxdraft reads eagle3, dflash and dspark.")
+        raise stored.error(f"is a drafter of type {kind}. jaxdraft reads eagle3, dflash, dspark and dflash2.")
     if "norm_before_residual" not in stored:
         raise hf.left_open(stored, "norm_before_residual", in_vllm=True)
     layer = stored.section("transformer_layer_config")

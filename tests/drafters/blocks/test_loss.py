@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxdraft.drafters.blocks.model import BlockDrafter
-from jaxdraft.drafters.blocks.objective import draw_anchors
+from jaxdraft.drafters.blocks.objective import _supervised_ahead, draw_anchors
 from jaxdraft.ops.fused import Fused, Tile, Tiles
 from tests.support import blocks, parity
 from tests.support.unrolls import ROW, assert_close
@@ -14,8 +14,9 @@ from tests.support.unrolls import ROW, assert_close
 CASES = [
     *("dflash", "dflash-dpace", "dspark", "dspark-bonus-anchor"),
     *("dspark-dpace-yarn", "dspark-draft-vocab", "dspark-speculators-default"),
+    *("dflash2", "dflash2-speculators-default"),
 ]
-QUICK = ("dflash-dpace", "dspark")
+QUICK = ("dflash-dpace", "dspark", "dflash2")
 AGAINST_THE_ENGINES = {
     "dspark-window": {"window_slides": False},
     "dflash-speculators-default": {"stops_at_gaps": False},
@@ -36,7 +37,8 @@ def test_losses_and_gradients_match_speculators(case):
     assert (figures["anchors"], totals.targets.tolist()) == (53, expected["supervised_per_slot"])
     np.testing.assert_allclose(figures["loss_per_step"], expected["loss_per_slot"], rtol=1e-5)
     assert figures["loss"] == pytest.approx(expected["loss"], rel=1e-5)
-    assert figures.get("confidence_loss", 0) == pytest.approx(expected.get("confidence_loss", 0), rel=1e-5)
+    for head in ("confidence_loss", "selector_loss"):
+        assert figures.get(head, 0) == pytest.approx(expected.get(head, 0), rel=1e-5)
     assert_close(gradients, blocks.expected_gradients(case), 2e-5)
 
 
@@ -98,12 +100,16 @@ def test_the_module_gives_the_plain_block_at_every_token(windowed):
 
 
 @pytest.mark.slow
-def test_packed_equals_unpacked(windowed):
+@pytest.mark.parametrize(
+    ("case", "targets"), [("dspark-window", [52, 47, 43, 40]), ("dflash2", [47, 43, 40, 37, 35])]
+)
+def test_packed_equals_unpacked(case, targets):
+    ready = blocks.setup(*blocks.load(case), blocks.loss_settings(case))
     samples = parity.random_examples([3, 5, 30, 2, 17], supervised=1)
-    packed, apart = (parity.packed_rows(samples, ROW, 4, max_pieces=most) for most in (None, 1))
+    packed, apart = (parity.packed_rows(samples, ROW, len(targets), max_pieces=most) for most in (None, 1))
     assert (len(packed), len(apart)) == (1, 5)
-    together, alone = (blocks.run(*windowed, rows) for rows in (packed, apart))
-    assert together[2].targets.tolist() == alone[2].targets.tolist() == [52, 47, 43, 40]
+    together, alone = (blocks.run(*ready, rows) for rows in (packed, apart))
+    assert together[2].targets.tolist() == alone[2].targets.tolist() == targets
     assert together[1]["loss"] == pytest.approx(alone[1]["loss"], rel=1e-5)
     assert_close(together[0], alone[0])
 
@@ -132,6 +138,25 @@ def test_drawn_anchors_give_the_loss_of_those_anchors_alone(windowed):
     wanted = blocks.run(objective, *rest, [row._replace(loss_mask=drawn)])
     assert found[1]["anchors"] == drawn.sum() < 10 and found[1]["supervised_tokens"] == 35
     assert_close(found[0], wanted[0])
+
+
+@pytest.mark.parametrize("share", [1, 0.9, 0.55])
+def test_overlapping_blocks_get_each_their_own_teachers(windowed, share):
+    objective, _, frozen = windowed
+    (row,) = parity.packed_rows(parity.random_examples([40, 3, 38], supervised=0.9), ROW, 4)
+
+    @jax.jit
+    def compare(row, key):
+        indices, _ = objective.anchor_indices(draw_anchors(row.loss_mask, share, key))
+
+        def of_chunk(anchors):
+            shared = objective._teaching(frozen, row, anchors, share).logits
+            apart = objective.teaching(frozen, row, (anchors[:, None] + np.arange(4)).ravel()).logits
+            return jnp.abs(shared - apart).max(-1) * _supervised_ahead(row, anchors, 4).ravel()
+
+        return jax.vmap(of_chunk)(indices[:80].reshape(-1, 5)).max()
+
+    assert max(compare(row, jax.random.key(seed)) for seed in range(20)) < 1e-4
 
 
 @pytest.mark.parametrize("neighbours", [0, 2000])

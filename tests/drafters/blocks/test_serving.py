@@ -6,7 +6,7 @@ import pytest
 from jaxdraft.drafters.blocks.family import DFLASH
 from jaxdraft.errors import UserError
 from tests.support import parity
-from tests.support.block_heads import dflash, dspark
+from tests.support.block_heads import dflash, dflash2, dspark
 from tests.support.heads import KIMI, TARGET, YARN
 
 MIXED = {"windows": (8, None), "causal": (True, False)}
@@ -23,6 +23,7 @@ def named(architecture):
         (dspark(sample_from_anchor=False, rope=YARN, boundaries=(4,)), TARGET),
         (dspark(boundaries=(1, 30, 61)), KIMI),
         (dflash(), named("Qwen3ForCausalLM")),
+        (dflash2(boundaries=(1, 30, 61)), KIMI),
         (dspark(), named("KimiLinearForCausalLM")),
     ],
 )
@@ -36,6 +37,13 @@ def test_both_engines_serve_these(config, target):
     [
         (dspark(draft_vocab_size=96), TARGET, "SGLang would not serve a draft vocabulary", ["vLLM"]),
         (dspark(markov_rank=0), TARGET, "SGLang would refuse DSpark without a Markov head", ["vLLM"]),
+        (dflash2(selector_top_k=5), TARGET, "SGLang would crash on a --selector-top-k", ["vLLM"]),
+        (
+            dspark(),
+            dataclasses.replace(TARGET, model_type="gemma4_text"),
+            "SGLang would silently scale the emb",
+            ["vLLM"],
+        ),
         (dflash(boundaries=(0, 4)), TARGET, "SGLang would refuse boundary 0", ["vLLM"]),
         (dflash(boundaries=(2, 8)), TARGET, "SGLang would not tap boundary 8", ["vLLM"]),
         (dflash(hidden_size=24), TARGET, "SGLang would refuse a drafter whose hidden size", ["vLLM"]),

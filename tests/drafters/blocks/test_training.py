@@ -88,7 +88,9 @@ def test_every_optimizer_fine_tunes_every_weight(jaxdraft, store, tmp_path, opti
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["dflash-dpace", "dspark-draft-vocab"])
+@pytest.mark.parametrize(
+    "case", ["dflash-dpace", "dspark-draft-vocab", "dflash2", "dflash2-speculators-default"]
+)
 def test_eval_takes_every_anchor_and_gives_speculators_loss(jaxdraft, case):
     flags = [
         part
@@ -100,14 +102,15 @@ def test_eval_takes_every_anchor_and_gives_speculators_loss(jaxdraft, case):
         "eval", "--target", parity.TARGET, *paths, *flags, "--total-seq-len", 82, "--max-anchors", 1, "--json"
     )
     found, expected = json.loads(printed.out), parity.expected(f"blocks/{case}")
-    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+    for name in ("loss", "confidence_loss", "selector_loss"):
+        assert found.get(name) == pytest.approx(expected.get(name), rel=1e-5)
     assert found["supervised_per_step"] == expected["supervised_per_slot"]
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--speculator-type", "dflash2"], "--speculator-type dflash2 is not supported"),
+        (["--speculator-type", "xpress"], "--speculator-type xpress is not supported"),
         (["--speculator-type", "dflash"], "DFlash has no Markov"),
         (["--per-position-loss-weight", "dpace"], "takes its weights from --loss-fn ce"),
         (["--mask-token-id", 160], "the target's ids end at 159"),
@@ -127,8 +130,14 @@ def test_settings_that_make_no_block_drafter_are_refused(jaxdraft, store, tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    [DSPARK, ["--speculator-type", "dflash", "--num-layers", 1, "--block-size", 4]],
-    ids=["dspark", "dflash"],
+    [
+        DSPARK,
+        *(
+            ["--speculator-type", name, "--num-layers", 1, "--block-size", 4]
+            for name in ("dflash", "dflash2")
+        ),
+    ],
+    ids=["dspark", "dflash", "dflash2"],
 )
 def test_an_overfitted_drafter_decodes_as_its_features_predict(jaxdraft, tmp_path, family):
     target, prompts, out = tiny.write_target(tmp_path / "target"), tmp_path / "prompts.txt", tmp_path / "out"
