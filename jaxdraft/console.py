@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 class Advance(Protocol):
-    def __call__(self, amount: int = 1, status: str = "") -> None: ...
+    def __call__(self, amount: int = 1, status: str = "", of: int | None = None) -> None: ...
 
 
 class Lines(str):
@@ -98,10 +98,10 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Adv
             f"{description}: {_pace(done, total, done - at_first, last_line - began)}  {last_status}".rstrip()
         )
 
-    def advance(amount: int = 1, status: str = "") -> None:
-        nonlocal done, last_status
-        done, last_status = done + amount, status
-        bar.update(task, completed=done, status=printable(status))
+    def advance(amount: int = 1, status: str = "", of: int | None = None) -> None:
+        nonlocal done, last_status, total
+        done, last_status, total = done + amount, status, of or total
+        bar.update(task, total=total, completed=done, status=printable(status))
         if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LOG_LINES:
             line()
 

@@ -1,6 +1,7 @@
 """The groups of settings that training takes, and the commands `train` and `bst`."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -256,6 +257,11 @@ class ScheduleSettings(OptimizerSettings, RowSettings, title="Batches and length
         None, help="Passes over the data. Default: as many as --max-steps takes, or else 1.", minimum=1
     )
     max_steps: int | None = setting(None, help="End the run after this step.", minimum=1)
+    early_stop: bool | None = setting(
+        None,
+        help="Once two epochs gain nothing on the held-out samples, decay the learning rate and end. "
+        "Default: on, but not with --stages.",
+    )
     tokens_per_step: int | None = setting(
         None, help="A step takes rows until it has this many supervised tokens, over all devices.", minimum=1
     )
@@ -289,6 +295,10 @@ class ScheduleSettings(OptimizerSettings, RowSettings, title="Batches and length
     online: bool = setting(False, help="Train on prepared data, and make features as rows are needed.")
 
     @property
+    def can_stop_early(self) -> bool:
+        return not (self.stages or isinstance(self.optimizer, Custom))
+
+    @property
     def all_stages(self) -> tuple[Stage, ...]:
         return _parse_stages(self.as_settings(Stage, lr=self.peak_lr), self.stages)
 
@@ -314,7 +324,12 @@ class ScalingSettings(RatioSettings, title="Scaling from an earlier run"):
 
 
 class CheckpointSettings(Settings, title="Checkpoints and logs"):
-    checkpoint_steps: int = setting(1000, help="Save and validate every so many steps.", minimum=1)
+    checkpoint_steps: int | None = setting(
+        None,
+        help="Save and validate every so many steps. Default: an epoch or a tenth of the run, whichever is "
+        "shorter, from 100 to 1,000.",
+        minimum=1,
+    )
     checkpoint_freq: float | None = setting(
         None, help="Save and validate every so many epochs instead; it may be a fraction.", minimum=0
     )
@@ -334,9 +349,9 @@ class CheckpointSettings(Settings, title="Checkpoints and logs"):
         None, help="Let XProf capture a trace from the live run on this port.", minimum=1, maximum=65535
     )
 
-    def steps_between_saves(self, steps_per_epoch: int) -> int:
+    def steps_between_saves(self, steps_per_epoch: int, steps: int) -> int:
         if self.checkpoint_freq is None:
-            return self.checkpoint_steps
+            return self.checkpoint_steps or min(max(min(steps_per_epoch, math.ceil(steps / 10)), 100), 1000)
         return max(round(self.checkpoint_freq * steps_per_epoch), 1)
 
     @property
@@ -378,6 +393,11 @@ class RecipeSettings(
         _ = self.profiled, self.all_stages
         if self.stages and self.scheduler_total_steps:
             raise UserError("With --stages the schedule runs by tokens. Leave --scheduler-total-steps out.")
+        if self.early_stop and not self.can_stop_early:
+            raise UserError(
+                "--early-stop cannot be used with --stages, since a later stage may gain, or with an "
+                "optimizer of your own, whose learning rate it cannot lower."
+            )
         if self.peak_lr != self.lr and any(stage.lr != self.peak_lr for stage in self.all_stages):
             raise UserError("A stage's lr scales --muon-lr as it does --lr, so it needs an --lr above 0.")
         if self.keep_batch and not self.continue_from:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -102,6 +102,7 @@ class DataSchedule:
     step_ends: Int[np.ndarray, "remaining"]
     learning_rates: Float[np.ndarray, "remaining"]
     budget: Budget  # all supervised tokens, and the mean batch and peak learning rate of the last stage
+    stalled_at: int | None = None  # the step after which it was shortened
 
     @property
     def last_step(self) -> int:
@@ -117,6 +118,15 @@ class DataSchedule:
     @property
     def first_epoch(self) -> RowPlan:
         return self.rows.select(np.arange(self.epoch_ends[0]))
+
+    def decayed(self, after: int, end: int) -> "DataSchedule":
+        """It ends with the step `end`, and its learning rates fall to 0 from the step `after` on."""
+        count = end - self.start.step
+        shares = np.minimum(np.arange(count, 0, -1) / (end - after), 1)
+        ends, rates = self.step_ends[:count], self.learning_rates[:count] * shares
+        tokens = int(self.rows.targets[: ends[-1] if count else self.start.row, 0].sum())
+        budget = replace(self.budget, tokens=tokens)
+        return replace(self, step_ends=ends, learning_rates=rates, budget=budget, stalled_at=after)
 
     def steps(self) -> list[PlannedStep]:
         numbers, rates = itertools.count(self.start.step + 1), self.learning_rates.tolist()

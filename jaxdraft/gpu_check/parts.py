@@ -57,9 +57,9 @@ from jaxdraft.sharding import compute_dtype, device_mesh
 from jaxdraft.storage.store import STORE, Storage, Store
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.train import memory
+from jaxdraft.train.loop import Trainer
 from jaxdraft.train.metrics import Monitor, Pruning
 from jaxdraft.train.spec import drafter_kernel, plan_run
-from jaxdraft.train.trainer import Trainer
 
 _MATRIX_RATE = "matrix-rate.json"
 _PACKAGES = re.compile(r"jax.*|flax|optax|orbax.*|grain|transformers|torch|nvidia-(cublas|nccl).*")

@@ -360,8 +360,7 @@ class Forecast:
             stages["extracting"] = self._stored(rates.extraction.stage(footprint.extracted_tokens))
         step = Rate(self.tokens_per_second, "estimated from the compiled step")
         stages["training"] = step.stage(data_schedule.tokens_before(data_schedule.end))
-        between = settings.steps_between_saves(data_schedule.steps_per_epoch)
-        validations = math.ceil(data_schedule.last_step / between) + bool(run.pretrained)
+        validations = math.ceil(data_schedule.last_step / run.steps_between_saves) + bool(run.pretrained)
         if held_out := int(run.data.samples.index.lengths[run.split.validation].sum()):
             rate = Rate(self.tokens_per_second / _VALIDATION_COST, "a guess")
             stages["validating"] = rate.stage(validations * held_out)

@@ -183,7 +183,8 @@ class Monitor:
             self._report_skipped(step, bool(record["supervised_tokens"]))
         if (explosion := self.losses.explosion) and step.number - explosion.since >= _STEPS_TO_RECOVER:
             raise explosion
-        self._advance(status=f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s")
+        status = f"loss {record['loss']:.3f}  {record['tokens_per_second']:,.0f} tokens/s"
+        self._advance(status=status, of=self.schedule.last_step)  # Stopping early moves it.
 
     def _record(self, step: PlannedStep, outcome: Outcome, seconds: float, waited: float) -> Record:
         rows, objective = self.schedule.rows.select(step.rows), self._step.objective

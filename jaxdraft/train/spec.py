@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
@@ -45,7 +45,7 @@ from jaxdraft.report.summary import Coverage, Summary, shares_of
 from jaxdraft.runs import manifest
 from jaxdraft.runs.folder import RUN
 from jaxdraft.runs.manifest import Manifest
-from jaxdraft.runs.results import Facts
+from jaxdraft.runs.results import Facts, Score, read_scores
 from jaxdraft.runs.split import choose_split
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.storage import vocabulary
@@ -61,12 +61,24 @@ from jaxdraft.train.start import (
     with_output_layer,
 )
 from jaxdraft.train.step import Step
+from jaxdraft.train.stopping import shortened
 
 _MIX, _BEGAN_WITH = "the mix", "began with"
-# The approximations trade exactness for speed. A run keeps those that it began with, unless told otherwise.
-_APPROXIMATIONS = {"ttt_keep": DEFAULT_TTT_KEEP, "matmul_dtype": "auto", "reduce_dtype": "auto"}
-# What a run did if its manifest says nothing.
-_EXACT = {"ttt_keep": 1.0, "matmul_dtype": "auto", "reduce_dtype": "float32"}
+
+
+class _Default(NamedTuple):
+    new: Any
+    earlier: Any  # what a run did if its manifest says nothing
+
+
+# Releases have changed these defaults, so a run keeps what it began with, unless told otherwise.
+_KEPT = {
+    "ttt_keep": _Default(DEFAULT_TTT_KEEP, 1.0),
+    "matmul_dtype": _Default("auto", "auto"),
+    "reduce_dtype": _Default("auto", "float32"),
+    "early_stop": _Default(True, False),
+    "checkpoint_steps": _Default(None, 1000),
+}
 
 Recipe = TypeVar("Recipe", bound=TrainSettings | PlanSettings)
 
@@ -143,7 +155,27 @@ class RunPlan(RunSpec[Recipe]):
     data_schedule: DataSchedule  # from step 1
     summary: Summary
 
+    @property
+    def steps_between_saves(self) -> int:
+        whole = self.data_schedule
+        return self.settings.steps_between_saves(whole.steps_per_epoch, whole.last_step)
+
+    def is_due(self, schedule: DataSchedule, step: int) -> bool:
+        """To be saved and validated."""
+        return step == schedule.last_step or step % self.steps_between_saves == 0
+
+    def scores_until(self, step: int) -> list[Score]:
+        """Of the run that this one resumes."""
+        scores = read_scores(self.settings.save_path) if self.settings.save_path else {}
+        return [score for score in scores.values() if score.step <= step]
+
+    def stopping_early(self, schedule: DataSchedule, scores: Sequence[Score]) -> DataSchedule:
+        return shortened(schedule, scores) if self.settings.early_stop else schedule
+
     def schedule_from(self, start: Position) -> DataSchedule:
+        return self.stopping_early(self._planned_from(start), self.scores_until(start.step))
+
+    def _planned_from(self, start: Position) -> DataSchedule:
         """It is planned again only if the batch has changed, so that the run is off this schedule."""
         whole, done = self.data_schedule, start.step
         if done <= whole.last_step and np.append(0, whole.step_ends)[done] == start.row:
@@ -238,14 +270,22 @@ def _specify(
         config = new_drafter(settings, target, boundaries, size, recorded)
     extends = pretrained is not None and config.draft_vocab_size > pretrained.config.draft_vocab_size
     settings = with_output_layer(settings, recorded, extends)
-    defaults: dict[str, Any] = _APPROXIMATIONS if recorded is None else recorded.get(_BEGAN_WITH, _EXACT)
-    unset = {name: defaults[name] for name in _APPROXIMATIONS if getattr(settings, name) is None}
-    settings = dataclasses.replace(family_of(config).resolve_defaults(settings, config), **unset)
+    settings = _with_kept(family_of(config).resolve_defaults(settings, config), recorded)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:
         console.warn("--lr is 0, so no weight will change")
     return RunSpec(settings, target, config, pretrained, draft_ids, info)
+
+
+def _with_kept(settings: Recipe, recorded: Manifest | None) -> Recipe:
+    if recorded is None:
+        defaults = {name: default.new for name, default in _KEPT.items()}
+    else:
+        defaults = {name: default.earlier for name, default in _KEPT.items()} | recorded.get(_BEGAN_WITH, {})
+    defaults["early_stop"] &= settings.can_stop_early
+    unset = {name: defaults[name] for name in _KEPT if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **unset)
 
 
 def _recorded(settings: TrainSettings | PlanSettings) -> Manifest | None:
@@ -298,7 +338,7 @@ def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: Featu
         manifest.IDLE_SEGMENTS: resuming,
         **manifest.record_split(split, features.index),
         **manifest.record_states(sketch, features),
-        _BEGAN_WITH: {name: getattr(settings, name) for name in _APPROXIMATIONS},
+        _BEGAN_WITH: {name: getattr(settings, name) for name in _KEPT},
     }
     if features.live_probe:
         begun[manifest.PROBE] = features.live_probe

@@ -1,21 +1,20 @@
-"""`jaxdraft train`, from top to bottom: set-up, restore and loop."""
+"""`jaxdraft train`, from top to bottom: it sets a run up or restores it, and hands it to the loop."""
 
 import functools
 import importlib.metadata
 import math
 import platform
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import yaml
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxdraft import console, files, timing
 from jaxdraft.backends import backend_for
@@ -24,11 +23,10 @@ from jaxdraft.backends.online import LiveFeatures
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.batches import Row, RowReader, row_layout
 from jaxdraft.data.dataset import FeatureDataset, Skips
-from jaxdraft.data.schedule import DataSchedule, PlannedStep, Position, microbatches
+from jaxdraft.data.schedule import DataSchedule, microbatches
 from jaxdraft.devices.hosts import free_device_bytes, start_devices
-from jaxdraft.devices.profiler import Profiler
 from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
-from jaxdraft.drafters.objective import Frozen, freeze
+from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
 from jaxdraft.models.target import TargetHead, read_target_config, read_target_head
@@ -36,7 +34,6 @@ from jaxdraft.report.page import write_report
 from jaxdraft.runs.checkpoint import (
     Checkpoint,
     Checkpointer,
-    Snapshot,
     State,
     Unusable,
     find_checkpoint,
@@ -44,7 +41,6 @@ from jaxdraft.runs.checkpoint import (
 )
 from jaxdraft.runs.folder import (
     BUDGET,
-    PROFILE,
     RUN,
     SETTINGS,
     VERSIONS,
@@ -52,20 +48,18 @@ from jaxdraft.runs.folder import (
     record_budget,
     training_folder,
 )
-from jaxdraft.runs.logs import Log, Record, open_log, read_metrics
+from jaxdraft.runs.logs import Log, open_log
 from jaxdraft.runs.manifest import PROBE, Manifest, compare_recipes, last_step_to_keep
 from jaxdraft.runs.results import FACTS, forget_scores
 from jaxdraft.runs.split import record_seen, validation_sets
 from jaxdraft.sharding import AXIS, barrier
 from jaxdraft.storage.inputs import OpenInputs, no_states
 from jaxdraft.train import memory, metrics
-from jaxdraft.train.estimates import Estimator
-from jaxdraft.train.loader import feed
+from jaxdraft.train.loop import Trainer
 from jaxdraft.train.metrics import Monitor, Pruning
-from jaxdraft.train.scoring import conclusion, score_of, score_original, validation_settings
-from jaxdraft.train.signals import Interruption, interruptible
+from jaxdraft.train.scoring import conclusion, score_original, validation_settings
 from jaxdraft.train.spec import RunPlan, RunSpec, drafter_kernel, plan_run, run_manifest, vocabulary_entry
-from jaxdraft.train.step import Programs, Step, Sums
+from jaxdraft.train.step import Step
 from jaxdraft.train.validation import Validator
 
 _PACKAGES = ("jaxdraft", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
@@ -122,7 +116,8 @@ def _run(
     count = schedule.steps_at_hand(features)
     if not (count or unscored):
         if restored and not len(schedule.step_ends):
-            console.note(f"{folder} is trained already. A larger --epochs or --max-steps goes on.")
+            going_on = "--no-early-stop" if schedule.stalled_at else "A larger --epochs or --max-steps"
+            console.note(f"{folder} is trained already. {going_on} goes on.")
             if leads:
                 _tidy(settings, checkpointer, restored.checkpoint)
                 _record_end(plan, schedule, step)
@@ -155,6 +150,7 @@ def _run(
     del weights  # The devices have them now, and a large drafter's take gigabytes of the host.
 
     # Claim the folder, and train.
+    scores = plan.scores_until(schedule.start.step - unscored) if restored else []
     barrier("folder checked")
     records = _records(plan, manifest, schedule, unscored or not restored)
     with records if leads else nullcontext(lambda _: None) as log:
@@ -162,170 +158,14 @@ def _run(
             original.write(folder, original=True)
         reader = RowReader(features, schedule.rows, plan.config.vocab_size, skips)
         monitor = Monitor(step, reader, schedule, log, settings.log_freq, pruning)
-        trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest)
+        trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest, scores)
         if unscored or (validator and plan.pretrained and not restored):
             trainer.score_first(state, restored and restored.checkpoint)
         if count:
             trainer.run(state, count)
         skips.report(len(features))
-        if leads and count == len(schedule.step_ends):
-            _record_end(plan, schedule, step)
-
-
-@dataclass
-class Trainer:
-    """The loop. `feed` keeps the rows ahead of the devices, and the monitor reads results one step late."""
-
-    plan: RunPlan[TrainSettings]
-    compiled: list[memory.Compiled]  # for each row length
-    frozen: Frozen
-    monitor: Monitor
-    free: float  # bytes a device
-    # Without these the steps are only timed.
-    checkpointer: Checkpointer | None = None
-    validator: Validator | None = None
-    manifest: Manifest | None = None
-
-    @timing.stage("training", announce=True)
-    def run(self, state: State, count: int | None = None) -> None:
-        """Takes the next `count` steps, or all that are left, and saves the last."""
-        settings, monitor, checkpointer = self.plan.settings, self.monitor, self.checkpointer
-        schedule, estimator = monitor.schedule, self._estimator()
-        steps = schedule.steps()[:count]
-        profiler = Profiler(
-            settings.save_path / PROFILE, settings.profiled, settings.profiler_port, self._all_programs()
-        )
-
-        def latest() -> Snapshot | None:
-            """The steps after the last that changed the weights are left for the resumed run to try again."""
-            if not interruption.in_unison:
-                return None
-            with suppress(Exception):
-                monitor.finish()
-            return self._snapshot(state, monitor.trained)
-
-        with (
-            interruptible() as interruption,
-            self.feed(step.rows for step in steps) as fed,
-            closing(profiler),
-            monitor.watching(),
-            checkpointer.rescuing(latest) if checkpointer else nullcontext(),
-        ):
-            for index, step in enumerate(steps):
-                self._widen(step.number)
-                before = estimator and estimator.snapshot(step.number, state.weights)
-                with profiler.step(step.number):
-                    with interruption.failing_together():
-                        sums = self.sums(state.weights, step.rows, monitor.timed(fed), monitor.queued)
-                        if checkpointer:
-                            checkpointer.check()
-                    apply = self._programs(step.rows).apply
-                    state, outcome = apply(state, sums, np.float32(step.learning_rate))
-                    del sums  # The next step, and validation, need that memory.
-                monitor.dispatched(step, outcome)
-
-                stopping = interruption.requested()
-                due, final = _is_due(settings, schedule, step.number), stopping or step is steps[-1]
-                if due or final or before or profiler.switches_after(step.number):
-                    with monitor.paused():
-                        profiler.switch_after(step.number)
-                        if estimator and before:
-                            monitor.log(estimator(before, state.weights, steps, index))
-                        if due or final:
-                            self._save(state, step, due, final, interruption)
-                if stopping and step.number != schedule.last_step:
-                    interruption.check(step.number)
-
-    def feed(self, steps: Iterable[Int[np.ndarray, "rows"]]) -> closing[Generator[Row[Array], None, None]]:
-        mesh = self._step.mesh
-        numbers = np.concatenate([microbatches(rows, mesh.size) for rows in steps])
-        return closing(feed(self.monitor.reader, numbers, mesh, self.plan.settings.prefetch_gib))
-
-    def sums(
-        self,
-        weights: Weights,
-        rows: Int[np.ndarray, "rows"],
-        fed: Iterator[Row[Array]],
-        queued: Callable[[Array], object],
-    ) -> Sums:
-        by_step = self._step.objective.step_weights(self.monitor.schedule.rows.select(rows).targets.sum(0))
-        numbers = microbatches(rows, self._step.mesh.size)
-        return self._programs(rows).sums(weights, self.frozen, numbers, fed, by_step, queued)
-
-    def score_first(self, state: State, checkpoint: Checkpoint | None) -> None:
-        """The step that training goes on from. A fine-tune's step 0 is saved too: it may stay the best."""
-        assert self.checkpointer
-        position = self.monitor.schedule.start
-        with interruptible() as interruption, self.checkpointer.rescuing():
-            checkpoint = checkpoint or self.checkpointer.save(self._snapshot(state, position))
-            self.checkpointer.conclude(checkpoint, self._validate(state, position, interruption))
-
-    @timing.stage("validating")
-    def _validate(self, state: State, position: Position, interruption: Interruption) -> Record | None:
-        if not self.validator:
-            return None
-        validation = self.validator(state.weights, lambda: interruption.check(position.step))
-        figures = self.monitor.validated(position.step, validation)
-        score = score_of(self.plan, validation, position.step, self.monitor.schedule.tokens_before(position))
-        if score and jax.process_index() == 0:
-            score.write(self.plan.settings.save_path)
-        return figures
-
-    def _save(
-        self, state: State, step: PlannedStep, due: bool, final: bool, interruption: Interruption
-    ) -> None:
-        """A loss that has only just exploded may yet recover, so it ends only a `final` step."""
-        snapshot = self._snapshot(state, Position(step.number, step.end))
-        if snapshot.diverged and not final:
-            console.warn(f"step {step.number:,} is not saved, because {snapshot.diverged}")
-        elif self.checkpointer:
-            checkpoint = self.checkpointer.save(snapshot)
-            figures = self._validate(state, snapshot.position, interruption) if due else None
-            self.checkpointer.conclude(checkpoint, figures)
-
-    def _snapshot(self, state: State, position: Position) -> Snapshot:
-        notes = {"manifest": self.manifest} | self.monitor.pruning.notes()
-        return Snapshot(state, self.frozen.weights, position, notes, self.monitor.losses.explosion)
-
-    def _widen(self, number: int) -> None:
-        """Each row length keeps its chunks, which were sized for the exact step."""
-        keep = self.monitor.pruning.keep_at(number)
-        if all(keep <= each.step.objective.keep for each in self.compiled):
-            return
-        with self.monitor.paused(), timing.stage("compiling"):
-            console.log(f"step {number:,}: live drafts did not fit, so --ttt-keep widens to {keep:g}")
-            self.compiled = [
-                memory.compile_to_fit(
-                    each.step.keeping(keep), each.row_length, self.plan.info, self.free, False
-                )
-                for each in self.compiled
-            ]
-
-    def _estimator(self) -> Estimator | None:
-        settings, schedule = self.plan.settings, self.monitor.schedule
-        if not settings.estimate_steps:
-            return None
-
-        def sums(weights: Weights, rows: np.ndarray) -> Sums:
-            with self.feed([rows]) as fed:
-                return self.sums(weights, rows, fed, jax.block_until_ready)
-
-        lines = read_metrics(settings.save_path)
-        earlier = [line for line in lines if "estimate_l" in line and line["step"] <= schedule.start.step]
-        return Estimator(self._step, schedule.rows, sums, settings.estimate_steps, earlier)
-
-    @property
-    def _step(self) -> Step:
-        return self.compiled[-1].step
-
-    def _programs(self, rows: Int[np.ndarray, "rows"]) -> Programs:
-        length = self.monitor.schedule.rows.lengths[rows[0]]
-        return next(each.programs for each in self.compiled if each.row_length == length)
-
-    def _all_programs(self) -> Iterator[Any]:
-        """Read when a trace ends, since pruning may have widened by then."""
-        for each in self.compiled:
-            yield from each.programs
+        if leads and count >= len(monitor.schedule.step_ends):
+            _record_end(plan, monitor.schedule, step)
 
 
 def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
@@ -383,14 +223,9 @@ def _resume(plan: RunPlan[TrainSettings], checkpoint: Checkpoint) -> DataSchedul
     return schedule
 
 
-def _is_due(settings: TrainSettings, schedule: DataSchedule, step: int) -> bool:
-    """To be saved and validated."""
-    return step == schedule.last_step or step % settings.steps_between_saves(schedule.steps_per_epoch) == 0
-
-
 def _lacks_validation(plan: RunPlan[TrainSettings], checkpoint: Checkpoint, schedule: DataSchedule) -> bool:
     """It was saved, and the run was stopped before it had its score."""
-    due = _is_due(plan.settings, schedule, checkpoint.step)
+    due = plan.is_due(schedule, checkpoint.step)
     try:
         return checkpoint.validation() is None and due and len(plan.split.validation) > 0
     except Unusable as error:

@@ -66,7 +66,7 @@ def test_a_whole_store_is_extracted_once():
         "generating": 10_000 + 5000,  # the replies, and the prompts' prefill
         "extracting": 10_000,
         "training": 1800,
-        "validating": 100 / 3,
+        "validating": 2 * 100 / 3,  # after step 100, and after the last
         "starting": 2 * 28 * 60 + 120,
     }
     assert seconds == pytest.approx(expected, rel=0.05)

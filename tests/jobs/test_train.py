@@ -2,7 +2,6 @@ import dataclasses
 import itertools
 import json
 import shutil
-import socket
 
 import jax
 import numpy as np
@@ -67,19 +66,7 @@ def test_one_device_that_accumulates_equals_four(reference, store, tmp_path):
 
 @pytest.mark.slow
 def test_two_processes_equal_one(reference, store, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    arguments = command(
-        store, tmp_path, "--epochs", 2, "--coordinator-address", address, "--num-processes", 2
-    )
-    arguments += ["--profile-steps", "2:2"]
-    processes = [training.start([*arguments, "--process-id", number], devices=2) for number in range(2)]
-    try:
-        for process in processes:
-            training.finish(process)
-    finally:
-        for process in processes:
-            process.kill()
+    training.on_two_hosts(command(store, tmp_path, "--epochs", 2, "--profile-steps", "2:2"))
     assert_same_run(tmp_path, reference, 1e-5)
     assert len(list(tmp_path.rglob("perfetto_trace.json.gz"))) == 2
 

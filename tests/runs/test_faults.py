@@ -139,7 +139,7 @@ def test_a_failing_validation_stops_the_run_with_its_cause_and_the_run_resumes(
     validate, calls = Validator.__call__, itertools.count(1)
 
     def failing(validator, *arguments):
-        if next(calls) == 2:
+        if next(calls) == 3:  # The first is of step 0.
             raise UserError("a shard is gone")
         return validate(validator, *arguments)
 

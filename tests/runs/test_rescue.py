@@ -8,8 +8,8 @@ from jaxdraft import files
 from jaxdraft.errors import UserError
 from jaxdraft.runs.checkpoint import Checkpointer, checkpoints_of, read_trained
 from jaxdraft.runs.logs import read_metrics
+from jaxdraft.train.loop import Trainer
 from jaxdraft.train.signals import Interruption
-from jaxdraft.train.trainer import Trainer
 from tests.support.training import assert_same_run, command, steps
 
 

@@ -1,6 +1,7 @@
 """Short training runs on the parity target. Most share their shapes, and so their compiled programs."""
 
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -53,6 +54,19 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, errors
     return errors
+
+
+def on_two_hosts(arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    arguments = [*arguments, "--coordinator-address", address, "--num-processes", 2]
+    processes = [start([*arguments, "--process-id", number], devices=2) for number in range(2)]
+    try:
+        for process in processes:
+            finish(process)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 @contextmanager
