@@ -30,6 +30,7 @@ from jaxdraft.data.packing import pack, seeded
 from jaxdraft.data.schedule import cut_for_rows, microbatches
 from jaxdraft.decode.acceptance import Acceptance, Drafts, summarize, walk
 from jaxdraft.decode.sampling import truncated
+from jaxdraft.decode.speedup import recommend
 from jaxdraft.devices.gpus import compile_for
 from jaxdraft.drafters.config import cast_weights
 from jaxdraft.drafters.families import family_of
@@ -104,6 +105,7 @@ class Validation:
     drafts: Drafts
     sampling: Sampling
     likelihood: Likelihood | None  # None if the sampling is greedy
+    block: int | None  # the one length that a block drafter is served at
     sets: Mapping[str, "Validation"] = dataclasses.field(default_factory=dict)  # of --val-data-path, by name
 
     @property
@@ -119,6 +121,7 @@ class Validation:
         if self.acceptance is not None:
             drafted = len(self.acceptance.accepted_per_position)
             fields |= {"exact": self.exact, "num_draft_tokens": drafted} | self.acceptance.plain()
+            fields |= recommend(self.acceptance.rates, block=self.block).plain()
         if self.sets:
             fields["sets"] = {name: each.plain() for name, each in self.sets.items()}
         return fields
@@ -234,10 +237,9 @@ class Validator:
         acceptance = summarize(joined, self._drafted) if len(joined) else None
         figures, agreement = self._objective.figures(totals), float(agreeing / max(compared, 1))
         heads = {name: value for name, value in figures.items() if name.endswith("_loss")}
-        losses = figures["loss"], figures["loss_per_step"], heads
-        return Validation(
-            *losses, totals.targets.tolist(), agreement, acceptance, joined, self._sampling, likelihood
-        )
+        losses = figures["loss"], figures["loss_per_step"], heads, totals.targets.tolist()
+        block = self._objective.config.draft_tokens
+        return Validation(*losses, agreement, acceptance, joined, self._sampling, likelihood, block)
 
     def _rows(
         self, reader: RowReader, weights: Weights, before_rows: Callable[[], None]
