@@ -224,7 +224,8 @@ class _Log:
         if not lines:
             return kind(console.Lines(message, f"It wrote nothing to its log, {self.path}."))
         # vLLM ends on a long traceback of its front end. The cause is a worker's exception, well above that.
-        causes = [line for line in lines[:-_SHOWN_LINES] if re.search(r"\w(Error|Exception): ", line)]
+        above = (line for line in lines[:-_SHOWN_LINES] if "WARNING" not in line)
+        causes = [line for line in above if re.search(r"\w(Error|Exception): ", line)]
         shown = [*(f"{line} [...]" for line in causes[:1]), *lines[-_SHOWN_LINES:]]
         return kind(console.Lines(message, f"From its log, {self.path}:", *(f"  {s}" for s in shown)))
 

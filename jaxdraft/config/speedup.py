@@ -138,10 +138,17 @@ class SpeedupSettings(
                 )
             if timings.setdefault(int(key), ms) != ms:
                 raise UserError(f"--step-ms has two timings for {int(key)}. Keep one.")
-        for (few, slow), (many, quick) in itertools.combinations(sorted(timings.items()), 2):
-            if slow > STEP_NOISE * quick:
-                raise UserError(
-                    f"--step-ms falls from {slow:g} at {few} to {quick:g} at {many}, but more requests make "
-                    "no step shorter. A step takes 1000 ms times the requests, over their tokens a second."
-                )
+        if fall := fall_in(timings):
+            raise UserError(
+                f"--step-ms {fall}, but more requests make no step shorter. A step takes 1000 ms times the "
+                "requests, over their tokens a second."
+            )
         return dict(sorted(timings.items()))
+
+
+def fall_in(step_ms: dict[int, float]) -> str | None:
+    """Says where more requests have a shorter step, by more than noise."""
+    for (few, slow), (many, quick) in itertools.combinations(sorted(step_ms.items()), 2):
+        if slow > STEP_NOISE * quick:
+            return f"falls from {slow:g} at {few} to {quick:g} at {many}"
+    return None

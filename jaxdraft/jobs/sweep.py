@@ -22,7 +22,7 @@ from jaxdraft.backends.engines import parse_command
 from jaxdraft.backends.measure import count_drafts
 from jaxdraft.backends.process import check_command, managed_server
 from jaxdraft.backends.steps import StepTimer
-from jaxdraft.config.speedup import STEP_NOISE, SpeedupSettings
+from jaxdraft.config.speedup import STEP_NOISE, SpeedupSettings, fall_in
 from jaxdraft.credentials import redact
 from jaxdraft.data.dataset import Skips
 from jaxdraft.decode.speedup import (
@@ -198,6 +198,11 @@ class _Timer:
                     console.warn(f"the server does not run {count} of these requests at once")
                     break
                 step_ms[count] = ms
+        if fall := fall_in(step_ms):
+            console.warn(
+                f"the time of a plain step {fall} in flight, so the host was busy, and the speed-ups are "
+                f"unsure. Stop its other work, delete {self.journal.path}, and run the command again."
+            )
         return step_ms
 
     def drafting(

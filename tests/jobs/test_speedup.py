@@ -199,6 +199,13 @@ def test_before_training_only_the_plain_server_is_timed_as_far_as_it_goes(on_ser
     printed = on_server(*KIMI[2:], "--json")
     assert "does not run 8" in printed.err and draft_lengths(served) == [None]
     assert json.loads(printed.out)["extrapolated"]["2"] == {"1": False, "2": True, "3": True}
+    assert "the host was busy" not in printed.err
+
+
+def test_timed_steps_that_fall_are_blamed_on_a_busy_host(on_server, monkeypatch):
+    clock.follow_the_law(monkeypatch, lambda requests, tokens: 50 if requests == 2 else 20)
+    warning = " ".join(on_server(*KIMI[2:]).err.split())
+    assert "falls from 50 at 2 to 20 at 4 in flight, so the host was busy" in warning
 
 
 def test_steps_that_cannot_be_this_servers_promise_no_more_than_the_acceptance_length(on_server):

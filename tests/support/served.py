@@ -164,6 +164,7 @@ def _main():
         sys.exit("prefill_skip_draft_verification\n  Unexpected keyword argument")
     print("\x1b[1;36mLoading the weights\x1b[0m", flush=True)
     if arguments.fault == "crash":
+        print("WARNING A low ulimit can cause `OSError: Too many open files`.")
         print("MemoryError: the cards are full", *(f"frame {n}" for n in range(100)), sep="\n")
         sys.exit(1)
     if arguments.fault == "hang":
