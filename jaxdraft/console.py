@@ -7,8 +7,9 @@ They quote settings too, so standard error gets no credentials.
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -22,6 +23,8 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+# The words after `jaxdraft`, for a message that gives the command again with another flag.
+arguments: ContextVar[Sequence[str]] = ContextVar("arguments", default=("...",))
 
 
 class Result(NamedTuple):

@@ -49,16 +49,18 @@ def tensor_names(model: str | Path) -> list[str]:
     return list(_shard_of_each_tensor(model))
 
 
+def tensor_shapes(model: str | Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for path, held in _by_shard(model, names):
+        with _opened(path) as file:
+            shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in held}
+    return shapes
+
+
 def read_tensors(model: str | Path, names: Iterable[str]) -> dict[str, np.ndarray]:
     """Reads these tensors in their stored types, and fetches only the shards that hold them."""
-    shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
-    for name in names:
-        if name not in shards:
-            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {CONFIG}.")
-        wanted[shards[name]].append(name)
     tensors = {}
-    for shard, held in wanted.items():
-        path = _require(model, shard)
+    for path, held in _by_shard(model, names):
         with _opened(path) as file:
             for name in held:
                 stored = file.get_slice(name).get_dtype()
@@ -182,6 +184,15 @@ def _download(model: str, filename: str) -> Path | None:
         ) from error
     except (errors.HTTPError, OSError) as error:
         raise UserError(f"Downloading {filename} of {model} failed: {error}. Try again.") from error
+
+
+def _by_shard(model: str | Path, names: Iterable[str]) -> list[tuple[Path, list[str]]]:
+    shards, wanted = _shard_of_each_tensor(model), defaultdict(list)
+    for name in names:
+        if name not in shards:
+            raise UserError(f"{model} has no tensor named {name}. Its weights do not fit its {CONFIG}.")
+        wanted[shards[name]].append(name)
+    return [(_require(model, shard), held) for shard, held in wanted.items()]
 
 
 def _shard_of_each_tensor(model: str | Path) -> dict[str, str]:

@@ -3,9 +3,10 @@
 from jaxdraft.backends.base import Backend, BackendSettings
 from jaxdraft.backends.builtin import BuiltinBackend
 from jaxdraft.backends.process import ManagedBackend
+from jaxdraft.backends.transformers.backend import TransformersBackend
 from jaxdraft.backends.vllm import VllmBackend
 
-BACKENDS: tuple[type[Backend], ...] = (ManagedBackend, VllmBackend, BuiltinBackend)
+BACKENDS: tuple[type[Backend], ...] = (ManagedBackend, VllmBackend, TransformersBackend, BuiltinBackend)
 
 
 def backend_for(

@@ -14,15 +14,15 @@ import numpy as np
 from jaxdraft import hub
 from jaxdraft.backends.command import with_states_command
 from jaxdraft.config.commands import EvalSettings, ExtractSettings, PlanSettings, PrepareSettings, RunSettings
-from jaxdraft.config.target import GenerationSettings
+from jaxdraft.config.target import GenerationSettings, HeadConfig
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data import fingerprint
 from jaxdraft.data.codecs import BFLOAT16
 from jaxdraft.data.dataset import Example, FeatureInfo, Sample, stray_id
 from jaxdraft.decode.generation import Reply
 from jaxdraft.errors import BadSample, UserError
-from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import Target, read_target_config
+from jaxdraft.models.architecture import TargetConfig, describe_target
+from jaxdraft.models.target import Target
 from jaxdraft.storage.prepared import Prepared
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.prepare import Prompts
@@ -79,6 +79,13 @@ class Backend(ExitStack, ABC):
     def check(self, job: RunSettings | PlanSettings, target: TargetConfig) -> None:
         """Raises for whatever would stop the job, as far as that shows without starting."""
 
+    def require_runnable(self) -> None:
+        """For a job that will need the target. Raises if its config shows that this backend cannot run it."""
+
+    def measured_head(self) -> HeadConfig | None:
+        """If the backend can measure it, which starts the backend. Features record it for their teacher."""
+        return None
+
     def has_own_drafter(self) -> bool:
         """Whether it may speculate by itself, so that `eval` counts its drafts."""
         return False
@@ -93,7 +100,7 @@ class Backend(ExitStack, ABC):
 
     @cached_property
     def config(self) -> TargetConfig:
-        return read_target_config(self.settings.target)
+        return describe_target(self.settings.target)
 
     @property
     def info(self) -> FeatureInfo:

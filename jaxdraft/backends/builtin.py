@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +10,14 @@ from jaxtyping import Array
 
 from jaxdraft import console
 from jaxdraft.backends.base import Backend, BackendSettings, OnRefusal
+from jaxdraft.backends.routes import other_routes
 from jaxdraft.config.commands import PrepareSettings
 from jaxdraft.config.target import GenerationSettings
 from jaxdraft.data.dataset import Example, Sample, require_known_ids
 from jaxdraft.decode.generation import Reply, generate
 from jaxdraft.decode.prefill import Packed, in_rows, prefill
 from jaxdraft.errors import UserError
-from jaxdraft.models.target import Target, load_target
+from jaxdraft.models.target import NotBuiltIn, Target, load_target, require_built_in
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.prepare import Prompts
@@ -46,31 +48,46 @@ class BuiltinBackend(Backend):
         examples = compute_examples(self._target, (sample for _, sample in again), self.boundaries)
         return zip((number for number, _ in numbered), examples, strict=True)
 
+    def require_runnable(self) -> None:
+        with self._offering_routes():
+            require_built_in(self.settings.target)
+
     def jax_target(self) -> Target:
         return self._target
 
     @cached_property
     def _target(self) -> Target:
-        settings, writes_replies = self.settings, self.reply_states or not self.boundaries
+        settings = self.settings
         try:
-            target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
+            with self._offering_routes():
+                target = load_target(settings.target, compute_dtype(settings.dtype), settings.attention)
         except UserError as error:
-            if not writes_replies:
-                message = f"{console.message_of(error)} A server for these features is started like this:"
-                raise UserError(self.with_states_command(message)) from None
-            if isinstance(settings, PrepareSettings) and not settings.regenerate:
-                raise UserError(
-                    f"{error} The target is needed because a conversation ends without a reply; "
+            if isinstance(settings, PrepareSettings) and not settings.regenerate and self._writes_replies:
+                why = (
+                    "The target is needed because a conversation ends without a reply; "
                     "--missing-replies drop leaves such turns out."
-                ) from None
+                )
+                raise UserError(console.Lines(console.message_of(error), why)) from None
             raise
-        if writes_replies:
+        if self._writes_replies:
             console.note(
                 "The built-in target writes the replies, on one device. For a long job vLLM is several times "
                 "faster: see `run --server-command`."
             )
         self.callback(delattr, self, "_target")  # Training needs the device's memory.
         return target
+
+    @property
+    def _writes_replies(self) -> bool:
+        return self.reply_states or not self.boundaries
+
+    @contextmanager
+    def _offering_routes(self) -> Iterator[None]:
+        try:
+            yield
+        except NotBuiltIn as reason:
+            routes = other_routes(self.settings, self.config, self.boundaries)
+            raise UserError(console.Lines(console.message_of(reason), *routes)) from None
 
 
 def compute_examples(

@@ -16,7 +16,7 @@ from jaxdraft.models.target import TargetHead
 
 _SAMPLES = 16
 _TOKENS_A_SAMPLE = 64
-_HEAD_ROWS_AT_ONCE = 4096
+_SAMPLED_ROWS = 4096
 # A model's cross-entropy on text is near its own entropy, however hard the text. States that its head was
 # not trained to read make it confident and wrong. docs/results.md has the figures behind this limit.
 _MOST_EXCESS_NATS = 1.0
@@ -62,9 +62,8 @@ def check_features(
         return None
 
     def fit_if(normed: bool) -> _Fit:
-        mean_square = np.mean(states**2, axis=-1, keepdims=True) + target_config.layer.rms_norm_eps
-        inputs = states if normed else states / np.sqrt(mean_square) * target_head.final_norm
-        return _fit(inputs, target_head.head, next_ids)
+        inputs = states if normed else target_head.normed(states, target_config.layer.rms_norm_eps)
+        return _fit(target_head.logits(inputs), next_ids)
 
     fit, vocab_size = fit_if(info.last_state_normed), target_config.vocab_size
     if not fit.is_poor(vocab_size, greedy):
@@ -113,7 +112,7 @@ def _check_target(info: FeatureInfo, target: str, name: str) -> None:
 def _is_trained(vectors: Float[np.ndarray, "rows hidden"]) -> bool:
     """Training gives a head's rows, and a model's states, a common direction. Random ones have none: a
     random target predicts no text even from its own states, and random states only serve benchmarks."""
-    rows = vectors[:: len(vectors) // _HEAD_ROWS_AT_ONCE + 1].astype(np.float32)
+    rows = vectors[:: len(vectors) // _SAMPLED_ROWS + 1].astype(np.float32)
     return bool(np.square(rows.sum(axis=0)).sum() > 20 * np.square(rows).sum())
 
 
@@ -157,16 +156,8 @@ def _draw_tokens(
     return np.concatenate(states), np.concatenate(next_ids)
 
 
-def _fit(
-    inputs: Float[np.ndarray, "tokens hidden"],
-    head: Float[np.ndarray, "vocab hidden"],
-    next_ids: Int[np.ndarray, "tokens"],
-) -> _Fit:
-    logits = np.empty((len(inputs), len(head)), np.float32)
-    for start in range(0, len(head), _HEAD_ROWS_AT_ONCE):  # All of a large head in float32 is gigabytes.
-        rows = slice(start, start + _HEAD_ROWS_AT_ONCE)
-        logits[:, rows] = inputs @ head[rows].astype(np.float32).T
-    surprises, entropies = np.empty((2, len(inputs)))
+def _fit(logits: Float[np.ndarray, "tokens vocab"], next_ids: Int[np.ndarray, "tokens"]) -> _Fit:
+    surprises, entropies = np.empty((2, len(logits)))
     for token, row in enumerate(logits):
         shifted = row - row.max()
         log_probabilities = shifted - np.log(np.exp(shifted).sum())

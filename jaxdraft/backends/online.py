@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -33,7 +34,7 @@ class LiveFeatures(FeatureView):
     ) -> None:
         for part in parts:
             require_prepared_for(backend.config, part)
-        super().__init__(Concat.of(parts), backend.info)
+        super().__init__(Concat.of(parts), replace(backend.info, head=backend.measured_head()))
         self._backend, self._row_length = backend, row_length
         self.live_probe = backend.require_probe(probe, "the run")
         self._recent = LRUCache[int, Example](_SHARE_OF_MEMORY * psutil.virtual_memory().total, _size)

@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        name, settings = parse_command(sys.argv[1:] if arguments is None else arguments)
+        console.arguments.set(sys.argv[1:] if arguments is None else arguments)
+        name, settings = parse_command(console.arguments.get())
         return _run(COMMANDS[name], settings)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from jaxdraft.config.fields import Settings, setting
+from jaxdraft.config.fields import Settings, flag, setting
 from jaxdraft.errors import UserError
 
 TARGET_HELP = "The target model: a Hugging Face name or a folder."
@@ -22,6 +22,23 @@ class TargetSettings(Settings, title="Target model"):
     seed: int = setting(
         42, help="Seeds the initial weights, the split, the rows and sampling.", minimum=0, maximum=2**31 - 1
     )
+    target_python: str | None = setting(
+        None,
+        help="A Python that has PyTorch and transformers, to run the target in place of the built-in one.",
+    )
+    target_gpus: tuple[int, ...] | None = setting(
+        None,
+        help="The GPUs of --target-python, by their numbers on the host. Default: all that it sees.",
+        minimum=0,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target_gpus and not self.target_python:
+            raise UserError("--target-gpus needs --target-python. For the others, set CUDA_VISIBLE_DEVICES.")
+        for name in ("vllm_endpoint", "server_command"):
+            if self.target_python and vars(self).get(name):
+                raise UserError(f"--target-python and {flag(name)} are two ways to run the target. Give one.")
 
 
 class ResultSettings(Settings, title="Input and output"):
@@ -32,7 +49,9 @@ class InputSettings(Settings, title="Input and output"):
     max_bad_share: float = setting(
         0.05, help="Unusable samples are skipped up to this share; more is an error.", minimum=0, maximum=1
     )
-    trust_remote_code: bool = setting(False, help="Let the target's tokenizer run its own Python code.")
+    trust_remote_code: bool = setting(
+        False, help="Let the target's tokenizer, and its model in --target-python, run their own Python code."
+    )
 
 
 class BoundarySettings(Settings, title="Hidden states"):
@@ -53,6 +72,29 @@ class ServerSettings(Settings, title="vLLM server"):
     )
     max_retries: int = setting(3, help="How often a failed request is sent again.", minimum=0)
     concurrency: int = setting(128, help="Requests in flight at once, on each server.", minimum=1)
+
+
+@dataclass(frozen=True)
+class HeadConfig:
+    """What turns the products of a target's `lm_head` into its logits. A drafter inherits none of it."""
+
+    scale: float = 1.0
+    soft_cap: float | None = None
+    # Only a measured head has these: its tensors' stored names, and what its norm adds to the gain.
+    embedding: str = ""
+    head: str = ""
+    final_norm: str = ""  # none, if the norm has no weights
+    gain_offset: int = 0
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.head)
+
+    def logits(self, products: Any) -> Any:
+        """Of a NumPy or a JAX array."""
+        if cap := self.soft_cap:
+            return cap * products.__array_namespace__().tanh(products * (self.scale / cap))
+        return products if self.scale == 1 else products * self.scale
 
 
 @dataclass(frozen=True)
@@ -128,7 +170,7 @@ class GenerationSettings(Settings, title="Sampling"):
         "auto for the target's own. A file that is named here means a temperature of 1 if it gives none.",
     )
     generation_slots: int = setting(
-        256, help="The most replies that the built-in target writes at once.", minimum=1
+        256, help="The most replies that the built-in target or --target-python writes at once.", minimum=1
     )
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, UInt64
 
 from jaxdraft import console
+from jaxdraft.config.target import HeadConfig
 from jaxdraft.data.codecs import BFLOAT16, CODECS, Codec
 from jaxdraft.errors import BadSample, UserError
 
@@ -117,6 +118,7 @@ class FeatureInfo:
     coding: Codec | None = None  # of a store, whose `read_coded` gives the states as they lie in it
     target_fingerprint: str = field(default="", compare=False)
     control: str | None = field(default=None, compare=False)  # the record of the probe prompt's states
+    head: HeadConfig | None = field(default=None, compare=False)  # the target's, if it was measured
 
     @property
     def codec(self) -> Codec:
@@ -127,7 +129,8 @@ class FeatureInfo:
         """For `infos` read as one dataset. Only stores of one codec hand over their parts undecoded."""
         codings = {info.coding for info in infos}
         dtype = max((info.dtype for info in infos), key=lambda dtype: dtype.itemsize, default=self.dtype)
-        return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None)
+        head = next((info.head for info in infos if info.head), self.head)
+        return replace(self, dtype=dtype, coding=codings.pop() if len(codings) == 1 else None, head=head)
 
 
 class Dataset(ABC):

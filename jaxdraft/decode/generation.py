@@ -140,6 +140,10 @@ def speculate(
         )
 
 
+def stream_of(number: int, prompt: list[int]) -> int:
+    return zlib.crc32(f"{number} {prompt}".encode())
+
+
 @dataclass(eq=False)
 class Request:
     key: Any
@@ -257,7 +261,7 @@ class Slots:
         for order, (key, prompt) in enumerate(self.prompts):
             token_ids = np.asarray(prompt, np.int64)
             require_known_ids(token_ids, self.target.config.vocab_size, lambda: "A prompt")
-            stream = zlib.crc32(f"{key if isinstance(key, int) else order} {token_ids.tolist()}".encode())
+            stream = stream_of(key if isinstance(key, int) else order, token_ids.tolist())
             limit = min(len(token_ids) + self.max_new_tokens, self.target.config.max_positions)
             request = Request(key, stream, token_ids.tolist(), len(token_ids), limit)
             if 0 < len(token_ids) < limit:

@@ -264,9 +264,10 @@ def _default_heads(settings: HeadSettings, base: LayerConfig) -> int:
 
 
 def _default_width(target: TargetConfig) -> int:
-    """Where a config gives the width of one small expert, a token passes through several."""
+    """Where a config gives the width of one small expert, or of an MLP beside experts, a token has more."""
     width, hidden = target.layer.intermediate_size, target.layer.hidden_size
-    return 4 * hidden if width == target.expert_width and width < 2 * hidden else width
+    is_small = width < (2 * hidden if width == target.expert_width else hidden)
+    return 4 * hidden if target.expert_width and is_small else width
 
 
 def _rope(settings: HeadSettings, base: Rope) -> Rope:

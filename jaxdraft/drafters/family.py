@@ -84,7 +84,8 @@ class Family(ABC, Generic[Config]):
 
         weights = jax.device_get(jax.jit(random)()) | copied
         if init == "guided":
-            weights |= self.module_type.guided_weights(config, weights) | {"norm.scale": head.final_norm / 3}
+            gain = head.final_norm * head.config.scale / 3
+            weights |= self.module_type.guided_weights(config, weights) | {"norm.scale": gain}
         return weights
 
     def weights_from(

@@ -7,7 +7,7 @@ An index counts the tokens of a row, and a position those of a sample.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdraft.config.target import HeadConfig
 from jaxdraft.data.batches import Row
 from jaxdraft.drafters.config import DRAFT_IDS, LM_HEAD, DrafterConfig, HostWeights
 from jaxdraft.models.layers import Weights
@@ -74,6 +75,7 @@ class Objective(ABC):
     keep: float = 1.0  # the share of a step's anchors that go on to the next
     matmul_dtype: str = "auto"  # The trained kernels come in it, and a frozen `lm_head` follows them.
     decay: float = 1.0  # of a loss's weight, from one draft token to the next
+    teacher: HeadConfig = field(default_factory=HeadConfig)
 
     @property
     def width(self) -> int:
@@ -178,7 +180,7 @@ class Objective(ABC):
         drafted: Int[Array, "anchors steps"],
         taught: Bool[Array, "anchors steps"],
     ) -> DraftTokens:
-        best = product(self.teacher_input(frozen, row, anchors), whole_head.T, jnp.float32).argmax(-1)
+        best = self.teacher_logits(frozen, row, anchors, whole_head.T).argmax(-1)
         found = DraftTokens(jnp.where(taught, drafted, -1), jnp.where(taught[:, 0], best, -1))
         return jax.tree.map(lambda old, new: old.at[anchors].set(new, mode="drop"), so_far, found)
 
@@ -203,17 +205,18 @@ class Objective(ABC):
 
     @jax.named_scope("teacher")
     def teaching(self, frozen: Frozen, row: Row[Array], indices: Array) -> Teaching:
-        """Never in FP8, which would change what the drafter learns."""
-        states = self.teacher_input(frozen, row, indices)
-        return Teaching.from_logits(product(states, frozen.teacher_head, jnp.float32))
+        return Teaching.from_logits(self.teacher_logits(frozen, row, indices, frozen.teacher_head))
 
-    def teacher_input(self, frozen: Frozen, row: Row[Array], indices: Array) -> Array:
+    def teacher_logits(
+        self, frozen: Frozen, row: Row[Array], indices: Array, head: Float[Array, "target vocab"]
+    ) -> Array:
+        """Never in FP8, which would change what the drafter learns."""
         state = at(row.last_state, indices).astype(jnp.float32)
         if frozen.teacher_gain is not None:
             state *= (
                 jax.lax.rsqrt((state**2).mean(-1, keepdims=True) + self.teacher_eps) * frozen.teacher_gain
             )
-        return state.astype(frozen.teacher_head.dtype)
+        return self.teacher.logits(product(state, head, jnp.float32))
 
 
 def freeze(

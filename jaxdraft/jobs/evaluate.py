@@ -224,8 +224,9 @@ def _predict_each(
     samples: np.ndarray,
     skips: Skips,
 ) -> list[_Measurement]:
-    features, head = views[0], read_target_head(settings.target)
-    check_features(features, drafters[0][1].target, head)
+    features, target = views[0], drafters[0][1].target
+    head = read_target_head(settings.target, features.info.head or target.head)
+    check_features(features, target, head)
     measured = [
         _predict(*each, view, samples, head, skips) for each, view in zip(drafters, views, strict=True)
     ]

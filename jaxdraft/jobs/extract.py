@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ from jaxdraft.data import fingerprint
 from jaxdraft.data.dataset import Dataset, Example, Sample, Skips, digest
 from jaxdraft.data.views import Select
 from jaxdraft.errors import BadSample, DamagedFile, UserError
-from jaxdraft.models.target import read_target_config
+from jaxdraft.models.target import target_of
 from jaxdraft.storage.index import INDEX, read_index
 from jaxdraft.storage.prepared import open_prepared
 from jaxdraft.storage.store import (
     DAMAGE_MARK,
+    HEAD,
     STORE,
     Store,
     holds_store,
@@ -58,7 +60,8 @@ def extract(
     extracts a `portion` of the data. `run` shares one `backend` among its stores, and `probe` is their
     record. `skips` knows of the rest of the job, and the samples that it lists already are not tried again.
     """
-    boundaries = read_target_config(settings.target).boundaries(settings.target_layer_ids)
+    target = backend.config if backend else target_of(settings)
+    boundaries = target.boundaries(settings.target_layer_ids)
     skips = Skips(settings.max_bad_share) if skips is None else skips
     with ExitStack() as stack:
         backend = backend or stack.enter_context(backend_for(settings, boundaries))
@@ -125,7 +128,7 @@ class _Extraction:
                 f"Another jaxdraft process has written to {folder} meanwhile. Run the command again."
             )
         if self.missing:
-            writer.manifest["control"] = self._require_same_states(probe)
+            record_source(writer, self.backend, self._require_same_states(probe))
         writer.manifest |= {"data_digest": data_digest, "source": _absolute(self.settings.data_path)}
         if self.missing:
             self._fill()
@@ -267,7 +270,7 @@ class ReplyStore(ExitStack):
         probe = self._backend.require_probe(writer.manifest.get("control") or self._probe, folder.parent)
         if not writer.manifest:
             self.enter_context(writer)
-        writer.manifest["control"] = probe
+        record_source(writer, self._backend, probe)
         free = _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free
         self._budget = min(self._budget, writer.stored_bytes + free)
 
@@ -297,6 +300,12 @@ def open_writer(settings: ExtractSettings, backend: Backend, repair: str | None 
             command += [flag(name), str(getattr(settings, name))]
     repair = repair or shlex.join(command + backend.flags())
     return StoreWriter(settings.save_path, backend.info, settings.hidden_states_dtype, repair)
+
+
+def record_source(writer: StoreWriter, backend: Backend, probe: str) -> None:
+    writer.manifest["control"] = probe
+    if head := backend.measured_head():
+        writer.manifest.setdefault(HEAD, asdict(head))
 
 
 def is_whole(folder: Path) -> bool:

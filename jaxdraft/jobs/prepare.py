@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from jaxdraft import console, timing
 from jaxdraft.config.commands import PrepareSettings
-from jaxdraft.models.hf_config import require_supported, with_generation_config
+from jaxdraft.models.hf_config import require_teacher, with_generation_config
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.folder import SKIPPED
 from jaxdraft.text.prepare import Prompts, Reply, prepare_data
@@ -33,7 +33,8 @@ def prepare(
     settings: PrepareSettings, backend: "Backend | None" = None, store: "ReplyStore | None" = None
 ) -> dict[str, int]:
     """`run` shares one `backend` among its inputs. `store` takes the states of the replies that it writes."""
-    require_supported(settings.target)
+    if not backend:
+        require_teacher(settings)
     settings = with_generation_config(settings, settings.target)
 
     def write_replies(chat: Chat, prompts: Prompts, on_refusal: "OnRefusal") -> Iterable[Reply]:

@@ -11,6 +11,7 @@ from jaxdraft.backends.base import Backend
 from jaxdraft.config.commands import EvalSettings, Storage
 from jaxdraft.data.dataset import Example, Sample, Skips
 from jaxdraft.errors import BadSample, UserError
+from jaxdraft.jobs.extract import record_source
 from jaxdraft.storage.writer import StoreWriter
 from jaxdraft.text.chat import Chat
 from jaxdraft.text.transcript import Prompt
@@ -21,12 +22,13 @@ def store_replies(
 ) -> list[Prompt]:
     """Returns the prompt of each sample in the new store."""
     skips, stored = Skips(settings.max_bad_share), {}
-    backend.probe()  # One that gives no states fails now, and not after all the replies.
+    probe = backend.probe()  # One that gives no states fails now, and not after all the replies.
     examples = _examples(backend, _replies(backend, settings, chat, prompts, skips), prompts, skips)
     if not (first := next(examples, None)):
         raise UserError("The target answered none of the prompts, for the reasons above.")
     storage: Storage = "float32" if first[1].aux_states.dtype == np.float32 else "bfloat16"
     with StoreWriter(folder, backend.info, storage) as writer:
+        record_source(writer, backend, probe)
         for number, example in itertools.chain([first], examples):
             with skips.catching(prompts[number].place):
                 writer.add(example)

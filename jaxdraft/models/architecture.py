@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxdraft import files, hub
+from jaxdraft.config.target import HeadConfig
 from jaxdraft.errors import DamagedFile, UserError
-from jaxdraft.models.hf_config import ConfigJson, language_model
+from jaxdraft.models.hf_config import ConfigJson, head_in, language_model
 from jaxdraft.ops.rope import Rope
 
 _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
@@ -113,6 +114,7 @@ class TargetConfig:
     cached_layers: int = 0
     fp8_cache: bool = False  # whether its config asks an engine for one
     unlisted_window: int | None = None  # a sliding_window that the config gives without layer_types
+    head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
 
     @property
     def num_layers(self) -> int:
@@ -152,11 +154,15 @@ class TargetConfig:
             cached_layers=_cached_layers(config),
             fp8_cache=bool(_FP8_CACHE.search(json.dumps(config.get("quantization_config")))),
             unlisted_window=_unlisted_window(config),
+            head=head_in(config),
         )
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TargetConfig":
-        return cls(**restored_fields(stored))
+        return cls(**restored_fields(stored) | {"head": HeadConfig(**stored.get("head", {}))})
+
+    def with_head(self, measured: HeadConfig | None) -> "TargetConfig":
+        return dataclasses.replace(self, head=measured or self.head)
 
     def require_sizes(self, hidden_size: int, vocab_size: int, drafter: str) -> None:
         if (hidden_size, vocab_size) != (self.layer.hidden_size, self.vocab_size):

@@ -8,29 +8,36 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxdraft import console, files, hub
+from jaxdraft.config.commands import ExtractSettings, PrepareSettings
 from jaxdraft.config.fields import checked, flag
-from jaxdraft.config.target import GREEDY, GenerationSettings
+from jaxdraft.config.target import GREEDY, GenerationSettings, HeadConfig
+from jaxdraft.config.training import RecipeSettings
 from jaxdraft.errors import UserError
+from jaxdraft.storage.store import has_measured_head
 
-# Settings that change the logits, each with the value at which it does nothing.
-_LOGIT_SETTINGS = {
-    "final_logit_softcapping": 0,
-    "logits_soft_cap": 0,
-    "output_logit_soft_cap": 0,
+SUPPORTED_HEADS = "It supports logits that are an RMSNorm and a linear head, perhaps scaled and soft-capped."
+
+# Settings by which the logits are multiplied, each with its power, and those that cap them afterwards.
+_SCALES = {
     "logit_scale": 1,
-    "logits_scaling": 1,
     "lm_head_multiplier": 1,
     "output_multiplier": 1,
-    "logits_mup_width_multiplier": 1,
-    "dim_model_base": 0,
-    "norm_head": False,
-    "lm_head_bias": False,
+    "logits_mup_width_multiplier": -1,
 }
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # With these, learned weights mix several states into the one that the final norm reads.
 _MIXING_SETTINGS = {"hc_mult": 1, "hc_count": 1, "altup_num_inputs": 1, "attn_res_block_size": 0}
 
-# Families, by model_type. These cap their logits unless the config turns that off.
-_SOFT_CAPPED = re.compile("gemma2|gemma3n|vaultgemma|nanochat")
+# Families, by model_type. What transformers takes for those settings where a config leaves them out:
+_IMPLIED: dict[str, dict[str, float]] = {
+    "gemma2|gemma3n|vaultgemma": {"final_logit_softcapping": 30},
+    "nanochat": {"final_logit_softcapping": 15},
+    "recurrent_gemma": {"logits_soft_cap": 30},
+    "muse_glimmer": {"final_logit_softcapping": 20, "output_multiplier": 26**-0.5},
+    "inkling": {"logits_mup_width_multiplier": 24},
+    "minicpm3": {"dim_model_base": 256},
+}
+_POWER_OF_LOGITS_SCALING = {"granite": -1, "hyperclovax": 1}
 _LAYER_NORM = re.compile(
     "cohere|dbrx|mpt|bloom|codegen|gpt2|gptj|gpt_bigcode|gpt_neo|jais|persimmon|phimoe|stablelm|starcoder2"
     "|(falcon|nemotron|olmo|opt|phi)$"
@@ -89,6 +96,19 @@ def language_model(whole: dict[str, Any]) -> dict[str, Any]:
     return whole | nested if isinstance(nested, dict) else dict(whole)
 
 
+def head_in(config: ConfigJson) -> HeadConfig:
+    """What a language model's config says of its logits."""
+    family = str(config.get("model_type"))
+    implied = next((values for names, values in _IMPLIED.items() if re.match(names, family)), {})
+    config = ConfigJson(implied | config, config.source)
+    powers = _SCALES | {"logits_scaling": _power_of_logits_scaling(family)}
+    scale = math.prod(config.number(key) ** power for key, power in powers.items() if config.get(key))
+    if config.get("dim_model_base"):
+        scale *= config.number("dim_model_base") / config.size("hidden_size")
+    cap = next((float(config.number(key)) for key in _CAPS if config.get(key)), None)
+    return HeadConfig(float(scale), cap)
+
+
 def require_supported(name: str) -> None:
     """The teacher is an RMSNorm and a linear head on the last state, so the target's logits must be that.
     Passes a target without a readable config.json, such as a folder that holds only a tokenizer."""
@@ -98,23 +118,35 @@ def require_supported(name: str) -> None:
         return
     if reason := next(_other_logits(language_model(whole)), None):
         raise UserError(
-            f"{name} {reason}, so jaxdraft would train toward the wrong distribution. "
-            "It supports targets whose logits are an RMSNorm followed by a linear head."
+            f"{name} {reason}, so jaxdraft would train toward the wrong distribution. {SUPPORTED_HEADS} "
+            "That was told from its config: --target-python measures the model instead."
         )
+
+
+def require_teacher(settings: PrepareSettings | ExtractSettings | RecipeSettings) -> None:
+    """As `require_supported`, unless --target-python measures the head, or has for a store of the job."""
+    given = vars(settings).get("data_path") or ()
+    folders = [Path(path).expanduser() for path in ([given] if isinstance(given, str) else given)]
+    if job := vars(settings).get("save_path"):
+        folders += [job, *job.glob("*/")]
+    if not (settings.target_python or any(map(has_measured_head, folders))):
+        require_supported(settings.target)
+
+
+def _power_of_logits_scaling(family: str) -> int:
+    """0 if it is not known."""
+    return next((power for name, power in _POWER_OF_LOGITS_SCALING.items() if family.startswith(name)), 0)
 
 
 def _other_logits(config: dict[str, Any]) -> Iterator[str]:
     family = str(config.get("model_type"))
-    if family.startswith("granite"):  # The teacher divides its head by this.
-        config = config | {"logits_scaling": None}
-    for key, neutral in _LOGIT_SETTINGS.items():
-        if config.get(key) not in (None, neutral):
-            yield f"sets {key} to {config[key]}"
+    if config.get("logits_scaling") not in (None, 1) and not _power_of_logits_scaling(family):
+        yield "sets logits_scaling, by which some models multiply and others divide"
+    for key in filter(config.get, ("norm_head", "lm_head_bias")):
+        yield f"sets {key} to {config[key]}"
     for key, neutral in _MIXING_SETTINGS.items():
         if config.get(key) not in (None, neutral):
             yield f"mixes several states before its final norm (it sets {key} to {config[key]})"
-    if _SOFT_CAPPED.match(family) and "final_logit_softcapping" not in config:
-        yield "soft-caps its logits"
     if _LAYER_NORM.match(family):
         yield "ends in a LayerNorm"
 

@@ -23,7 +23,7 @@ from jaxdraft.errors import BadSample, UserError
 from jaxdraft.export.save import earlier_export, require_same_target
 from jaxdraft.jobs.extract import is_whole
 from jaxdraft.models.hf_config import with_generation_config
-from jaxdraft.models.target import read_target_config, read_target_head, require_built_in
+from jaxdraft.models.target import read_target_head, require_built_in, target_of
 from jaxdraft.ops.losses import parse_loss
 from jaxdraft.pipeline.folders import check_fixed_settings
 from jaxdraft.pipeline.sizes import Sizes
@@ -78,6 +78,7 @@ def check_run(staging: Staging) -> None:
         require_same_target(settings.save_path / DRAFTER, settings.target)
     lacking = any(each.prepared and not is_whole(each.features) for each in staging.inputs)
     if lacking and not RUN.holds(training.save_path) and settings.stop_after != "prepare":
+        backend_for(settings, staging.boundaries).require_runnable()
         _check_given_features(staging)
         if not (settings.save_path / ROTATIONS).exists():  # Its stores have taken their room already.
             _check_disk(staging, spec)
@@ -88,7 +89,7 @@ def check_run(staging: Staging) -> None:
 def try_step(settings: TrainSettings) -> None:
     """One real step on made-up rows tries the devices, their collectives, the kernel and the memory."""
     mesh = start_devices(settings)
-    spec = specify_run(settings, read_target_config(settings.target))
+    spec = specify_run(settings, target_of(settings))
     try:
         gradient_norm = trial_step(spec, mesh)
     except jax.errors.JaxRuntimeError as error:
@@ -104,7 +105,7 @@ def _check_prompts(settings: RunSettings | PlanSettings, prompts: str) -> None:
     try:
         require_built_in(settings.target)
     except UserError as error:
-        advice = "Leave it out. Then serve the drafter, and run `jaxdraft eval --prompts --vllm-endpoint`."
+        advice = "Leave it out. Afterwards run `jaxdraft eval --prompts`, with --target-python or a server."
         raise UserError(
             console.Lines("--prompts needs the built-in target.", advice, console.message_of(error))
         ) from None
@@ -116,7 +117,7 @@ def _check_given_features(staging: Staging) -> None:
     for each in staging.inputs:
         if not each.prepared:
             features = open_features(each.features, staging.boundaries, Skips(staging.settings.max_bad_share))
-            head = read_target_head(staging.settings.target)
+            head = read_target_head(staging.settings.target, features.info.head)
             check_features(features, staging.target, head, name=each.given.name)
 
 

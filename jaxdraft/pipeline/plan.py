@@ -23,7 +23,7 @@ from jaxdraft.devices import gpus, hosts
 from jaxdraft.devices.kernels import plan_kernel
 from jaxdraft.drafters.engines import Host
 from jaxdraft.models.architecture import bundled_target
-from jaxdraft.models.target import head_shape, read_target_config
+from jaxdraft.models.target import head_shape, target_of
 from jaxdraft.pipeline.check import check
 from jaxdraft.pipeline.sizes import Footprint, Sizes
 from jaxdraft.pipeline.stages import readable
@@ -66,7 +66,7 @@ def plan(settings: PlanSettings) -> Result:
 
 def planned_run(settings: PlanSettings) -> RunSpec[PlanSettings]:
     """It is a whole `RunPlan` if the settings name any data."""
-    target = bundled_target(settings.target) or read_target_config(settings.target)
+    target = bundled_target(settings.target) or target_of(settings)
     skips, pretrained = Skips(settings.max_bad_share), open_pretrained(settings)
     boundaries = asked_boundaries(settings, pretrained)
     if count := settings.samples:

@@ -25,6 +25,7 @@ from jaxdraft.data.schedule import DataSchedule
 from jaxdraft.data.views import RotationFeatures, Select
 from jaxdraft.errors import DamagedFile, UserError
 from jaxdraft.jobs.extract import extract, is_whole, remove_store, skipped_in
+from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.target import read_target_head
 from jaxdraft.pipeline.folders import continue_run
 from jaxdraft.pipeline.sizes import Numbers, Sizes, samples_by_step
@@ -186,7 +187,8 @@ class _Rotations:
         plan = plan_run(settings, self.staging.target, jax.device_count(), skips, self.data)
         held_out = validation = plan.split.validation
         if RUN.holds(folder):
-            require_same_run(plan, read_target_head(settings.target))
+            recorded = TargetConfig.from_stored(RUN.read(folder)["target"])
+            require_same_run(plan, read_target_head(settings.target, recorded.head))
         else:
             held_out = sizes.held_out(plan, budget)
         if len(held_out) < len(validation):

@@ -13,7 +13,7 @@ from jaxdraft.errors import DamagedFile
 from jaxdraft.jobs.evaluate import evaluate
 from jaxdraft.jobs.export import export
 from jaxdraft.jobs.report import report_on
-from jaxdraft.models.hf_config import require_supported, with_generation_config
+from jaxdraft.models.hf_config import require_teacher, with_generation_config
 from jaxdraft.pipeline.check import check_run
 from jaxdraft.pipeline.folders import FEATURES, PREPARED, continue_run
 from jaxdraft.pipeline.rotation import check_rotation, rotate, rotated_data
@@ -30,7 +30,7 @@ from jaxdraft.train.trainer import train_on
 def run(settings: RunSettings, show: Callable[[str], None] = console.note) -> Path:
     """Returns the folder of the last stage. `show` gets the evaluation, or what a rotation asks for."""
     folder = settings.save_path
-    require_supported(settings.target)  # before the folder is made
+    require_teacher(settings)  # before the folder is made
     claim_most_of_each_gpu()
     settings = with_generation_config(settings, settings.target)
     with files.locked(folder):
@@ -103,6 +103,7 @@ def _measure(settings: RunSettings, show: Callable[[str], None]) -> Measured:
     console.note(f"Decoding {settings.prompts} with {drafter}.")
     # These are of the training data and its server. The prompts are decoded with the built-in target.
     unset = dict.fromkeys(("data_path", "max_samples", "subset", "split", "vllm_endpoint", "server_command"))
+    unset |= dict.fromkeys(("target_python", "target_gpus"))  # Training still holds the GPUs.
     figures, text = evaluate(settings.as_settings(EvalSettings, drafter=drafter, **unset))
     show(text)
     files.write_json(settings.save_path / EVALUATION, figures | {"prompts": settings.prompts})

@@ -20,7 +20,7 @@ from jaxdraft.errors import UserError
 from jaxdraft.jobs.extract import ReplyStore, extract, is_whole, remove_store, skipped_in, skips_beside
 from jaxdraft.jobs.prepare import prepare
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import read_target_config
+from jaxdraft.models.target import target_of
 from jaxdraft.pipeline.folders import Ready, Text, find_folders
 from jaxdraft.pipeline.sizes import Sizes
 from jaxdraft.runs import manifest as identity
@@ -109,7 +109,7 @@ class Staging:
 
 def stage_inputs(settings: RunSettings) -> Staging:
     """Refuses what cannot be mixed, and finds each input's folders. Nothing is prepared or extracted yet."""
-    target, inputs = read_target_config(settings.target), inputs_of(settings, settings.data_path)
+    target, inputs = target_of(settings), inputs_of(settings, settings.data_path)
     kinds = {each: kind_of(each.path) for each in inputs}
     if settings.online and (stored := [each.name for each in inputs if kinds[each] == "features"]):
         raise UserError(f"{stored[0]} holds features, and --online makes them. Leave one of the two out.")

@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxdraft import console, files, hub
 from jaxdraft.config.commands import Storage
+from jaxdraft.config.target import HeadConfig
 from jaxdraft.data.codecs import CODECS, state_bytes
 from jaxdraft.data.dataset import (
     CodedExample,
@@ -42,6 +43,7 @@ from jaxdraft.storage.tensor_files import open_checked, shard_numbers, shard_pat
 STORE = files.Format("feature store", version=3)
 # A reader that meets damage leaves this file, and the next writer then reads every shard to its end.
 DAMAGE_MARK = "damaged"
+HEAD = "head"  # the manifest's key for the target's head, if a backend has measured it
 
 _TOKEN_BYTES = 5  # an id and a mask
 _SAMPLE_BYTES, _LINK_BYTES = 98, 96  # its rows in a shard's tables and the index; more with shared prefixes
@@ -162,6 +164,12 @@ def holds_store(folder: Path) -> bool:
     return likely and (next(_shard_origins(folder), None) is not None or STORE.holds(folder))
 
 
+def has_measured_head(folder: Path) -> bool:
+    with suppress(UserError, OSError):
+        return HEAD in STORE.read(folder)
+    return False
+
+
 def claim(folder: Path, identity: dict[str, Any]) -> dict[str, Any]:
     """As `Format.claim`, but a lost manifest is made again from the shards, and the target may have moved."""
     if not holds_store(folder):
@@ -201,6 +209,7 @@ def read_info(folder: Path, manifest: dict[str, Any]) -> FeatureInfo:
             coding=codec,
             target_fingerprint=manifest.get(hub.FINGERPRINT, ""),
             control=manifest.get("control") or None,
+            head=HeadConfig(**manifest[HEAD]) if HEAD in manifest else None,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / files.MANIFEST} is damaged ({error!r}). Restore it.") from error

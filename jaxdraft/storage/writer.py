@@ -14,13 +14,14 @@ from typing import Any, Self
 import numpy as np
 
 from jaxdraft import console, files, hub
+from jaxdraft.config.commands import Storage
 from jaxdraft.data.codecs import CODECS, Codec
 from jaxdraft.data.dataset import AUX, LAST, Example, FeatureInfo, Sample, digest
 from jaxdraft.errors import BadSample, DamagedFile, UserError
 from jaxdraft.storage.index import Index, read_index, write_index
 from jaxdraft.storage.prefixes import Place, PrefixIndex
 from jaxdraft.storage.shards import OWN_ROWS, Chunk, Entry, Shard, StoredSample, own_last_states, write_shard
-from jaxdraft.storage.store import DAMAGE_MARK, MOST_THREADS, STORE, Storage, claim, read_info, store_bytes
+from jaxdraft.storage.store import DAMAGE_MARK, HEAD, MOST_THREADS, STORE, claim, read_info, store_bytes
 from jaxdraft.storage.tensor_files import shard_numbers, shard_path
 
 # Of coded states. Small shards let the disk start early; large ones make few files.
@@ -202,6 +203,7 @@ class StoreWriter:
         number, entries, contents = self._next_shard, self._pending, self.contents
         self.manifest = self._marked(complete=False)
         manifest, origin = dict(self.manifest), {"version": self.manifest["version"]} | self._identity
+        origin |= {HEAD: manifest[HEAD]} if HEAD in manifest else {}  # A lost manifest is made from it.
 
         def write() -> int:
             STORE.write(self._folder, manifest)

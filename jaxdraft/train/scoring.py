@@ -1,6 +1,7 @@
 """Scoring a run's steps and its start on the held-out samples, and saying how a fine-tune ended."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,7 @@ def validate_drafter(
     anchors = np.array([min(sum(lengths[each].sum() for each in sets.values()), settings.total_seq_len)])
     kernel = drafter_kernel(settings, config, lengths.mean())
     objective = family_of(config).objective(config, settings, kernel, drafter.target.layer.rms_norm_eps)
+    objective = replace(objective, teacher=head.config)
     objective = in_chunks(objective, settings, anchors, mesh.devices.flat[0].platform)
     dtype = compute_dtype(settings.dtype)
     frozen = freeze(dict(drafter.weights), set(), head, features.info.last_state_normed, dtype, mesh)

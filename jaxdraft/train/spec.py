@@ -100,6 +100,7 @@ class RunSpec(Generic[Recipe]):
         unrolled, supervised = self._row_counts(supervised_share)
         objective = dataclasses.replace(
             family_of(config).objective(config, settings, kernel, self.target.layer.rms_norm_eps),
+            teacher=self.target.head,
             noise_std=settings.noise_std,
             keep=settings.ttt_keep,
             matmul_dtype=settings.matmul_dtype,
@@ -387,6 +388,7 @@ def _fixed_entries(plan: RunPlan[TrainSettings], head: TargetHead) -> Manifest:
     settings = plan.settings
     stages, plain = settings.all_stages if settings.stages else (), settings.plain()
     start = manifest.describe_weights(plan.pretrained.weights) if plan.pretrained else None
+    scaled_rows = np.asarray(head.head[:64], np.float32) / (1 / head.config.scale)  # as runs have recorded it
     return {
         "family": plan.config.family,
         "drafter": asdict(plan.config),
@@ -399,5 +401,5 @@ def _fixed_entries(plan: RunPlan[TrainSettings], head: TargetHead) -> Manifest:
             "--continue-from": start if settings.continue_from else None,
         },
         manifest.DATA: manifest.describe_data(plan.data.samples, plan.split),
-        "the target's output layer": manifest.digest(np.asarray(head.head[:64], np.float32)),
+        "the target's output layer": manifest.digest(scaled_rows),
     } | ({} if plan.draft_ids is None else vocabulary_entry(plan.draft_ids))

@@ -6,7 +6,7 @@ import math
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import jax
@@ -29,7 +29,7 @@ from jaxdraft.drafters.config import DRAFT_IDS, HostWeights
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
-from jaxdraft.models.target import TargetHead, read_target_config, read_target_head
+from jaxdraft.models.target import TargetHead, made_up_head, read_target_head, target_of
 from jaxdraft.report.page import write_report
 from jaxdraft.runs.checkpoint import (
     Checkpoint,
@@ -82,14 +82,16 @@ def train_on(settings: TrainSettings, greedy: bool = False, data: OpenInputs | N
     `run` opens the `data` itself. If that has the states of only some samples, training ends where they do.
     """
     mesh, skips = start_devices(settings), Skips(settings.max_bad_share)
-    target = read_target_config(settings.target)
+    target = target_of(settings)
     with ExitStack() as stack:
         if jax.process_index() == 0:
             stack.enter_context(files.locked(settings.save_path))
             repair_manifest(settings.save_path)
         barrier("manifest repaired")
         plan = plan_run(settings, target, mesh.size, skips, data)
-        features, head = _features(plan, stack), read_target_head(settings.target)
+        features = _features(plan, stack)
+        plan = replace(plan, target=target.with_head(features.info.head))
+        head = read_target_head(settings.target, plan.target.head)
         parts = features.parts_to_check()
         for part, each in zip(parts, plan.data.inputs, strict=False):
             check_features(part, target, head, greedy, each.name if len(parts) > 1 else "the data")
@@ -174,7 +176,9 @@ def trial_step(spec: RunSpec[TrainSettings], mesh: Mesh) -> float:
     step = spec.step(mesh, drafter_kernel(spec.settings, config, length))
     free = free_device_bytes()
     programs = memory.require_room(spec.compile(step, length, free), spec.info, free).programs
-    head = read_target_head(spec.settings.target)
+    head = (
+        made_up_head(spec.target) if spec.settings.target_python else read_target_head(spec.settings.target)
+    )
     weights = spec.first_weights(head)
     frozen = freeze(weights, set(step.roles), head, spec.info.last_state_normed, step.dtype, mesh)
     state, layout = step.start(weights), row_layout(length * mesh.size, spec.info)

@@ -37,7 +37,6 @@ from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import Frozen, Objective, Totals
 from jaxdraft.errors import UserError
 from jaxdraft.models.layers import Weights
-from jaxdraft.ops.products import product
 from jaxdraft.ops.slices import add, at, take
 from jaxdraft.runs.split import HELD_OUT_SET
 from jaxdraft.sharding import AXIS
@@ -337,7 +336,7 @@ def _acceptance_probabilities(
 
     def judge(number: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         positions = take(supervised, number * size, size)
-        logits = product(objective.teacher_input(frozen, row, positions), whole_head.T, jnp.float32)
+        logits = objective.teacher_logits(frozen, row, positions, whole_head.T)
         shares = jax.nn.softmax(truncated(logits, sampling))
         probabilities = jnp.take_along_axis(shares, jnp.maximum(at(asked, positions), 0), axis=1)
         expected = (shares**2).sum(-1)

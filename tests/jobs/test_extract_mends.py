@@ -187,7 +187,7 @@ def test_data_that_only_adds_samples_needs_no_flag(project, tmp_path):
 
 
 def test_a_target_that_training_refuses_is_refused_before_any_work(project, tmp_path):
-    target = tiny.write_target(tmp_path / "capped", tokenizer=False, final_logit_softcapping=30.0)
+    target = tiny.write_target(tmp_path / "mixing", tokenizer=False, hc_mult=4)
     with pytest.raises(UserError, match="wrong distribution"):
         project.extract(target=str(target), data_path="not even there")
     assert not project.store.exists()

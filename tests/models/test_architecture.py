@@ -11,7 +11,7 @@ from jaxdraft.drafters.eagle3.unroll import Unroll
 from jaxdraft.drafters.objective import Totals
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
-from jaxdraft.models.target import load_target, read_target_config
+from jaxdraft.models.target import NotBuiltIn, load_target, read_target_config
 from jaxdraft.ops.rope import Rope
 from tests.support import tiny
 
@@ -35,7 +35,7 @@ def test_boundaries_ascend_within_the_target(chosen):
 def test_a_target_with_another_rope_gets_a_drafter_but_does_not_run_here(tmp_path):
     name = tiny.write_target(tmp_path, rope_parameters={"rope_type": "longrope", "rope_theta": 123.0})
     assert read_target_config(name).layer.rope == Rope(123.0)
-    with pytest.raises(UserError, match=r"longrope RoPE.*--vllm-endpoint"):
+    with pytest.raises(NotBuiltIn, match="longrope RoPE"):
         load_target(name, np.float32)
 
 

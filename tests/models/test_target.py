@@ -41,8 +41,9 @@ def test_five_layers_make_the_default_boundaries_collide(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "deepseek_v3"}, "deepseek_v3.*--vllm-endpoint"),
-        ({"quantization_config": {"bits": 4}}, "quantized.*--vllm-endpoint"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3.*runs only"),
+        ({"quantization_config": {"bits": 4}}, "quantized.*cannot run"),
+        ({"final_logit_softcapping": 30}, "soft-caps its logits"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"attention_bias": False}, "k_proj.bias, which its config.json does not call for"),

@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from jaxdraft.config.target import HeadConfig
 from jaxdraft.errors import UserError
 from jaxdraft.models.target import read_target_config, read_target_head
 from jaxdraft.ops.rope import Rope
@@ -16,8 +17,9 @@ HEADLESS = {name: tensor for name, tensor in TENSORS.items() if name != HEAD}
 def test_the_ends_give_transformers_logits(tmp_path, family, capsys):
     config, tensors = recorded(f"ends-{family}")
     ends, state = read_target_head(write_model(tmp_path, config, tensors)), tensors["last_state"]
-    normed = state / np.sqrt((state**2).mean(-1, keepdims=True) + config["rms_norm_eps"])
-    np.testing.assert_allclose(normed * ends.final_norm @ ends.head.T, tensors["logits"], atol=1e-6)
+    np.testing.assert_allclose(
+        ends.logits(ends.normed(state, config["rms_norm_eps"])), tensors["logits"], atol=1e-6
+    )
     assert not capsys.readouterr().err
 
 
@@ -59,15 +61,41 @@ def test_a_tied_head_is_the_embedding_whether_or_not_the_config_says_so(tmp_path
         ({}, TENSORS | {"model.norm.bias": np.ones(32)}, "without bias"),
         ({}, TENSORS | {"llm.norm.weight": np.ones(32)}, "several"),
         ({"vocab_size": 300}, TENSORS, r"implies \[300, 32\]"),
-        ({"model_type": "gemma2"}, TENSORS, "soft-caps"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, TENSORS, "final_logit_softcapping"),
-        ({"model_type": "hyperclovax", "logits_scaling": 0.5}, TENSORS, "logits_scaling"),
+        ({"final_logit_softcapping": "30"}, TENSORS, "final_logit_softcapping as a positive number"),
+        ({"logit_scale": -1}, TENSORS, "logit_scale as a positive number"),
+        ({"model_type": "novel", "logits_scaling": 0.5}, TENSORS, "logits_scaling"),
+        ({"norm_head": True}, TENSORS, "norm_head"),
         ({"model_type": "olmo"}, TENSORS, "LayerNorm"),
     ],
 )
 def test_ends_that_would_be_misread_are_refused(tmp_path, changes, tensors, message):
     with pytest.raises(UserError, match=message):
         read_target_head(write_model(tmp_path, CONFIG | changes, HEADLESS | tensors))
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale", "cap"),
+    [
+        ({"model_type": "gemma2"}, 1, 30),
+        ({"model_type": "gemma2", "final_logit_softcapping": None}, 1, None),
+        (
+            {
+                "model_type": "gemma4",
+                "text_config": {"model_type": "gemma4_text", "final_logit_softcapping": 30},
+            },
+            1,
+            30,
+        ),
+        ({"model_type": "granitemoe", "logits_scaling": 8}, 1 / 8, None),
+        ({"model_type": "hyperclovax", "logits_scaling": 0.5}, 0.5, None),
+        ({"model_type": "falcon_h1", "lm_head_multiplier": 0.25}, 0.25, None),
+        ({"model_type": "minicpm", "dim_model_base": 8}, 0.25, None),
+    ],
+)
+def test_a_scale_and_a_cap_are_read_from_the_config(tmp_path, changes, scale, cap, capsys):
+    name = write_model(tmp_path, CONFIG | changes, TENSORS)
+    assert read_target_head(name).config == read_target_config(name).head == HeadConfig(scale, cap)
+    assert not capsys.readouterr().err
 
 
 def test_an_unknown_family_is_read_with_a_warning(tmp_path, capsys):

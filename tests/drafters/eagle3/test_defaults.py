@@ -15,7 +15,7 @@ from tests.support import heads, prepared, tiny
 from tests.support.paths import ROOT
 
 REAL = ROOT.parent / "shared" / "models" / "configs"
-REFUSED = {"DeepSeek-V4-Flash": "hc_mult", "gemma-4-26B-A4B": "softcapping", "Kimi-K3": "attn_res_block_size"}
+REFUSED = {"DeepSeek-V4-Flash": "hc_mult", "Kimi-K3": "attn_res_block_size"}
 WITHOUT_TAPS = {"DeciLMForCausalLM": ["vLLM", "SGLang"], "NemotronHForCausalLM": ["SGLang"]}
 
 
@@ -57,6 +57,7 @@ def assert_refused_before_any_work(jaxdraft, folder, target, reason):
         ({"num_local_experts": 8}, (4, 2, 128)),
         ({"num_local_experts": 8, "intermediate_size": 112}, (4, 2, 112)),
         ({"num_experts": 8, "moe_intermediate_size": 8}, (4, 2, 48)),
+        ({"num_experts": 8, "moe_intermediate_size": 8, "intermediate_size": 24}, (4, 2, 128)),
         ({"intermediate_size": None}, (4, 2, 128)),
         (
             {"num_hidden_layers": None, "layers_block_type": ["mamba", "moe", "attention", "moe"] * 2},
@@ -74,7 +75,7 @@ def test_the_default_heads_and_width(tmp_path, changes, sizes):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (tiny.CONFIG | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (tiny.CONFIG | {"logits_scaling": 4.0}, "logits_scaling"),
         (tiny.CONFIG | {"hc_mult": 4}, "hc_mult"),
         ({"model_type": "vision", "text_config": tiny.CONFIG | {"attn_res_block_size": 2}}, "attn_res"),
         (tiny.CONFIG | {"model_type": "cohere2"}, "LayerNorm"),
