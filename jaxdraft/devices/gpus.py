@@ -17,8 +17,12 @@ from jaxdraft import files
 from jaxdraft.devices.cuda_plugin import load_deferred_plugin
 from jaxdraft.errors import UserError
 
-# Only cuBLAS adds a product to a sum in place, and multiplies FP8 on every GPU that has it.
-_OPTIONS: dict[str, dict[str, Any]] = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # Only cuBLAS adds a product to a sum in place, and multiplies FP8 on every GPU that has it.
+    "gpu": {"xla_gpu_enable_triton_gemm": False},
+    # Without this, the optimizer's state is copied before it is updated in place.
+    "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
+}
 
 
 def compile_for(platform: str, lowered: Lowered) -> Compiled:

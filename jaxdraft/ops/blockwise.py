@@ -27,11 +27,11 @@ class Blockwise:
             def visit(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 peak, total, output = state
                 _, (keys, values), visible = self._key_block(index, context, block_ranges)
-                scores = jnp.where(visible, _dot("hqd,khd->hqk", block, keys), MASKED)
+                scores = jnp.where(visible, _dot("hqd,hkd->hqk", block, keys), MASKED)
                 new_peak = jnp.maximum(peak, scores.max(-1))
                 weights = jnp.exp(scores - new_peak[..., None])
                 kept = jnp.exp(peak - new_peak)
-                gained = _dot("hqk,khd->hqd", weights.astype(values.dtype), values)
+                gained = _dot("hqk,hkd->hqd", weights.astype(values.dtype), values)
                 return new_peak, total * kept + weights.sum(-1), output * kept[..., None] + gained
 
             # The peak starts above MASKED, so masked scores weigh nothing before a visible one turns up.
@@ -63,14 +63,14 @@ class Blockwise:
             def visit(index: Array, state: tuple[KeyValues, Array]) -> tuple[KeyValues, Array]:
                 d_context, d_block = state
                 start, (keys, values), visible = self._key_block(index, context, block_ranges)
-                scores = _dot("hqd,khd->hqk", block, keys)
-                weights = jnp.exp(jnp.where(visible, scores - log_sum_exp[..., None], MASKED))
-                d_weights = _dot("hqd,khd->hqk", d_output, values)
-                d_scores = (weights * (d_weights - delta[..., None])).astype(keys.dtype)
-                d_keys = _dot("hqk,hqd->khd", d_scores, block)
-                d_values = _dot("hqk,hqd->khd", weights.astype(values.dtype), d_output)
-                d_context = add_at(d_context, KeyValues(d_keys, d_values), start)
-                return d_context, d_block + _dot("hqk,khd->hqd", d_scores, keys)
+                scores = _dot("hkd,hqd->hkq", keys, block)
+                weights = jnp.exp(jnp.where(visible.T, scores - log_sum_exp[:, None], MASKED))
+                d_weights = _dot("hkd,hqd->hkq", values, d_output)
+                d_scores = (weights * (d_weights - delta[:, None])).astype(keys.dtype)
+                d_keys = _dot("hkq,hqd->hkd", d_scores, block)
+                d_values = _dot("hkq,hqd->hkd", weights.astype(values.dtype), d_output)
+                d_context = add_at(d_context, _swap_heads(KeyValues(d_keys, d_values)), start)
+                return d_context, d_block + _dot("hkq,hkd->hqd", d_scores, keys)
 
             visited = self._visited(block_ranges, len(context.keys))
             d_context, d_block = lax.fori_loop(*visited, visit, (d_context, jnp.zeros(block.shape)))
@@ -97,7 +97,7 @@ class Blockwise:
         positions = start + jnp.arange(size)
         first = jnp.maximum(ranges.first, index * size)
         visible = (first[:, None] <= positions) & (positions <= ranges.last[:, None])
-        return start, take(context, start, size), visible
+        return start, _swap_heads(take(context, start, size)), visible
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,13 @@ class _Layout:
         rest = blocks.shape[3:]
         array = blocks.reshape(self.blocks, self.kv_heads, self.size, self.group, *rest).swapaxes(1, 2)
         return array.reshape(-1, self.kv_heads * self.group, *rest)[: self.count]
+
+
+def _swap_heads(block: KeyValues) -> KeyValues:
+    """Between [keys, heads, size] and [heads, keys, size]. That moves whole vectors. If XLA could see through
+    it, the products would ask for a layout that takes moving single numbers."""
+    swapped = jax.tree.map(lambda part: part.swapaxes(0, 1), lax.optimization_barrier(block))
+    return lax.optimization_barrier(swapped)
 
 
 def _dot(subscripts: str, left: Array, right: Array) -> Float[Array, "..."]:

@@ -6,6 +6,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 
@@ -74,5 +75,7 @@ def rotate(
     """Channel i is paired with channel i + size/2. `scale` is applied before the result is rounded."""
     angles = positions[..., None, None].astype(jnp.float32) * rope.frequencies(vectors.shape[-1])
     cos, sin = jnp.cos(angles) * (scale * rope.amplitude), jnp.sin(angles) * (scale * rope.amplitude)
+    # Otherwise XLA takes them anew for each head and each half.
+    cos, sin = lax.optimization_barrier((cos, sin))
     left, right = jnp.split(vectors, 2, axis=-1)
     return jnp.concatenate([left * cos - right * sin, right * cos + left * sin], -1).astype(vectors.dtype)

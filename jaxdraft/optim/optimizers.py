@@ -167,8 +167,17 @@ def build_optimizer(
         adam_rate = learning_rate if settings.peak_lr == settings.lr else 0.0
         return optax.adamw(adam_rate, settings.adam_beta1, settings.adam_beta2, weight_decay=decay)
 
-    clip = optax.clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
+    clip = clip_by_global_norm(settings.max_grad_norm) if settings.max_grad_norm else optax.identity()
     return optax.chain(clip, optax.partition({role: for_role(role) for role in roles.values()}, roles))
+
+
+def clip_by_global_norm(largest: float) -> optax.GradientTransformation:
+    """Optax's divides each gradient, and XLA writes a quotient out where it would fuse a product."""
+
+    def clip(gradients: optax.Updates, _: object) -> optax.Updates:
+        return optax.tree.scale(largest / jnp.maximum(optax.tree.norm(gradients), largest), gradients)
+
+    return optax.stateless(clip)
 
 
 def muon(

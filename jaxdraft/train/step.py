@@ -147,7 +147,9 @@ class Step:
     @jax.named_scope("reduce")
     def mean_gradients(self, weights: Weights, sums: Sums) -> tuple[Weights, Totals]:
         def scatter(gradient: Array, axis: int | None) -> Array:
-            if axis is None or self.mesh.size == 1:
+            if self.mesh.size == 1:
+                return gradient
+            if axis is None:
                 return jax.lax.psum(gradient, AXIS)
             sent = gradient.astype(self.reduce_dtype)
             return jax.lax.psum_scatter(sent, AXIS, scatter_dimension=axis, tiled=True).astype(jnp.float32)
@@ -162,7 +164,7 @@ class Step:
 
         summed, totals = self._on_each_device(reduce, (_BY_DEVICE,), (self._specs, _WHOLE))(sums)
         (unfolded,) = jax.vjp(self.objective.fold, weights)[1](summed)
-        return jax.tree.map(lambda gradient: gradient / self.objective.divisor(totals), unfolded), totals
+        return optax.tree.scale(1 / self.objective.divisor(totals), unfolded), totals
 
     def apply(self, state: State, sums: Sums, learning_rate: ArrayLike) -> tuple[State, Outcome]:
         gradients, totals = self.mean_gradients(state.weights, sums)
