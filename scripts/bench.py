@@ -35,7 +35,8 @@ from jaxdraft.storage.writer import StoreWriter
 SCRIPTS = Path(__file__).parent
 SMALL_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # speculators' default heads, so that both sides do the same arithmetic. A block drafter's are ours too.
-SMALL_FLAGS = "--draft-vocab-size 8192 --optimizer adamw"
+# DFlash2 has the whole vocabulary there.
+DRAFT_VOCAB_SIZES = {"eagle3": 8192, "dflash": 8192, "dspark": 8192, "dflash2": 49152}
 EAGLE3_FLAGS = "--norm-before-fc --norm-before-residual --norm-output"
 TOKENS_AN_ANCHOR = 16  # of a block drafter, on both sides
 WARM_UP_STEPS = 2
@@ -122,15 +123,17 @@ def time_jaxdraft(folder: Path, target: str, row: int, steps: int, flags: list[A
 def time_peer(python: str, family: str, workload: Workload, steps: int) -> dict[str, float]:
     """Just before each workload, since rates drift."""
     sample = workload.sample
-    sizes = sample, steps * max(1, 2048 // sample), workload.supervised, sample // TOKENS_AN_ANCHOR
-    return json.loads(run(python, SCRIPTS / "bench_peer.py", SMALL_TARGET, family, *sizes).splitlines()[-1])
+    sizes = DRAFT_VOCAB_SIZES[family], sample, steps * max(1, 2048 // sample), sample // TOKENS_AN_ANCHOR
+    row = workload.row // sample, workload.supervised
+    printed = run(python, SCRIPTS / "bench_peer.py", SMALL_TARGET, family, *sizes, *row)
+    return json.loads(printed.splitlines()[-1])
 
 
 def head_flags(family: str, kimi: bool, row: int) -> list[Any]:
     if kimi:
         return ["--config", "kimi-k2.5" if family == "eagle3" else "kimi-k2.5-dspark", "--epochs", 1000]
     own = EAGLE3_FLAGS.split() if family == "eagle3" else ["--max-anchors", row // TOKENS_AN_ANCHOR]
-    return [*SMALL_FLAGS.split(), *own]
+    return ["--draft-vocab-size", DRAFT_VOCAB_SIZES[family], "--optimizer", "adamw", *own]
 
 
 def describe(result: dict[str, float]) -> str:
@@ -147,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer-python", help="The Python of an environment that has speculators 0.9.")
     parser.add_argument("--size", choices=["small", "kimi"], default="small", help="kimi needs a large GPU.")
-    parser.add_argument("--speculator-type", choices=["eagle3", "dflash", "dspark"], default="eagle3")
+    parser.add_argument("--speculator-type", choices=list(DRAFT_VOCAB_SIZES), default="eagle3")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=5, help="Timed steps; their median counts.")
     parser.add_argument(
