@@ -57,7 +57,7 @@ def main(target, drafter, prompts, new_tokens, draft_tokens=None):
     from vllm import LLM, SamplingParams
 
     card = (Path(drafter) / "README.md").read_text()
-    speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1])
+    speculative = json.loads(re.search(r"--speculative-config '(.*)'", card)[1]) | {"model": drafter}
     if draft_tokens:
         speculative["num_speculative_tokens"] = int(draft_tokens)
     engine = LLM(
