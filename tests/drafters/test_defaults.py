@@ -12,15 +12,15 @@ from jaxdraft.models.architecture import TargetConfig, bundled_target
 from tests.support import tiny
 from tests.support.paths import ROOT
 
-FAMILIES = ("eagle3", "dflash", "dspark")
+FAMILIES = ("eagle3", "dflash", "dspark", "dflash2")
 REAL = ROOT.parent / "shared" / "models" / "configs"
 KIMI = bundled_target("moonshotai/Kimi-K2.5")
 # What no drafter can mend: the engine's code for the target hands out no states to these families.
 UNTAPPED = {
     "DeciLMForCausalLM": (["vLLM", "SGLang"], FAMILIES),
     "NemotronHForCausalLM": (["SGLang"], ("eagle3",)),
-    "MiniMaxM2ForCausalLM": (["SGLang"], ("dflash", "dspark")),
-    "DeepseekV4ForCausalLM": (["SGLang"], ("dflash",)),
+    "MiniMaxM2ForCausalLM": (["SGLang"], ("dflash", "dspark", "dflash2")),
+    "DeepseekV4ForCausalLM": (["SGLang"], ("dflash", "dflash2")),
 }
 
 

@@ -53,8 +53,9 @@ def test_the_kimi_step_fits_its_budget_on_four_cards(monkeypatch, config, row, c
 
 @pytest.mark.slow
 @needs_plan_extra
-def test_the_kimi_dspark_step_fits_on_eight_cards_with_the_whole_vocabulary(monkeypatch):
-    figures, compiled = planned(monkeypatch, "--config", "kimi-k2.5-dspark", "--devices", 8)
+@pytest.mark.parametrize("family", ["dspark", "dflash2"])
+def test_a_kimi_block_step_fits_on_eight_cards_with_the_whole_vocabulary(monkeypatch, family):
+    figures, compiled = planned(monkeypatch, "--config", f"kimi-k2.5-{family}", "--devices", 8)
     config, accumulate = compiled.step.objective.config, compiled.programs.accumulate.as_text()
     assert (config.num_layers, config.draft_vocab_size, compiled.row_length) == (5, 163_840, 32_768)
     assert figures["fits"] and figures["peak_gib_per_device"] > figures["trained_parameters"] * 6 / 2**30

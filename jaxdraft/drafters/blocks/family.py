@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
@@ -45,6 +45,10 @@ _TAPPED_ONLY_FOR_DSPARK = ("DeepseekV4", "KimiLinear")
 
 
 class BlockFamily(Family[BlockConfig]):
+    both_ways: ClassVar[bool] = False  # whether by default a slot sees the later ones in spite of a window
+    defaults: ClassVar[dict[str, float]] = _DEFAULTS
+    sizes: ClassVar[tuple[str, ...]] = ()  # the settings that are fields of this family's config alone
+
     def new_config(
         self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
     ) -> BlockConfig:
@@ -67,7 +71,7 @@ class BlockFamily(Family[BlockConfig]):
             block_size=settings.block_size or self.config_type.default_block_size,
             mask_token_id=_or_else(settings.mask_token_id, target.vocab_size - 1),
             sample_from_anchor=_or_else(settings.sample_from_anchor, dspark),
-            causal=_causal(windows, _or_else(settings.sliding_window_non_causal, self._is_dflash2)),
+            causal=_causal(windows, _or_else(settings.sliding_window_non_causal, self.both_ways)),
             markov_rank=rank,
             confidence_head=confidence,
             confidence_with_markov=with_markov,
@@ -75,10 +79,6 @@ class BlockFamily(Family[BlockConfig]):
         )
         config.require_usable("These settings give a drafter that")
         return config
-
-    def starts_from(self, start: DrafterConfig) -> bool:
-        """DFlash2's additions begin by changing nothing."""
-        return super().starts_from(start) or (self._is_dflash2 and isinstance(start, DFlashConfig))
 
     def config_from(self, settings: HeadSettings, start: DrafterConfig, source: str) -> BlockConfig:
         assert isinstance(start, BlockConfig)
@@ -89,12 +89,8 @@ class BlockFamily(Family[BlockConfig]):
         }
         if start.confidence_head:
             heads["confidence_head_with_markov"] = start.confidence_with_markov
-        # No tensor's shape depends on the number of candidates.
-        heads |= {
-            name: size
-            for name, size in vars(start).items()
-            if name in set(DFLASH2_SIZES) - {"selector_top_k"}
-        }
+        fixed = vars(start).keys() - {"selector_top_k"}  # No tensor's shape depends on that.
+        heads |= {name: vars(start)[name] for name in self.sizes if name in fixed}
         fields = vars(start) | adapted_shape(settings, start, heads, source) | self._given_sizes(settings)
         fields |= {name: value for name in _SLOTS if (value := getattr(settings, name)) is not None}
         # A config.json can say that all layers are alike, or that those with a window are causal.
@@ -130,10 +126,9 @@ class BlockFamily(Family[BlockConfig]):
         for name, default in (unroll | {"ttt_steps": DEFAULT_TTT_STEPS}).items():
             if getattr(settings, name, None) not in (None, default, unroll[name]):
                 console.note(f"note: {flag(name)} has no effect: a block drafter is not unrolled.")
-        defaults = _DEFAULTS | ({"selector_loss_alpha": 1.0} if self._is_dflash2 else {})
-        changes: dict[str, Any] = {n: value for n, value in defaults.items() if getattr(settings, n) is None}
-        for name in () if self._is_dflash2 else (*DFLASH2_SIZES, "selector_loss_alpha"):
-            if getattr(settings, name, None) is not None:
+        changes: dict[str, Any] = {n: v for n, v in self.defaults.items() if getattr(settings, n) is None}
+        for name in (*DFlash2Family.sizes, *DFlash2Family.defaults):
+            if name not in (*self.sizes, *self.defaults) and getattr(settings, name, None) is not None:
                 console.note(f"note: {flag(name)} has no effect without --speculator-type dflash2.")
                 changes[name] = None
         changes |= unroll | {
@@ -173,19 +168,27 @@ class BlockFamily(Family[BlockConfig]):
             serving.flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
         return dataclasses.replace(serving, sglang_formats=("hf", "speculators"))
 
-    @property
-    def _is_dflash2(self) -> bool:
-        return self.config_type is DFlash2Config
-
     def _given_sizes(self, settings: HeadSettings) -> dict[str, int]:
-        return {
-            name: size for name in DFLASH2_SIZES if self._is_dflash2 and (size := getattr(settings, name))
-        }
+        return {name: size for name in self.sizes if (size := getattr(settings, name))}
+
+
+class DFlash2Family(BlockFamily):
+    both_ways = True
+    defaults = _DEFAULTS | {"selector_loss_alpha": 1.0}
+    sizes = DFLASH2_SIZES
+
+    def starts_from(self, start: DrafterConfig) -> bool:
+        """Its additions to DFlash begin by changing nothing."""
+        return isinstance(start, DFlashConfig | DFlash2Config)
 
 
 DFLASH, DSPARK, DFLASH2 = (
-    BlockFamily(kind, BlockDrafter, BlockProposer, BlockAdapter(kind), whole_vocabulary=True)
-    for kind in (DFlashConfig, DSparkConfig, DFlash2Config)
+    family(kind, BlockDrafter, BlockProposer, BlockAdapter(kind), whole_vocabulary=True)
+    for family, kind in (
+        (BlockFamily, DFlashConfig),
+        (BlockFamily, DSparkConfig),
+        (DFlash2Family, DFlash2Config),
+    )
 )
 
 

@@ -46,6 +46,7 @@ def test_the_defaults_are_speculators():
     assert spec.config == dataclasses.replace(theirs, mask_token_id=159)
     wanted = blocks.loss_settings("dflash2-speculators-default")
     assert {name: getattr(spec.settings, name) for name in wanted} == wanted
+    assert spec.settings.ttt_keep == 1  # A block is not unrolled, so nothing is pruned.
 
 
 def test_dflash_goes_on_with_the_drafts_that_it_had():

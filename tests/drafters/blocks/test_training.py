@@ -103,7 +103,7 @@ def test_eval_takes_every_anchor_and_gives_speculators_loss(jaxdraft, case):
     )
     found, expected = json.loads(printed.out), parity.expected(f"blocks/{case}")
     for name in ("loss", "confidence_loss", "selector_loss"):
-        assert found.get(name) == pytest.approx(expected.get(name), rel=1e-5)
+        assert found.get(name, 0) == pytest.approx(expected.get(name, 0), rel=1e-5)
     assert found["supervised_per_step"] == expected["supervised_per_slot"]
 
 
