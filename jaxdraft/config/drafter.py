@@ -86,6 +86,10 @@ class HeadSettings(BlockSettings, title="Drafter architecture"):
         help="A drafter to start from: a folder or a hub name. Its tensors keep their shapes, but flags may "
         "change its RoPE, window and block size, and extend its vocabulary.",
     )
+    llama_cpp: bool = setting(
+        False,
+        help="Shape a new drafter for llama.cpp, and refuse any that it would misread.",
+    )
     draft_arch: Literal["llama", "qwen3", "mla"] | None = setting(
         None, help="qwen3 normalises queries and keys; mla has the target's latent attention. Default: llama."
     )

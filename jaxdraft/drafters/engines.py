@@ -24,7 +24,7 @@ STAMP_VERSION = 1
 SHARED_WEIGHTS = {EMBEDDING: "embedding", LM_HEAD: "output layer"}
 OWN_WEIGHTS = "own_weights"
 
-VLLM, SGLANG, SPECULATORS = "vLLM", "SGLang", "speculators"
+VLLM, SGLANG, SPECULATORS, LLAMA_CPP = "vLLM", "SGLang", "speculators", "llama.cpp"
 OLD_VLLM = "vLLM 0.32"  # for what 0.36 has fixed
 _PROGRAMS = {VLLM: "vllm serve", SGLANG: "python -m sglang.launch_server --model-path"}
 

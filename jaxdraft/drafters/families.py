@@ -5,10 +5,19 @@ from typing import Any
 
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
+from jaxdraft.drafters import llama_cpp
 from jaxdraft.drafters.blocks.family import DFLASH, DFLASH2, DSPARK
 from jaxdraft.drafters.config import LM_HEAD, DrafterConfig, with_own_defaults
 from jaxdraft.drafters.eagle3.family import EAGLE3
-from jaxdraft.drafters.engines import SGLANG, SHARED_WEIGHTS, SPECULATORS, Fault, Serving, is_tapped
+from jaxdraft.drafters.engines import (
+    SGLANG,
+    SHARED_WEIGHTS,
+    SPECULATORS,
+    ExportFormat,
+    Fault,
+    Serving,
+    is_tapped,
+)
 from jaxdraft.drafters.family import Family
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -38,6 +47,8 @@ def new_drafter(
 ) -> DrafterConfig:
     """Refuses a shape that no engine would serve, unless the run of this `manifest` has begun with it."""
     family = family_named(settings.speculator_type)
+    if settings.llama_cpp:
+        settings = family.llama_cpp.with_defaults(settings, target)
     if manifest:
         settings = with_own_defaults(settings, config_in_manifest(manifest))
     config = family.new_config(settings, target, boundaries, draft_vocab_size)
@@ -68,6 +79,15 @@ def _require_served(config: DrafterConfig, target: TargetConfig) -> None:
         raise UserError(console.Lines("No engine would serve this drafter.", *serving.warnings()))
 
 
+def require_llama_cpp(
+    settings: HeadSettings, config: DrafterConfig, target: TargetConfig, format: ExportFormat = "hf"
+) -> None:
+    """If the settings ask for it."""
+    serving = serving_of(config, target, "", 1, [LM_HEAD] if settings.train_lm_head else [])
+    if settings.llama_cpp and (faults := llama_cpp.warnings(serving, format)):
+        raise UserError(console.Lines("--llama-cpp does not allow this drafter.", *faults))
+
+
 def serving_of(
     config: DrafterConfig, target: TargetConfig, drafter: str, draft_tokens: int, own_weights: Collection[str]
 ) -> Serving:
@@ -77,6 +97,7 @@ def serving_of(
         if name in own_weights:
             problem = f"silently replace the drafter's own {SHARED_WEIGHTS[name]} with the target's."
             serving.faults.append(Fault((SGLANG, SPECULATORS) if name == LM_HEAD else (SGLANG,), problem))
+    serving.faults += family_of(config).llama_cpp.faults(config, target, own_weights)
     return serving
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ from jaxdraft.drafters.config import (
 from jaxdraft.drafters.engines import Serving
 from jaxdraft.drafters.extension import extended
 from jaxdraft.drafters.hf import Adapter
+from jaxdraft.drafters.llama_cpp import Rules
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.models.architecture import TargetConfig
 from jaxdraft.models.layers import Weights, weights_of
@@ -36,6 +37,7 @@ Resolved = TypeVar("Resolved", bound=StepSettings)
 
 @dataclass(frozen=True)
 class Family(ABC, Generic[Config]):
+    llama_cpp: ClassVar[Rules]
     config_type: type[Config]
     module_type: type[DraftModel]
     proposer_type: Callable[[Config, Weights], Proposer]

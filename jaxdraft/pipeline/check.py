@@ -18,7 +18,7 @@ from jaxdraft.config.commands import ConversationSettings, PlanSettings, Prepare
 from jaxdraft.config.training import TrainSettings
 from jaxdraft.data.dataset import Dataset, Sample, SampleIndex, Skips
 from jaxdraft.devices.hosts import start_devices
-from jaxdraft.drafters.families import family_of
+from jaxdraft.drafters.families import family_of, require_llama_cpp
 from jaxdraft.errors import BadSample, UserError
 from jaxdraft.export.save import earlier_export, require_same_target
 from jaxdraft.jobs.extract import is_whole
@@ -55,6 +55,7 @@ def check(settings: RunSettings | PlanSettings, spec: RunSpec) -> None:
     check_base(spec.settings)
     require_loggers(settings.logger)
     spec.config.require_exportable(settings.format)
+    require_llama_cpp(spec.settings, spec.config, spec.target, settings.format)
     backend = backend_for(settings, spec.config.boundaries)
     backend.check(with_generation_config(settings, settings.target), spec.target)
     if settings.prompts:

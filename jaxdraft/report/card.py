@@ -13,6 +13,7 @@ from jaxdraft import console, hub
 from jaxdraft.config.commands import DRAFT_TOKEN_COST
 from jaxdraft.credentials import redact
 from jaxdraft.decode.speedup import Recommendation
+from jaxdraft.drafters import llama_cpp
 from jaxdraft.drafters.config import LM_HEAD, DrafterConfig
 from jaxdraft.drafters.engines import ExportFormat, Serving
 from jaxdraft.drafters.families import serving_of
@@ -163,14 +164,15 @@ def description(
 
 
 def serving_section(serving: Serving, format: ExportFormat, advice: Recommendation) -> str:
-    commands = serving.commands(format)
+    commands = serving.commands(format) | llama_cpp.commands(serving, format)
+    warnings = *serving.warnings(format), *llama_cpp.warnings(serving, format)
     return f"{SERVING}\n" + _joined(
         advice.text(),
         _table(speed_table(advice)),
         FOLDERS if commands else "",
         *(f"{engine}:\n\n```sh\n{command}\n```" for engine, command in commands.items()),
         *serving.remarks(format),
-        "\n".join(f"- {warning}" for warning in serving.warnings(format)),
+        "\n".join(f"- {warning}" for warning in warnings),
     )
 
 

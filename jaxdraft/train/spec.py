@@ -35,7 +35,7 @@ from jaxdraft.data.schedule import (
 )
 from jaxdraft.devices.kernels import present_kernel, suited_to_length
 from jaxdraft.drafters.config import DRAFT_IDS, DrafterConfig, HostWeights
-from jaxdraft.drafters.families import family_named, family_of, new_drafter
+from jaxdraft.drafters.families import family_named, family_of, new_drafter, require_llama_cpp
 from jaxdraft.drafters.objective import Objective
 from jaxdraft.errors import UserError
 from jaxdraft.models.architecture import TargetConfig
@@ -272,6 +272,7 @@ def _specify(
     extends = pretrained is not None and config.draft_vocab_size > pretrained.config.draft_vocab_size
     settings = with_output_layer(settings, recorded, extends)
     settings = _with_kept(family_of(config).resolve_defaults(settings, config), recorded)
+    require_llama_cpp(settings, config, target)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:

@@ -10,6 +10,7 @@ from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import DEFAULT_TTT_STEPS, StepSettings
 from jaxdraft.drafters.blocks.hf import BlockAdapter
+from jaxdraft.drafters.blocks.llama_cpp import RULES
 from jaxdraft.drafters.blocks.model import (
     DFLASH2_SIZES,
     BlockConfig,
@@ -48,6 +49,7 @@ class BlockFamily(Family[BlockConfig]):
     both_ways: ClassVar[bool] = False  # whether by default a slot sees the later ones in spite of a window
     defaults: ClassVar[dict[str, float]] = _DEFAULTS
     sizes: ClassVar[tuple[str, ...]] = ()  # the settings that are fields of this family's config alone
+    llama_cpp = RULES
 
     def new_config(
         self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int

@@ -113,6 +113,9 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
                 "enable_confidence_head": config.confidence_head,
                 "confidence_head_with_markov": config.confidence_with_markov,
             }
+            if config.draft_vocab_size == config.vocab_size:
+                # llama.cpp's converter drops the output layer. Without this, the embedding stands in for it.
+                stored["has_embed_tokens"] = False
         return stored | hf.shared_json(config, dtype)
 
     def torch_shape(self, config: BlockConfig) -> Json:

@@ -10,6 +10,7 @@ from jaxdraft.config.fields import flag
 from jaxdraft.config.training import StepSettings
 from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape
 from jaxdraft.drafters.eagle3.hf import Eagle3Adapter, sglang_boundaries, sglang_ids
+from jaxdraft.drafters.eagle3.llama_cpp import RULES
 from jaxdraft.drafters.eagle3.model import NORM_FLAGS, Drafter, Eagle3Config
 from jaxdraft.drafters.eagle3.proposer import Eagle3Proposer
 from jaxdraft.drafters.eagle3.unroll import Unroll
@@ -22,6 +23,8 @@ from jaxdraft.ops.losses import parse_loss
 
 
 class Eagle3Family(Family[Eagle3Config]):
+    llama_cpp = RULES
+
     def new_config(
         self, settings: HeadSettings, target: TargetConfig, boundaries: tuple[int, ...], draft_vocab_size: int
     ) -> Eagle3Config:
