@@ -10,7 +10,7 @@ from jaxdraft.report.templates import render
 
 _COLORS = ("#3b78d8", "#e07b1a", "#2e9e5b", "#d1434f", "#8d63c9", "#1aa5b5", "#b08d1a", "#d462b0")
 GREY = "#7c828c"
-_MOST_TICKS = 6
+_MOST_TICKS, _BARS_ACROSS = 6, 70
 
 
 class Point(NamedTuple):
@@ -42,7 +42,16 @@ class Chart:
         ys = [y for point in points for y in (point.y, *(point.interval or ()))]
         ys += [y for y in (self.lowest, self.level and self.level[1]) if y is not None]
         x_axis = _Axis.logarithmic(xs) if self.log_x else _Axis.linear([0, 1, *xs])
-        return render("chart.svg", chart=self, x_axis=x_axis, y_axis=_Axis.linear(ys), grey=GREY)
+        axes = {"x_axis": x_axis, "y_axis": _Axis.linear(ys)}
+        return render("chart.svg", chart=self, shifts=self._shifts(x_axis), grey=GREY, **axes)
+
+    def _shifts(self, x_axis: "_Axis") -> dict[tuple[int, float], float]:
+        """By line and x, the bars' widths by which a point moves aside, so that no bar hides another."""
+        crowds: dict[int, list[tuple[int, float]]] = {}
+        for number, line in enumerate(self.lines):
+            for point in (point for point in line.points if point.interval):
+                crowds.setdefault(round(_BARS_ACROSS * x_axis.share(point.x)), []).append((number, point.x))
+        return {key: n - (len(crowd) - 1) / 2 for crowd in crowds.values() for n, key in enumerate(crowd)}
 
 
 def color(number: int) -> str:
@@ -65,6 +74,8 @@ class _Axis:
 
     @classmethod
     def logarithmic(cls, values: list[float]) -> Self:
+        if 1 < len(set(values)) <= _MOST_TICKS + 2 and all(math.log2(value) in range(10) for value in values):
+            return cls(sorted(set(values)), log=True)  # Numbers of requests.
         ticks = _round_values(min(values), max(values) + (min(values) == max(values)))
         if len(ticks) > _MOST_TICKS + 2:
             powers = range(math.floor(math.log10(ticks[0])), math.ceil(math.log10(ticks[-1])) + 1)

@@ -186,9 +186,12 @@ class Group:
         if any(len(run.validation["accepted_per_position"]) > draft_tokens for run in self.runs):
             yield (
                 f"Differences and charts count only the first {draft_tokens} tokens of a draft. "
-                "`jaxdraft speedup` tells whether the later ones pay."
+                "The command jaxdraft speedup tells whether the later ones pay."
             )
-        yield from (finding.text() for finding in self.findings())
+        findings = list(self.findings())
+        yield from (finding.text() for finding in findings)
+        if any(finding.verdict.word == "no different" for finding in findings):
+            yield "No different means that the interval holds 0. More held-out samples would narrow it."
 
     def charts(self) -> list[Chart]:
         title, level = "Acceptance length", (self.baseline.name, self.baseline.best.acceptance_length)

@@ -53,6 +53,7 @@ def test_the_table_and_the_page_say_the_same(runs, jaxdraft, tmp_path):
             in text
         )
         assert "half (unfinished)" in text and "only the first 3 tokens" in text
+        assert "More held-out samples would narrow it" in text
     assert page.count("<svg") == 2 and str(tmp_path) not in page
     assert api.write_report(save_path=runs, out=tmp_path / "pages").read_text() == page
 

@@ -87,7 +87,7 @@ def test_a_category_and_a_files_name_are_text(run):
         ("metrics.jsonl", '"tokens": 80', '"tokens": "80"', "<b>2</b>steps"),
         ("metrics.jsonl", '"tokens": 80', '"tokens": true', "<b>2</b>steps"),
         ("metrics.jsonl", '"tokens": 80', '"tokens": NaN', "<b>2</b>steps"),
-        ("metrics.jsonl", '"validation_num_drafts": 3', '"validation_num_drafts": 0', "on validation"),
+        ("metrics.jsonl", '"validation_num_drafts": 3', '"validation_num_drafts": 0', ", predicted"),
         ("evaluation.json", "by_category", "by_categorx", "Real decoding"),
         ("profile/" + page.TIME_SHARES, "0.25", "null", "anchors: mlp"),
     ],
