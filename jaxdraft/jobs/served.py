@@ -23,8 +23,8 @@ class ServedDrafter:
                 f"{self.source} is a training run, which no server loads. Give its export as --drafter: "
                 "`jaxdraft export` writes one, and `jaxdraft run` leaves one in its folder `drafter`."
             )
-        format = "speculators" if is_speculators(hub.read_config(self.source)) else "hf"
-        for warning in self._serving(1).warnings(format):
+        is_flat = not is_speculators(hub.read_config(self.source))
+        for warning in self._serving(1).warnings("hf" if is_flat else "speculators"):
             console.warn(warning)
 
     def command(self, command: Command, draft_tokens: int, schedule: Schedule | None = None) -> Command:

@@ -30,7 +30,7 @@ def _result(speedups: Speedups, folder: Path, command: str | None = None) -> Res
     """`command` serves the drafter as recommended."""
     advice, checks = recommend(speedups.rates, speedups), _checks(speedups)
     files.write_text(folder / PLOT, _chart(speedups).svg())
-    figures = {
+    figures: dict[str, Any] = {
         "speedup": _table(speedups, speedups.at),
         "schedule": speedups.schedule,
         "suggested_num_draft_tokens": advice.draft_tokens,

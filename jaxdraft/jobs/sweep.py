@@ -50,7 +50,7 @@ Value = TypeVar("Value")
 
 def sweep(settings: SpeedupSettings) -> tuple[Speedups, Path, str | None]:
     """Returns the speed-ups, the folder of the timings, and the command that serves a drafter best."""
-    assert settings.server_command and settings.prompts
+    assert settings.server_command
     command = parse_command(settings.server_command)
     target, served = settings.target or command.model, None
     if settings.drafter:
@@ -62,6 +62,7 @@ def sweep(settings: SpeedupSettings) -> tuple[Speedups, Path, str | None]:
     check_command(command, target)
     settings = with_generation_config(settings, target)
     chat, skips = open_chat(target, settings), Skips(settings.max_bad_share)
+    assert settings.prompts
     read = read_prompts(settings.prompts, chat, skips, settings.subset, settings.split)
     prompts = [prompt.token_ids.tolist() for prompt in itertools.islice(read, settings.max_samples)]
 
@@ -188,13 +189,15 @@ class _Timer:
 
     def plain(self, command: Command, requests: Sequence[int]) -> dict[int, float]:
         """Up to the most requests that the server runs at once."""
+
+        def measure_step(count: int) -> float | None:
+            return self._steps(server(), count).plain_ms()
+
         step_ms = {}
         with self._on_demand(command) as server:
             for count in requests:
                 name = f"No drafter, {count} in flight, ms a step"
-                if (
-                    ms := self.journal.get(name, lambda n=count: self._steps(server(), n).plain_ms())
-                ) is None:
+                if (ms := self.journal.get(name, functools.partial(measure_step, count))) is None:
                     console.warn(f"the server does not run {count} of these requests at once")
                     break
                 step_ms[count] = ms
