@@ -32,6 +32,7 @@ from jaxdraft.storage.inputs import Input, OpenInputs, inputs_of, open_inputs
 from jaxdraft.storage.store import as_stored, store_bytes, write_seconds
 from jaxdraft.train import memory, metrics
 from jaxdraft.train.memory import GIB
+from jaxdraft.train.scoring import coverage_text
 from jaxdraft.train.spec import (
     RunPlan,
     RunSpec,
@@ -115,7 +116,7 @@ def _coverage(run: RunPlan[PlanSettings]) -> Result:
     if not run.data.samples.has_tokens or (run.pretrained and not run.pretrained.weights):
         return Result({"vocabulary_coverage": None}, "")
     coverage = run.coverage(run.vocabulary())
-    return Result({"vocabulary_coverage": coverage.share}, coverage.text())
+    return Result({"vocabulary_coverage": coverage.share}, coverage_text(run, coverage))
 
 
 def _step(run: RunSpec[PlanSettings]) -> Result:

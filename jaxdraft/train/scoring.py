@@ -11,14 +11,16 @@ from jaxdraft import console
 from jaxdraft.config.target import GREEDY, Sampling
 from jaxdraft.config.training import DEFAULT_TTT_STEPS, StepSettings, TrainSettings
 from jaxdraft.data.dataset import FeatureDataset, Skips
+from jaxdraft.drafters.config import DRAFT_IDS
 from jaxdraft.drafters.families import family_of
 from jaxdraft.drafters.objective import freeze
 from jaxdraft.models.target import TargetHead
+from jaxdraft.report.summary import Coverage
 from jaxdraft.runs.results import Facts, Score, against_start, read_scores
 from jaxdraft.runs.split import keys_of, validation_sets
 from jaxdraft.sharding import compute_dtype
 from jaxdraft.train.drafters import OpenedDrafter
-from jaxdraft.train.spec import RunPlan, drafter_kernel, in_chunks
+from jaxdraft.train.spec import Recipe, RunPlan, drafter_kernel, in_chunks
 from jaxdraft.train.validation import Validation, Validator
 
 
@@ -78,9 +80,20 @@ def score_original(
         plan.settings.as_settings(StepSettings, **own), start.config
     )
     validation = validate_drafter(settings, start, features, sets, head, skips, mesh)
-    console.log(f"the start, before the flags changed it: validation {validation.headline()}")
-    score = score_of(plan, validation, 0, 0)
-    return score and score.drafting(drafted)
+    if not (score := score_of(plan, validation, 0, 0)):
+        return None
+    # Its loss is left unsaid: over another vocabulary, or other draft steps, it does not compare.
+    score = score.drafting(drafted)
+    console.log(f"the start, before the flags changed it: acceptance length {score.acceptance_length:.3f}")
+    return score
+
+
+def coverage_text(plan: RunPlan[Recipe], coverage: Coverage) -> str:
+    """With the starting drafter's, if the run extends its vocabulary."""
+    own = plan.pretrained.weights[DRAFT_IDS] if plan.pretrained else None
+    if own is None or len(own) == coverage.size:
+        return coverage.text()
+    return f"{coverage.text()} The start's {len(own):,} tokens cover {plan.coverage(own).share:.1%}."
 
 
 def conclusion(run: Path) -> str:

@@ -57,7 +57,7 @@ from jaxdraft.storage.inputs import OpenInputs, no_states
 from jaxdraft.train import memory, metrics
 from jaxdraft.train.loop import Trainer
 from jaxdraft.train.metrics import Monitor, Pruning
-from jaxdraft.train.scoring import conclusion, score_original, validation_settings
+from jaxdraft.train.scoring import conclusion, coverage_text, score_original, validation_settings
 from jaxdraft.train.spec import RunPlan, RunSpec, drafter_kernel, plan_run, run_manifest, vocabulary_entry
 from jaxdraft.train.step import Step
 from jaxdraft.train.validation import Validator
@@ -128,7 +128,7 @@ def _run(
     # Compile, and put the weights on the devices.
     weights = restored.frozen if restored else plan.first_weights(head)
     coverage = plan.coverage(weights[DRAFT_IDS])
-    console.note(coverage.text())
+    console.note(coverage_text(plan, coverage))
     manifest |= vocabulary_entry(weights[DRAFT_IDS]) | {FACTS: asdict(plan.facts(schedule, coverage))}
     pruning = Pruning.resumed(step.objective.keep, restored.checkpoint.notes if restored else {})
     step = step.keeping(pruning.keep_at(schedule.start.step + 1))

@@ -93,6 +93,7 @@ def test_an_extended_vocabulary_loses_nothing_at_step_0_and_then_gains(jaxdraft,
     flags = ["--draft-vocab-size", 99, "--lr", 0.02, "--max-steps", 40]
     printed = jaxdraft(*command("train", cycle, good / "drafter", tmp_path, *flags)).err
     assert "covers 100.0% of the reply tokens" in printed and "is better than the start" in printed
+    assert f"tokens cover {Facts.of(good / 'training').coverage:.1%}." in printed
     np.testing.assert_equal(read_scores(tmp_path)[0].counts, read_start(tmp_path).counts)
     assert read_start(tmp_path).acceptance_length > 2 and read_scores(tmp_path)[40].acceptance_length > 3.5
 
