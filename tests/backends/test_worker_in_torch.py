@@ -125,13 +125,8 @@ def test_the_states_are_vllms(jaxdraft, models, tmp_path, name, monkeypatch):
     target, variables = models / name, QUIET_ON_A_CPU | {"PYTHONPATH": ROOT / "tests/support/vllm_on_a_cpu"}
     server = [*(f"{key}={value}" for key, value in variables.items()), Path(VLLM).with_name("vllm"), "serve"]
     server += [target, "--port", port, "--dtype", "float32", "--enforce-eager"]
-    command = [
-        "run",
-        "--target",
-        target,
-        "--data-path",
-        write_prepared(tmp_path / "prepared", target, SAMPLES),
-    ]
+    data = write_prepared(tmp_path / "prepared", target, SAMPLES)
+    command = ["run", "--target", target, "--data-path", data]
     command += ["--stop-after", "extract", "--dtype", "float32", "--hidden-states-dtype", "float32"]
     jaxdraft(*command, "--save-path", tmp_path / "served", "--server-command", shlex.join(map(str, server)))
     jaxdraft(*command, "--save-path", tmp_path / "ours", "--target-python", PYTHON)
@@ -143,7 +138,7 @@ def test_the_states_are_vllms(jaxdraft, models, tmp_path, name, monkeypatch):
 
 @pytest.mark.skipif(not hub.is_at_hand(SMOL), reason=f"{SMOL} is not in the hub's cache")
 def test_smollm2s_states_are_the_built_in_targets():
-    """To 1e-4 of a state's largest value, which reaches 30,000."""
+    """To 1e-4 of a state's largest value, since a few are huge."""
     with opened(SMOL) as backend:
         backend.boundaries = (0, 2, 15, 27)
         found = dict(backend.hidden_states(enumerate(SAMPLES[:4])))
