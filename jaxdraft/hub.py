@@ -50,7 +50,7 @@ def tensor_names(model: str | Path) -> list[str]:
 
 
 def tensor_shapes(model: str | Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path, held in _by_shard(model, names):
         with _opened(path) as file:
             shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in held}

@@ -159,7 +159,7 @@ class TargetConfig:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "TargetConfig":
-        return cls(**restored_fields(stored) | {"head": HeadConfig(**stored.get("head", {}))})
+        return cls(**restored_fields(stored)).with_head(HeadConfig(**stored.get("head", {})))
 
     def with_head(self, measured: HeadConfig | None) -> "TargetConfig":
         return dataclasses.replace(self, head=measured or self.head)
