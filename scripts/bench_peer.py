@@ -68,4 +68,5 @@ def main(
 
 if __name__ == "__main__":
     target, family, *sizes, supervised = sys.argv[1:]
-    main(target, family, *map(int, sizes), float(supervised))
+    vocab, tokens, steps, anchors, samples = map(int, sizes)
+    main(target, family, vocab, tokens, steps, anchors, samples, float(supervised))

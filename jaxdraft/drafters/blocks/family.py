@@ -170,7 +170,7 @@ class BlockFamily(Family[BlockConfig]):
             serving.flags[SGLANG].append(f"--speculative-dspark-block-size {config.draft_tokens}")
         return dataclasses.replace(serving, sglang_formats=("hf", "speculators"))
 
-    def _given_sizes(self, settings: HeadSettings) -> dict[str, int]:
+    def _given_sizes(self, settings: HeadSettings) -> dict[str, Any]:
         return {name: size for name in self.sizes if (size := getattr(settings, name))}
 
 
