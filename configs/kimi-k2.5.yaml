@@ -1,4 +1,4 @@
-# The published Llama-style drafter for Kimi-K2.5: 1.19B trained parameters.
+# A Llama-style drafter for Kimi-K2.5, with 1.19B trained parameters. --from-pretrained replaces its shape.
 # The step size and the batch are starting points; they have not been tuned at this size.
 target: moonshotai/Kimi-K2.5
 target_layer_ids: [2, 30, 58]

@@ -14,10 +14,6 @@ draft_vocab_size: 4096
 total_seq_len: 1024
 ttt_steps: 2
 ttt_step_loss_decay: 0.5
-epochs: 4
 train_data_ratio: 0.98
 rows_per_step: 1
-lr: 6.0e-3
-muon_momentum: 0.9
-muon_weight_decay: 1.0
 checkpoint_steps: 90

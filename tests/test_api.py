@@ -78,6 +78,7 @@ def test_rows_hold_every_sample_once_and_shifted():
 def train_on_parity(folder, **settings):
     shared = {"target": parity.TARGET, "from_pretrained": PARITY / "eagle3", "train_lm_head": True}
     shared |= {"total_seq_len": 82, "chunk_size": 32, "train_data_ratio": 1, "ttt_keep": 1}
+    shared |= {} if "max_steps" in settings else {"epochs": 1}
     return jaxdraft.train_drafter(
         data_path=PARITY / "dumps" / "speculators-0.9", save_path=folder, **shared | settings
     )

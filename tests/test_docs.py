@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from jaxdraft.cli.main import parse_command
+from jaxdraft.runs.logs import read_metrics
 from scripts import settings_page
 from tests.support import tiny
 from tests.support.chats import dialogue, write_lines
@@ -87,7 +88,12 @@ def test_the_first_page_leads_to_a_measured_drafter(jaxdraft, first_job, tmp_pat
 
     (serve,) = (shlex.split(line) for line in shell_lines(FIRST_PAGE) if line.startswith("/opt/vllm"))
     (on_the_card,) = re.findall(r"--speculative-config '(.*)'", Path("out/drafter/README.md").read_text())
-    assert json.loads(serve[-1]) == json.loads(on_the_card) | {"model": "out/drafter"}
+    suggested = read_metrics(Path("out/training"))[-1]["validation_suggested_num_draft_tokens"]
+    assert json.loads(on_the_card)["num_speculative_tokens"] == suggested
+    assert json.loads(serve[-1]) == json.loads(on_the_card) | {
+        "model": "out/drafter",
+        "num_speculative_tokens": 3,
+    }
 
     shorten_pauses(monkeypatch)
     with StandIn() as drafting:
@@ -101,7 +107,9 @@ def test_the_first_page_leads_to_a_measured_drafter(jaxdraft, first_job, tmp_pat
 )
 def test_commands_parse(arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("my.yaml").write_text("target: T\ndata_path: chats.jsonl\n")
+    Path("shop/training").mkdir(parents=True)
+    for config in ("my.yaml", "shop/training/config.yaml"):
+        Path(config).write_text("target: T\ndata_path: chats.jsonl\n")
     Path("job.yaml").write_text(*examples(FIRST_PAGE, "yaml"))
     if "--help-all" in arguments:
         with pytest.raises(SystemExit, match="0"):

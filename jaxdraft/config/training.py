@@ -18,6 +18,8 @@ from jaxdraft.config.target import (
 from jaxdraft.errors import UserError
 
 DEFAULT_LR, WARMUP_RATIO = 1e-3, 0.01
+DEFAULT_EPOCHS = 4
+WIDE_DRAFTER = 4096  # the hidden size from which DEFAULT_LR suits Muon
 # Scion's default learning rate is this over the number of steps, which is what the BST rule keeps fixed.
 SCION_TRAVEL = 0.9
 DEFAULT_TTT_STEPS, DEFAULT_TTT_KEEP = 3, 0.7
@@ -33,7 +35,8 @@ class OptimizerSettings(Settings, title="Optimizer and learning rate"):
     )
     lr: float | None = setting(
         None,
-        help=f"The peak learning rate. Default: {DEFAULT_LR}; for Scion, {SCION_TRAVEL} / steps.",
+        help=f"The peak learning rate. Default: {DEFAULT_LR}; for Scion, {SCION_TRAVEL} / steps. Muon from "
+        f"scratch multiplies it by the root of {WIDE_DRAFTER:,} / the hidden size, if that is above 1.",
         minimum=0,
     )
     weight_decay: float = setting(0.01, help="AdamW's weight decay. Gains are not decayed.", minimum=0)
@@ -254,7 +257,9 @@ class ScheduleSettings(OptimizerSettings, RowSettings, title="Batches and length
     """What decides a run's rows, its steps and their learning rates."""
 
     epochs: int | None = setting(
-        None, help="Passes over the data. Default: as many as --max-steps takes, or else 1.", minimum=1
+        None,
+        help=f"Passes over the data. Default: as many as --max-steps takes, or else {DEFAULT_EPOCHS}.",
+        minimum=1,
     )
     max_steps: int | None = setting(None, help="End the run after this step.", minimum=1)
     early_stop: bool | None = setting(

@@ -13,7 +13,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Part, Sample, Skips, Spans, require_known_ids
+from jaxdraft.data.dataset import (
+    Example,
+    FeatureDataset,
+    FeatureInfo,
+    Part,
+    Sample,
+    Skips,
+    Spans,
+    require_known_ids,
+)
 from jaxdraft.data.packing import RowPlan
 from jaxdraft.errors import BadSample
 
@@ -89,6 +98,12 @@ class RowReader:
             row.aux_states[positions] = example.aux_states[:-1]
             row.last_state[positions] = example.last_state[1:]
         return row
+
+    def examples(self, rows: int) -> Iterator[Example]:
+        """The segments of the first so many rows. Each row is read when it is reached."""
+        for number, length in enumerate(self.plan.lengths[:rows].tolist()):
+            for _, example in self.segments(number, Marks.empty(length), self.features.read):
+                yield example
 
     def segments(
         self,

@@ -1,7 +1,7 @@
 """What a family of drafters provides. Nothing outside its folder knows more of it than this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxdraft.config.drafter import HeadSettings, Init
 from jaxdraft.config.training import StepSettings
+from jaxdraft.data.dataset import Example
 from jaxdraft.decode.generation import Proposer
 from jaxdraft.drafters.config import (
     DRAFT_IDS,
@@ -89,6 +90,12 @@ class Family(ABC, Generic[Config]):
             gain = head.final_norm * head.config.scale / 3
             weights |= self.module_type.guided_weights(config, weights) | {"norm.scale": gain}
         return weights
+
+    def fitted_weights(
+        self, config: Config, weights: HostWeights, examples: Iterable[Example], seed: int
+    ) -> HostWeights:
+        """What `--init guided` changes in `new_weights` once there are training samples."""
+        return {}
 
     def weights_from(
         self,

@@ -68,6 +68,8 @@ def plan(settings: PlanSettings) -> Result:
 def planned_run(settings: PlanSettings) -> RunSpec[PlanSettings]:
     """It is a whole `RunPlan` if the settings name any data."""
     target = bundled_target(settings.target) or target_of(settings)
+    if not (settings.samples or settings.data_path):
+        return _as_stored(specify_run(settings, target))
     skips, pretrained = Skips(settings.max_bad_share), open_pretrained(settings)
     boundaries = asked_boundaries(settings, pretrained)
     if count := settings.samples:
@@ -77,14 +79,12 @@ def planned_run(settings: PlanSettings) -> RunSpec[PlanSettings]:
         samples = AssumedSamples.of(count, settings.mean_tokens, settings.supervised_share)
         info = new_info(target, boundaries)
         data = OpenInputs((Input(Path(), "--samples", 1.0),), (samples,), samples, None, info)
-    elif settings.data_path:
-        inputs = inputs_of(settings, settings.data_path)
+    else:
+        inputs = inputs_of(settings, settings.data_path or ())
         data = open_inputs(inputs, boundaries, partial(new_info, target), skips)
         if not settings.online:
             data = readable(data, target, Skips(settings.max_bad_share), filter(None, [settings.save_path]))
-    else:
-        return _as_stored(specify_run(settings, target))
-    run = plan_run(settings, target, settings.devices, skips, data)
+    run = plan_run(settings, target, settings.devices, skips, data, pretrained)
     return run if data.features is not None else _as_stored(run)
 
 

@@ -90,7 +90,7 @@ def history_of(run: Path, step: int | None) -> Iterator[str]:
     yield (
         f"The training data has {facts.samples:,} samples with {facts.tokens:,} distinct tokens, "
         f"{facts.supervised_tokens:,} of them in replies. The draft vocabulary covers {facts.coverage:.1%} "
-        "of those."
+        "of the replies' tokens."
     )
     if step and (score := read_scores(run).get(step)):
         yield f"By step {step:,}, it was trained on {score.trained_tokens:,} tokens, counting repeats."

@@ -1,11 +1,11 @@
 """From settings to the plan of a run, which `plan` prints and `train` carries out, and to its manifest."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from jax.sharding import Mesh
@@ -16,13 +16,12 @@ from jaxdraft.config.commands import PlanSettings
 from jaxdraft.config.drafter import DEFAULT_DRAFT_VOCAB_SIZE
 from jaxdraft.config.parse import FIXED_SETTINGS
 from jaxdraft.config.training import (
-    DEFAULT_TTT_KEEP,
     OptimizerSettings,
     RecipeSettings,
     StepSettings,
     TrainSettings,
 )
-from jaxdraft.data.dataset import FeatureDataset, FeatureInfo, Skips
+from jaxdraft.data.dataset import Example, FeatureDataset, FeatureInfo, Skips
 from jaxdraft.data.packing import Segments
 from jaxdraft.data.schedule import (
     DataSchedule,
@@ -52,6 +51,7 @@ from jaxdraft.storage import vocabulary
 from jaxdraft.storage.inputs import OpenInputs, inputs_of, open_inputs
 from jaxdraft.train import memory
 from jaxdraft.train.bst import apply_rule, is_warm_start
+from jaxdraft.train.defaults import began_with, with_defaults
 from jaxdraft.train.drafters import OpenedDrafter
 from jaxdraft.train.start import (
     adapted,
@@ -63,22 +63,7 @@ from jaxdraft.train.start import (
 from jaxdraft.train.step import Step
 from jaxdraft.train.stopping import shortened
 
-_MIX, _BEGAN_WITH = "the mix", "began with"
-
-
-class _Default(NamedTuple):
-    new: Any
-    earlier: Any  # what a run did if its manifest says nothing
-
-
-# Releases have changed these defaults, so a run keeps what it began with, unless told otherwise.
-_KEPT = {
-    "ttt_keep": _Default(DEFAULT_TTT_KEEP, 1.0),
-    "matmul_dtype": _Default("auto", "auto"),
-    "reduce_dtype": _Default("auto", "float32"),
-    "early_stop": _Default(True, False),
-    "checkpoint_steps": _Default(None, 1000),
-}
+_MIX = "the mix"
 
 Recipe = TypeVar("Recipe", bound=TrainSettings | PlanSettings)
 
@@ -121,12 +106,16 @@ class RunSpec(Generic[Recipe]):
         """In smaller chunks if it takes that to fit in `free` bytes a device. It may still not fit."""
         return memory.compile_to_fit(step, row_length, self.info, free, self.settings.chunk_size is None)
 
-    def first_weights(self, head: TargetHead) -> HostWeights:
+    def first_weights(self, head: TargetHead, examples: Iterable[Example] = ()) -> HostWeights:
+        """`examples` are the first that are trained on."""
         config, settings, family = self.config, self.settings, family_of(self.config)
-        if not self.pretrained:
-            return family.new_weights(config, head, self.vocabulary(), settings.seed, settings.init)
-        start, learning = self.pretrained.weights, bool(settings.train_lm_head)
-        return family.weights_from(config, start, head, self.vocabulary(), settings.seed, learning)
+        if self.pretrained:
+            start, learning = self.pretrained.weights, bool(settings.train_lm_head)
+            return family.weights_from(config, start, head, self.vocabulary(), settings.seed, learning)
+        weights = family.new_weights(config, head, self.vocabulary(), settings.seed, settings.init)
+        if settings.init == "guided":
+            weights |= family.fitted_weights(config, weights, examples, settings.seed)
+        return weights
 
     def vocabulary(self) -> np.ndarray:
         if self.draft_ids is not None:
@@ -220,10 +209,17 @@ def specify_run(settings: Recipe, target: TargetConfig) -> RunSpec[Recipe]:
 
 
 def plan_run(
-    settings: Recipe, target: TargetConfig, devices: int, skips: Skips, opened: OpenInputs | None = None
+    settings: Recipe,
+    target: TargetConfig,
+    devices: int,
+    skips: Skips,
+    opened: OpenInputs | None = None,
+    pretrained: OpenedDrafter | None = None,
 ) -> RunPlan[Recipe]:
-    """If --save-path holds a run, the plan is for resuming it. `opened` stands for what --data-path holds."""
-    recorded, pretrained, paths = _recorded(settings), open_pretrained(settings), settings.data_path or ()
+    """If --save-path holds a run, the plan is for resuming it. The last two spare opening what
+    --data-path and --from-pretrained name."""
+    recorded, paths = _recorded(settings), settings.data_path or ()
+    pretrained = pretrained or open_pretrained(settings)
     boundaries = asked_boundaries(settings, pretrained)
     data = opened or open_inputs(inputs_of(settings, paths), boundaries, partial(new_info, target), skips)
     spec = _specify(settings, target, pretrained, data.info, paths)
@@ -271,23 +267,14 @@ def _specify(
         config = new_drafter(settings, target, boundaries, size, recorded)
     extends = pretrained is not None and config.draft_vocab_size > pretrained.config.draft_vocab_size
     settings = with_output_layer(settings, recorded, extends)
-    settings = _with_kept(family_of(config).resolve_defaults(settings, config), recorded)
+    settings = family_of(config).resolve_defaults(settings, config)
+    settings = with_defaults(settings, config.layer.hidden_size, recorded)
     require_llama_cpp(settings, config, target)
     for warning in family_of(config).serving(config, target, "", settings.num_draft_tokens or 1).warnings():
         console.warn(warning)
     if settings.peak_lr == 0:
         console.warn("--lr is 0, so no weight will change")
     return RunSpec(settings, target, config, pretrained, draft_ids, info)
-
-
-def _with_kept(settings: Recipe, recorded: Manifest | None) -> Recipe:
-    if recorded is None:
-        defaults = {name: default.new for name, default in _KEPT.items()}
-    else:
-        defaults = {name: default.earlier for name, default in _KEPT.items()} | recorded.get(_BEGAN_WITH, {})
-    defaults["early_stop"] &= settings.can_stop_early
-    unset = {name: defaults[name] for name in _KEPT if getattr(settings, name) is None}
-    return dataclasses.replace(settings, **unset)
 
 
 def _recorded(settings: TrainSettings | PlanSettings) -> Manifest | None:
@@ -340,7 +327,7 @@ def run_manifest(plan: RunPlan[TrainSettings], head: TargetHead, features: Featu
         manifest.IDLE_SEGMENTS: resuming,
         **manifest.record_split(split, features.index),
         **manifest.record_states(sketch, features),
-        _BEGAN_WITH: {name: getattr(settings, name) for name in _KEPT},
+        **began_with(settings),
     }
     if features.live_probe:
         begun[manifest.PROBE] = features.live_probe

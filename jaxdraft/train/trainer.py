@@ -126,7 +126,12 @@ def _run(
         return
 
     # Compile, and put the weights on the devices.
-    weights = restored.frozen if restored else plan.first_weights(head)
+    reader = RowReader(features, schedule.rows, plan.config.vocab_size, skips)
+    if restored:
+        weights = restored.frozen
+    else:
+        at_hand = min(schedule.step_ends[count - 1], schedule.epoch_ends[0])
+        weights = plan.first_weights(head, reader.examples(at_hand))
     coverage = plan.coverage(weights[DRAFT_IDS])
     console.note(coverage_text(plan, coverage))
     manifest |= vocabulary_entry(weights[DRAFT_IDS]) | {FACTS: asdict(plan.facts(schedule, coverage))}
@@ -158,7 +163,6 @@ def _run(
     with records if leads else nullcontext(lambda _: None) as log:
         if original and leads:
             original.write(folder, original=True)
-        reader = RowReader(features, schedule.rows, plan.config.vocab_size, skips)
         monitor = Monitor(step, reader, schedule, log, settings.log_freq, pruning)
         trainer = Trainer(plan, compiled, frozen, monitor, free, checkpointer, validator, manifest, scores)
         if unscored or (validator and plan.pretrained and not restored):

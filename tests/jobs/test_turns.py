@@ -35,7 +35,7 @@ def prepared(tmp_path_factory):
 def command(prepared, folder, *flags):
     split = ["--train-data-ratio", 0.9, "--max-validation-tokens", 50, "--hidden-states-dtype", "float32"]
     paths = ["--data-path", prepared, "--save-path", folder]
-    return ["run", *training.FLAGS, *split, "--rows-per-step", 1, *paths, *flags]
+    return ["run", *training.FLAGS, *split, "--rows-per-step", 1, *paths, *training.briefly(*flags)]
 
 
 def bytes_in(folder):

@@ -20,6 +20,7 @@ from jaxdraft.pipeline.run import run
 from jaxdraft.runs.folder import BUDGET, CHECKPOINTS, RUN
 from jaxdraft.train.spec import run_manifest
 from tests.support import parity
+from tests.support.training import briefly
 
 # A sample that ends with one of these is refused, or gets a state that is not finite.
 REFUSED, NOT_FINITE = 158, 159
@@ -80,7 +81,7 @@ class Rig:
 
     def run(self, folder, *flags):
         """Returns what it shows."""
-        words, shown = ["run", *FLAGS, "--save-path", folder, "--stop-after", "train", *flags], []
+        words, shown = ["run", *FLAGS, "--save-path", folder, "--stop-after", "train", *briefly(*flags)], []
         run(parse_command(list(map(str, words)))[1], shown.append)
         return "".join(shown)
 

@@ -33,8 +33,13 @@ def uneven_store(folder, seed=0):
     return parity.write_store(folder, uneven_samples(seed))
 
 
+def briefly(*flags):
+    """One epoch, unless they say how long to train."""
+    return flags if {"--epochs", "--max-steps"} & set(map(str, flags)) else ("--epochs", 1, *flags)
+
+
 def command(data, folder, *flags):
-    return ["train", *FLAGS, "--data-path", data, "--save-path", folder, *flags]
+    return ["train", *FLAGS, "--data-path", data, "--save-path", folder, *briefly(*flags)]
 
 
 def start(arguments, devices=4, **options):

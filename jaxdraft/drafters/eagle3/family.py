@@ -1,14 +1,16 @@
 """EAGLE-3 as the rest of jaxdraft sees it: its settings, and how vLLM and SGLang serve it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxdraft import console
 from jaxdraft.config.drafter import BLOCK_SETTINGS, HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import StepSettings
-from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape
+from jaxdraft.data.dataset import Example
+from jaxdraft.drafters.config import DrafterConfig, HostWeights, adapted_shape, new_shape
+from jaxdraft.drafters.eagle3.copying import copying_weights
 from jaxdraft.drafters.eagle3.hf import Eagle3Adapter, sglang_boundaries, sglang_ids
 from jaxdraft.drafters.eagle3.llama_cpp import RULES
 from jaxdraft.drafters.eagle3.model import NORM_FLAGS, Drafter, Eagle3Config
@@ -59,6 +61,11 @@ class Eagle3Family(Family[Eagle3Config]):
             "num_draft_tokens": settings.num_draft_tokens or 3,
         }
         return dataclasses.replace(settings, **changes)
+
+    def fitted_weights(
+        self, config: Eagle3Config, weights: HostWeights, examples: Iterable[Example], seed: int
+    ) -> HostWeights:
+        return copying_weights(config, weights, examples, seed)
 
     def objective(self, config: Eagle3Config, settings: StepSettings, kernel: Kernel, eps: float) -> Unroll:
         assert settings.loss_fn, "`resolve_defaults` sets it"

@@ -18,7 +18,7 @@ from jaxdraft.ops.attention import KeyValues, Ranges, attend_densely, merge_own_
 from jaxdraft.ops.products import Weight, product
 
 NORM_FLAGS = ("norm_before_fc", "fc_norm", "norm_before_residual", "norm_output")
-_QUERIES, _KEYS, _VALUES = (f"layers.0.self_attn.{name}_proj.kernel" for name in "qkv")
+QUERIES, KEYS, VALUES, OUTPUT = (f"layers.0.self_attn.{name}_proj.kernel" for name in "qkvo")
 
 # Like `Attend`, with the layer's number first.
 AttendInLayer = Callable[[int, Array, KeyValues], Array]
@@ -169,9 +169,9 @@ def _attend_to_newest_token(weights: HostWeights, layer: LayerConfig) -> HostWei
     A query that equals its own key, of unit variance, scores sqrt(head_dim) with itself and about 0 with the
     rest. The values start by carrying only the embedding.
     """
-    keys = math.sqrt(3) * weights[_KEYS]  # The uniform start has a variance of 1/3.
+    keys = math.sqrt(3) * weights[KEYS]  # The uniform start has a variance of 1/3.
     by_head = keys.reshape(len(keys), layer.num_kv_heads, layer.head_dim)
     queries = by_head.repeat(layer.num_heads // layer.num_kv_heads, axis=1).reshape(len(keys), -1)
-    values = weights[_VALUES].copy()
+    values = weights[VALUES].copy()
     values[layer.hidden_size :] = 0
-    return {_QUERIES: queries, _KEYS: keys, _VALUES: values}
+    return {QUERIES: queries, KEYS: keys, VALUES: values}
