@@ -17,3 +17,9 @@ ttt_step_loss_decay: 0.5
 train_data_ratio: 0.98
 rows_per_step: 1
 checkpoint_steps: 90
+
+# These are the defaults. A run that has begun keeps its own values of the keys that this file names.
+epochs: 4
+lr: 2.7e-3
+muon_momentum: 0.95
+muon_weight_decay: 0.1

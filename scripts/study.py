@@ -62,11 +62,6 @@ def narrow(runs: Runs) -> Part:
     return _transfer(runs, "narrow", base | {"settings": base["settings"] | {"lr": pilot["lr"]}}, ratios)
 
 
-def recipes(runs: Runs) -> Part:
-    listed = runs.config["recipes"].items()
-    return {name: runs.run(f"recipe/{name}", settings, "large") for name, settings in listed}
-
-
 def shortcuts(runs: Runs) -> Part:
     """Each change that trades exactness for speed, beside the exact step on the same tokens."""
     base, listed = optimizers(runs)["muon"]["settings"], runs.config["shortcuts"]
@@ -111,10 +106,7 @@ def _rounded(lr: float) -> float:
     return float(f"{lr:.3g}")
 
 
-PARTS = {
-    part.__name__: part
-    for part in (optimizers, choices, batches, seeds, transfer, narrow, recipes, shortcuts)
-}
+PARTS = {part.__name__: part for part in (optimizers, choices, batches, seeds, transfer, narrow, shortcuts)}
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ class Runs:
 
         target, run = self.config["target"], self.work / "runs" / name
         features, validation, d2t = self.features(data), self.features("validation"), self._d2t_path
-        settings = {"ttt_keep": 1, "num_draft_tokens": 3} | settings
+        settings = {"epochs": 1, "ttt_keep": 1, "num_draft_tokens": 3} | settings
         jaxdraft.train_drafter(target=target, data_path=features, save_path=run, d2t_path=d2t, **settings)
         records = read_metrics(run)
         figures = jaxdraft.evaluate_drafter(

@@ -24,12 +24,8 @@ optimizers:
 
 # One change at a time, from tuned Muon.
 choices:
-  uniform init: {init: uniform}
-  lk_hybrid: {loss_fn: lk_hybrid}
   ce: {loss_fn: ce}
   trained lm_head: {train_lm_head: true}
-  two steps: {ttt_steps: 2}
-  decay over steps: {ttt_step_loss_decay: 0.5}
 
 # From tuned Scion, with its step size in proportion to the batch, as under the rule.
 batches:
@@ -43,16 +39,6 @@ seeds: [1, 2]
 estimates_a_run: 4
 
 narrow_head: {intermediate_size: 384, num_attention_heads: 3, num_key_value_heads: 1}
-
-# Candidates for the quickstart: one epoch of the large set, with Muon.
-recipes:
-  three steps: &muon {optimizer: muon, lr: 4.0e-3, total_seq_len: 1024}
-  two steps: &short {<<: *muon, ttt_steps: 2, ttt_step_loss_decay: 0.5}
-  two steps, two stages:
-    <<: *short
-    total_seq_len: 512
-    lr: 6.0e-3
-    stages: ["28060:rows_per_step=3,lr=4.3e-3"]
 
 # From tuned Muon, with each of the seeds. Every other run is exact.
 shortcuts:

@@ -21,7 +21,7 @@ def test_the_recorded_results_are_those_that_the_config_asks_for(tmp_path):
     page = (ROOT / "docs" / "results.md").read_text()
     results = json.loads((folder / "results.json").read_text())
     for name, result in results.items():
-        if name.startswith(("choice/", "transfer/", "recipe/")):
+        if name.startswith(("choice/", "transfer/")):
             assert f"{result['loss']:.2f} | {result['acceptance_length']:.3f}" in page, name
         if name.startswith("shortcut/") and name.endswith("/1"):
             seeds = result, results[name[:-1] + "2"]

@@ -125,13 +125,11 @@ def test_a_demonstration_that_has_begun_keeps_its_recipe_unless_flags_change_it(
         settings = parse_command(["run", "--config", "smollm2-135m", "--save-path", str(tmp_path), *flags])[1]
         return settings.rows_per_step, settings.lr, settings.muon_momentum
 
-    assert recipe() == (1, 6e-3, 0.9)
+    assert recipe() == (1, 2.7e-3, 0.95)
     (tmp_path / "training").mkdir()
-    (tmp_path / "training" / "config.yaml").write_text(
-        "rows_per_step: null\nlr: 0.003\nmuon_momentum: 0.95\n"
-    )
-    assert recipe() == (None, 3e-3, 0.95)
-    assert recipe("--lr", "1e-3") == (None, 1e-3, 0.95)
+    (tmp_path / "training" / "config.yaml").write_text("rows_per_step: null\nlr: 0.003\nmuon_momentum: 0.9\n")
+    assert recipe() == (None, 3e-3, 0.9)
+    assert recipe("--lr", "1e-3") == (None, 1e-3, 0.9)
 
 
 def help_text(capsys, *arguments):
