@@ -101,7 +101,6 @@ class VllmBackend(OpenAIBackend):
         return room
 
     def _admit(self, server: Server) -> "_Extractor":
-        require_states(server)
         extractor = self.enter_context(closing(_Extractor(self, server)))
         first = self._extractors[0] if self._extractors else extractor
         if difference := probe_difference(first.probe, extractor.probe, self.boundaries):
@@ -158,6 +157,7 @@ class _Extractor:
         self._heard = self._doubted = self._confirmed = time.monotonic()
         self._confirming = threading.Lock()
         try:
+            require_states(server)
             example = server.retry(self._probe_example)
         except ServerError as error:
             self.close()

@@ -28,7 +28,7 @@ def write_log(path, seed, count=10):
 
 
 def run(folder, *flags):
-    return ["run", *FLAGS, "--save-path", folder, "--data-path", *flags]
+    return ["run", *FLAGS, "--save-path", folder, *training.briefly("--data-path", *flags)]
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_false_start_on_new_data_leaves_the_old_run_to_go_back_to(jaxdraft, we
 def test_a_continued_run_borrows_the_features_that_exist(jaxdraft, project, tmp_path):
     flags = ["--target", parity.TARGET, "--continue-from", "out", "--hidden-states-dtype", "float32"]
     command = ["run", *flags, "--save-path", "more", "--data-path", "b.jsonl", "a.jsonl", "--chunk-size", 32]
-    jaxdraft(*command, "--keep-batch", "--stop-after", "train")
+    jaxdraft(*command, "--keep-batch", "--epochs", 1, "--stop-after", "train")
     more, out = tmp_path / "project" / "more", tmp_path / "project" / "out"
     assert len(project) == 10 and (more / "features-2").resolve() == (out / "features").resolve()
     assert RUN.read(more / "training")["recipe"] == RUN.read(out / "training")["recipe"]

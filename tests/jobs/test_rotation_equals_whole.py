@@ -26,6 +26,7 @@ from tests.support.rotations import (
     trained,
     validated,
 )
+from tests.support.training import briefly
 
 FAULTS = (TOO_LONG, REFUSED, NOT_FINITE)
 BY_HAND = ["--vllm-endpoint", "http://127.0.0.1:9"]  # The rig answers in its place.
@@ -52,7 +53,7 @@ def assert_alike(rotated, whole):
 
 
 def footprint(*flags):
-    run = planned_run(parse_command(["plan", *map(str, [*rotations.FLAGS, *flags])])[1])
+    run = planned_run(parse_command(["plan", *map(str, [*rotations.FLAGS, *briefly(*flags)])])[1])
     return Footprint.of(run, sizes_of(run), 0)
 
 

@@ -109,7 +109,7 @@ def test_a_run_keeps_the_pruning_that_it_began_with_and_validates_without(jaxdra
     arguments = without(training.command(store, tmp_path / "pruned", *flags), "--ttt-keep")
     jaxdraft(*arguments, 1, "--ttt-keep", 0.5)
     assert "--ttt-keep 0.5" in jaxdraft(*arguments, 2).err
-    (exact, validated), (pruned, also_validated, *_) = (
+    (_, exact, validated), (_, pruned, also_validated, *_) = (
         read_metrics(tmp_path / n) for n in ("exact", "pruned")
     )
     assert also_validated == validated and "live_dropped_share" not in exact
