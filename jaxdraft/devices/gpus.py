@@ -39,14 +39,14 @@ def keep_compiled_programs() -> None:
 def uncached() -> Iterator[None]:
     """A program for an absent GPU can be stored, but not read back."""
     before = jax.config.jax_enable_compilation_cache  # type: ignore[attr-defined]
-    _set_caching(False)
+    set_caching(False)
     try:
         yield
     finally:
-        _set_caching(before)
+        set_caching(before)
 
 
-def _set_caching(enabled: bool) -> None:
+def set_caching(enabled: bool) -> None:
     jax.config.update("jax_enable_compilation_cache", enabled)
     compilation_cache.reset_cache()  # JAX reads the setting once.
 

@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdraft import console
 from jaxdraft.config.training import HostSettings
-from jaxdraft.devices.gpus import keep_compiled_programs
+from jaxdraft.devices.gpus import keep_compiled_programs, set_caching
 from jaxdraft.errors import UserError
 from jaxdraft.sharding import AXIS, device_mesh
 
@@ -41,6 +41,8 @@ def start_devices(settings: HostSettings) -> Mesh:
     keep_compiled_programs()
     if not jax.distributed.is_initialized():
         _join(settings)
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        set_caching(False)  # There, the collectives of a program from the cache can deadlock.
     require_free_gpus()
     mesh = device_mesh()
     if mesh.size > 1:

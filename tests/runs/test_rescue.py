@@ -73,8 +73,11 @@ def test_a_stop_does_not_wait_for_validation_which_the_next_start_makes_up(
         assert "Stopped after step 2" in jaxdraft(*arguments, code=130).err
     assert (read_trained(tmp_path).step, read_trained(tmp_path).validation) == (2, None)
     jaxdraft(*arguments)
-    (line,) = [line for line in read_metrics(tmp_path) if "validation_loss" in line]
-    assert read_trained(tmp_path, "best").validation["loss"] == line["validation_loss"]
+    losses = {
+        line["step"]: line["validation_loss"] for line in read_metrics(tmp_path) if "validation_loss" in line
+    }
+    best = read_trained(tmp_path, "best")
+    assert list(losses) == [0, 2] and best.validation["loss"] == losses[best.step]
 
 
 @pytest.mark.parametrize("lr", [1000, 30])

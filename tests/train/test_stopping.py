@@ -127,6 +127,8 @@ def test_a_run_that_dies_before_each_score_stops_at_the_same_step(
 
 
 @pytest.mark.slow
-def test_two_hosts_stop_where_one_does(store, stopped, tmp_path):
-    on_two_hosts(command(store, tmp_path, *LONG))
-    assert_same_run(tmp_path, stopped, 1e-3)
+def test_two_hosts_stop_where_one_does(store, stopped, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "programs"))
+    on_two_hosts(command(store, tmp_path / "run", *LONG))
+    assert_same_run(tmp_path / "run", stopped, 1e-3)
+    assert not list(tmp_path.glob("programs/*")), "the next start could deadlock in a cached program"
