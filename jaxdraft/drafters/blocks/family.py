@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from jaxdraft import console
 from jaxdraft.config.drafter import HeadSettings
 from jaxdraft.config.fields import flag
 from jaxdraft.config.training import DEFAULT_TTT_STEPS, StepSettings
+from jaxdraft.data.dataset import Example
 from jaxdraft.drafters.blocks.hf import BlockAdapter
 from jaxdraft.drafters.blocks.llama_cpp import RULES
 from jaxdraft.drafters.blocks.model import (
@@ -19,9 +20,10 @@ from jaxdraft.drafters.blocks.model import (
     DFlashConfig,
     DSparkConfig,
 )
+from jaxdraft.drafters.blocks.nearby import nearby_weights
 from jaxdraft.drafters.blocks.objective import BlockLoss
 from jaxdraft.drafters.blocks.proposer import BlockProposer
-from jaxdraft.drafters.config import DrafterConfig, adapted_shape, new_shape, windows_of
+from jaxdraft.drafters.config import DrafterConfig, HostWeights, adapted_shape, new_shape, windows_of
 from jaxdraft.drafters.engines import NEVER_IN_SGLANG, OLD_VLLM, SGLANG, SPECULATORS, VLLM, Fault, Serving
 from jaxdraft.drafters.family import Family, Resolved
 from jaxdraft.errors import UserError
@@ -139,6 +141,11 @@ class BlockFamily(Family[BlockConfig]):
             "num_draft_tokens": _draft_tokens(settings.num_draft_tokens, config),
         }
         return dataclasses.replace(settings, **{n: v for n, v in changes.items() if hasattr(settings, n)})
+
+    def fitted_weights(
+        self, config: BlockConfig, weights: HostWeights, examples: Iterable[Example], seed: int
+    ) -> HostWeights:
+        return nearby_weights(config, weights, examples)
 
     def objective(self, config: BlockConfig, settings: StepSettings, kernel: Kernel, eps: float) -> BlockLoss:
         assert settings.loss_fn and settings.dflash_decay_gamma and settings.max_anchors, "unresolved"

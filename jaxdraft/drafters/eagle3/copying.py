@@ -12,39 +12,37 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxdraft.data.dataset import Example
 from jaxdraft.drafters.config import DRAFT_IDS, EMBEDDING, FC, LM_HEAD, HostWeights
 from jaxdraft.drafters.eagle3.model import KEYS, OUTPUT, QUERIES, VALUES, Eagle3Config
-
-Matrix = Float[np.ndarray, "rows columns"]
+from jaxdraft.drafters.fitting import Matrix, first_tokens, normed, with_ridge
 
 _GROUPS = 2  # of heads that share their keys and values. One is always left to attend to the newest token.
 _TOKENS_A_CHANNEL = 16  # of the hidden size, to fit on
 _MATCH_SCORE = 12.0  # of a query with an earlier copy of its token
 # Root mean squares, of the key's code in the output of `fc`, of a value, and of what the heads add together.
 _CODE_SIZE, _VALUE_SIZE, _OUTPUT_SIZE = 0.3, 0.5, 0.45
-_RIDGE, _ROUNDS = 0.01, 4
+_ROUNDS = 4
 
 
 def copying_weights(
     config: Eagle3Config, weights: HostWeights, examples: Iterable[Example], seed: int
 ) -> HostWeights:
-    """What changes in the new `weights`. It reads only as many `examples` as it needs."""
+    """What changes in the new `weights`."""
     layer = config.layer
     hidden, size, groups = layer.hidden_size, layer.head_dim, min(_GROUPS, layer.num_kv_heads - 1)
     if layer.latent or not (config.fc_norm and groups) or size > hidden:
         return {}
-    token_ids, states = _first_states(examples, _TOKENS_A_CHANNEL * hidden)
+    token_ids, states = first_tokens(examples, _TOKENS_A_CHANNEL * hidden, lambda states: states[:, 0])
     if len(token_ids) < hidden:
         return {}
 
     # RoPE turns these channels least, so a match holds at a distance.
     slow = np.flatnonzero(np.arange(size) % (size // 2) >= size // 4)
     random, embedding = np.random.RandomState(seed), weights[EMBEDDING]
-    to_query, to_key = _shared_code(_normed(embedding[token_ids]), states, len(slow), random)
-    drafted = _normed(embedding[weights[DRAFT_IDS]])
+    to_query, to_key = _shared_code(normed(embedding[token_ids]), states, len(slow), random)
+    drafted = normed(embedding[weights[DRAFT_IDS]])
     to_logit = weights[LM_HEAD].T.astype(np.float32) * weights["norm.scale"].astype(np.float32)
     to_value, from_value = _shared_code(drafted, to_logit, groups * size, random)
 
@@ -67,18 +65,6 @@ def copying_weights(
     return {FC: fc, QUERIES: queries, KEYS: keys, VALUES: values, OUTPUT: output}
 
 
-def _first_states(examples: Iterable[Example], most: int) -> tuple[np.ndarray, Matrix]:
-    """Supervised tokens, and their first auxiliary states as `fc` reads them."""
-    token_ids, states, count = [], [], 0
-    for example in examples:
-        chosen = np.flatnonzero(example.loss_mask)[: most - count]
-        token_ids.append(example.token_ids[chosen])
-        states.append(_normed(example.aux_states[chosen, 0]))
-        if (count := count + len(chosen)) == most:
-            break
-    return (np.concatenate(token_ids), np.concatenate(states)) if count else (np.zeros(0), np.zeros((0, 0)))
-
-
 def _shared_code(left: Matrix, right: Matrix, size: int, random: np.random.RandomState) -> list[Matrix]:
     """Two projections that give a row of `left` and its row of `right` nearly the same code, whose channels
     are uncorrelated, with a mean of 0 and a variance of 1: canonical correlation, by alternating regressions.
@@ -86,12 +72,12 @@ def _shared_code(left: Matrix, right: Matrix, size: int, random: np.random.Rando
     Eigenvectors would do too, but rounding decides their signs, and every host must find the same weights.
     """
     sides = [_without_mean(side) for side in (left, right)]
-    inverses = [np.linalg.inv(_with_ridge(side.T @ side, _RIDGE)) for side in sides]
+    inverses = [np.linalg.inv(with_ridge(side.T @ side)) for side in sides]
     code, projections = random.standard_normal((len(left), size)).astype(np.float32), []
     for side, inverse in [*zip(sides, inverses, strict=True)] * _ROUNDS:
         projection = inverse @ (side.T @ code)
         code = side @ projection
-        whitening = np.linalg.inv(np.linalg.cholesky(_with_ridge(code.T @ code / len(code), 1e-4))).T
+        whitening = np.linalg.inv(np.linalg.cholesky(with_ridge(code.T @ code / len(code), 1e-4))).T
         code = code @ whitening
         projections.append(projection @ whitening)
     return projections[-2:]
@@ -101,12 +87,3 @@ def _without_mean(rows: Matrix) -> Matrix:
     """The layers have no bias to subtract it, so its whole direction goes."""
     mean = rows.mean(0)
     return rows - np.outer(rows @ mean, mean / max(mean @ mean, 1e-12))
-
-
-def _with_ridge(gram: Matrix, share: float) -> Matrix:
-    return gram + np.diag(np.full(len(gram), share * gram.diagonal().mean() + 1e-12, gram.dtype))
-
-
-def _normed(rows: np.ndarray) -> Matrix:
-    rows = rows.astype(np.float32)
-    return rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 1e-12)
