@@ -88,8 +88,8 @@ class Difference:
 
     def text(self) -> str:
         interval = self.difference_interval
-        return f"{self.difference:+.3f}" + (
-            " (95%: {:+.3f} to {:+.3f})".format(*interval) if interval else ""
+        return f"{self.difference:+z.3f}" + (
+            " (95%: {:+z.3f} to {:+z.3f})".format(*interval) if interval else ""
         )
 
     def verdict(self) -> str:
