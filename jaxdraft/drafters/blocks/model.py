@@ -176,8 +176,8 @@ class CandidateSelector(nnx.Module):
         self.hidden_projection = linear(config.layer.hidden_size, config.selector_rank, rngs)
 
     def candidates(self, logits: Float[Array, "drafted vocab"]) -> Int[Array, "drafted candidates"]:
-        """From the likeliest down."""
-        return jax.lax.top_k(jax.lax.stop_gradient(logits), self.top_k)[1]
+        """From the likeliest down. On a CPU, XLA sorts the whole vocabulary if it sees the result sliced."""
+        return jax.lax.optimization_barrier(jax.lax.top_k(jax.lax.stop_gradient(logits), self.top_k)[1])
 
     def __call__(
         self,

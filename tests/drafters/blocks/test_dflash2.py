@@ -8,6 +8,7 @@ import pytest
 
 from jaxdraft.cli.main import parse_command
 from jaxdraft.drafters.blocks.model import BlockDrafter, DFlash2Config
+from jaxdraft.drafters.blocks.objective import _selector_losses
 from jaxdraft.models.target import read_target_config, read_target_head
 from jaxdraft.ops.attention import MASKED
 from jaxdraft.runs.checkpoint import read_trained
@@ -58,6 +59,17 @@ def test_dflash_goes_on_with_the_drafts_that_it_had():
 
     candidates = before >= np.sort(before)[..., -16, None]
     np.testing.assert_allclose(after, np.where(candidates, before, MASKED), atol=1e-4)
+
+
+def test_the_selector_finds_its_candidates_without_sorting_the_vocabulary():
+    config, weights = blocks.load(DFLASH2.name)
+    outputs, tokens = np.ones((8, config.layer.hidden_size), np.float32), np.arange(8)
+
+    def losses(own, outputs):
+        drafter = BlockDrafter.build(config, own)
+        return _selector_losses(drafter, drafter.logits(outputs), outputs, tokens, tokens)
+
+    assert " sort(" not in jax.jit(losses).lower(weights, outputs).compile().as_text()
 
 
 def test_only_the_number_of_candidates_may_change_in_a_fine_tune(jaxdraft, store, tmp_path):
