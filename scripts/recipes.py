@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import yaml
 
 import jaxdraft
@@ -37,7 +38,7 @@ def last_score(settings: Settings, folder: Path) -> Score:
 
 def pooled(scores: list[Score]) -> Score:
     """A prompt's drafts under all seeds count together, so an interval is over prompts."""
-    return dataclasses.replace(scores[0], counts=sum(score.counts for score in scores))
+    return dataclasses.replace(scores[0], counts=np.sum([score.counts for score in scores], axis=0))
 
 
 def main() -> None:

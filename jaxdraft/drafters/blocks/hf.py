@@ -71,6 +71,7 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
         _refuse_unknown_keys(stored)
         shape = hf.read_shape(_as_qwen3(flat), {}, _FIXED, target)
         windows = shape["windows"]
+        sizes: Json = {key: flat.size(key) for key in DFLASH2_SIZES if self.kind is DFlash2Config}
         config = self.kind(
             **shape,
             causal=_causal_in_speculators(flat, windows, self.kind)
@@ -81,7 +82,7 @@ class BlockAdapter(hf.Adapter[BlockConfig]):
             mask_token_id=flat.whole_number("mask_token_id"),
             sample_from_anchor=_sample_from_anchor(flat, speculators, dspark),
             **(_heads(flat, speculators) if dspark else {}),
-            **{key: flat.size(key) for key in DFLASH2_SIZES if self.kind is DFlash2Config},
+            **sizes,
         )
         config.require_usable(stored.source)
         # Some trainers count the layers that are read, and not those that the target has.
