@@ -22,6 +22,13 @@ UNTAPPED = {
     "MiniMaxM2ForCausalLM": (["SGLang"], ("dflash", "dspark", "dflash2")),
     "DeepseekV4ForCausalLM": (["SGLang"], ("dflash", "dflash2")),
 }
+# Here the engines disagree, and training follows vLLM.
+MISREAD = {
+    ("Gemma4ForConditionalGeneration", "dspark"): [
+        "SGLang would silently scale the embedding, as Gemma 4 does. "
+        "Training and vLLM take it as it is stored."
+    ]
+}
 
 
 def target_with(**changes):
@@ -43,7 +50,8 @@ def test_real_targets(path, family):
     config = drafter_for(target, speculator_type=family)
     engines, families = UNTAPPED.get(target.architectures[0], ([], ()))
     untapped = [f"{engine} would not start" for engine in engines if family in families]
-    assert [warning.partition(":")[0] for warning in warnings(config, target)] == untapped
+    misread = MISREAD.get((target.architectures[0], family), [])
+    assert [warning.partition(":")[0] for warning in warnings(config, target)] == untapped + misread
     assert config.layer.head_dim in (64, 128, 256, 512)
 
 
